@@ -1,0 +1,1 @@
+"""Benchmarks. Each runs ours and its baselines in one process: `python -m bench.NAME --help`."""

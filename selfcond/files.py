@@ -1,0 +1,65 @@
+"""Writing files so that a reader finds the old content or the new, never a part."""
+
+import os
+import shutil
+import tempfile
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from selfcond.errors import SelfcondError
+
+PARTIAL = ".partial"
+
+
+@contextmanager
+def atomic_write(path: Path) -> Iterator[Path]:
+    """Yield a path to fill with a file or a folder; it takes the place of `path` if the block succeeds."""
+    target = path.resolve()  # write through a symbolic link, not over it
+    partial = target.with_name(f".{uuid.uuid4().hex}{PARTIAL}")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        yield partial
+        if partial.is_file() and target.is_file():
+            shutil.copymode(target, partial)
+        os.replace(partial, target)
+    except OSError as error:
+        raise _cannot_write(path, error) from error
+    finally:
+        if partial.is_dir():
+            shutil.rmtree(partial, ignore_errors=True)
+        elif partial.exists():
+            partial.unlink()
+
+
+def check_writable(path: Path, size: int = 0, *, folder: bool = False) -> None:
+    """Refuse, before slow work, an output of `size` bytes that could not be written afterwards."""
+    try:
+        if path.exists() and not (path.is_dir() if folder else path.is_file()):
+            wanted = "folder" if folder else "regular file"
+            raise SelfcondError(f"cannot write {path}: it exists and is not a {wanted}; choose another path")
+        target = path.resolve()
+        existing = next(p for p in ([target] if folder else []) + list(target.parents) if p.exists())
+        tempfile.TemporaryFile(dir=existing).close()
+        free = shutil.disk_usage(existing).free
+    except OSError as error:
+        raise _cannot_write(path, error) from error
+    if size > free:
+        raise SelfcondError(
+            f"not enough disk space for {path}: it needs {format_size(size)} and {format_size(free)} is "
+            "free; free some space or choose another disk"
+        )
+
+
+def format_size(size: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if size < 1000:
+            return f"{size:.3g} {unit}"
+        size /= 1000
+    return f"{size:.3g} TB"
+
+
+def _cannot_write(path: Path, error: OSError) -> SelfcondError:
+    cause = os.strerror(error.errno) if error.errno else str(error)
+    return SelfcondError(f"cannot write {path}: {cause}; mend that or choose another path")
