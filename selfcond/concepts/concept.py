@@ -1,0 +1,109 @@
+"""A concept: sentences that hold it and sentences that do not."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from selfcond.errors import SelfcondError
+
+MAX_SENTENCES = 2_000_000
+MAX_NAME_BYTES = 200  # file systems allow 255, and a suffix follows
+
+_PATH_CHARACTERS = re.compile(r"[/\\\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
+
+
+@dataclass(frozen=True, repr=False)
+class Concept:
+    """Positive and negative sentences, kept verbatim and in order, under a name that can name a file."""
+
+    name: str
+    positives: tuple[str, ...]
+    negatives: tuple[str, ...]
+    group: str = ""
+    source: str = ""
+
+    def __post_init__(self) -> None:
+        check_name(self.name)
+        for field in ("group", "source"):
+            value = getattr(self, field)
+            if not isinstance(value, str) or not _encodes(value):
+                raise SelfcondError(f"the concept's {field} is {excerpt(value)}; give it as plain text")
+        object.__setattr__(self, "positives", _checked(self.positives, "positive"))
+        object.__setattr__(self, "negatives", _checked(self.negatives, "negative"))
+        check_count(len(self.positives) + len(self.negatives))
+        if both := set(self.positives).intersection(self.negatives):
+            first = next(sentence for sentence in self.positives if sentence in both)
+            raise SelfcondError(
+                f"{excerpt(first)} is in both classes, positive and negative"
+                + (f", as are {len(both) - 1:,} more" if len(both) > 1 else "")
+                + "; keep each sentence in one class"
+            )
+
+    @property
+    def sentences(self) -> tuple[str, ...]:
+        """The positives, then the negatives."""
+        return self.positives + self.negatives
+
+    @property
+    def labels(self) -> tuple[bool, ...]:
+        """Whether each of `sentences` is a positive."""
+        return (True,) * len(self.positives) + (False,) * len(self.negatives)
+
+    def __repr__(self) -> str:
+        return f"Concept({self.name!r}, {len(self.positives)} positives, {len(self.negatives)} negatives)"
+
+
+def check_name(name: object) -> None:
+    """Refuse a name that, used as a file's name, would be a path, a hidden file or too long."""
+    if not isinstance(name, str) or not name.strip():
+        fault = "it is blank or not text"
+    elif found := _PATH_CHARACTERS.search(name):
+        fault = f"it holds {found.group()!r}"
+    elif name.startswith("."):
+        fault = "it starts with a dot"
+    elif len(name.encode()) > MAX_NAME_BYTES:
+        fault = f"it is longer than {MAX_NAME_BYTES} bytes"
+    else:
+        return
+    raise SelfcondError(f"{excerpt(name)} cannot name a concept, since {fault}; use a plain file name")
+
+
+def check_count(count: int) -> None:
+    if count > MAX_SENTENCES:
+        raise SelfcondError(f"a concept may have at most {MAX_SENTENCES:,} sentences; use a sample of them")
+
+
+def excerpt(value: object, width: int = 60) -> str:
+    """`value` quoted for a one-line message."""
+    text = repr(value)
+    return text if len(text) <= width else text[: width - 3] + "..."
+
+
+def _checked(given: object, kind: str) -> tuple[str, ...]:
+    if isinstance(given, str | bytes | dict) or not isinstance(given, Iterable):
+        raise SelfcondError(f"the {kind} sentences are {excerpt(given)}; give a list of sentences")
+    sentences = tuple(given)
+    if not sentences:
+        raise SelfcondError(f"there are no {kind} sentences; a concept needs at least one of each class")
+    check_count(len(sentences))
+    for number, sentence in enumerate(sentences, 1):
+        if not isinstance(sentence, str):
+            raise SelfcondError(
+                f"{kind} sentence {number} is {excerpt(sentence)}, not text; mend or remove it"
+            )
+        if not sentence.strip():
+            raise SelfcondError(f"{kind} sentence {number} is blank; remove it")
+        if not _encodes(sentence):
+            raise SelfcondError(
+                f"{kind} sentence {number}, {excerpt(sentence)}, cannot be encoded as UTF-8, since it holds "
+                "half of a surrogate pair; mend or remove it"
+            )
+    return sentences
+
+
+def _encodes(text: str) -> bool:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return False
+    return True
