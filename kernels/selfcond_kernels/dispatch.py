@@ -1,0 +1,57 @@
+"""Choice of a backend, and the checks that stand between a caller and a kernel's raw addresses."""
+
+import functools
+import importlib
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+# The kernels' float types, with the code by which the CPU kernels know them.
+FLOATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
+_MODULES = {"triton": "gpu", "numba": "cpu", "reference": "reference"}
+
+
+def choose(backend: str | None, tensor: Tensor) -> str:
+    if backend is None:
+        return "numba" if tensor.is_cpu else "triton" if tensor.is_cuda else "reference"
+    if backend not in _MODULES:
+        raise ValueError(f"unknown backend {backend!r}: use one of {', '.join(_MODULES)}")
+    if backend == "numba" and not tensor.is_cpu:
+        raise ValueError(f"the numba backend takes CPU tensors, not {tensor.device}: leave backend unset")
+    return backend
+
+
+@functools.cache
+def load(op: str, backend: str) -> ModuleType:
+    """An op's module for a backend, imported on first use because Triton and Numba are slow to import."""
+    return importlib.import_module(f"selfcond_kernels.{op}.{_MODULES[backend]}")
+
+
+def check_floats(name: str, tensor: Tensor, dims: int, like: Tensor | None = None) -> None:
+    """Values of a supported type, adjacent along the last dimension, with the type and device of `like`."""
+    if tensor.ndim != dims or tensor.dtype not in FLOATS:
+        raise ValueError(f"{name} must be {dims}-D fp32, fp16 or bf16, not {describe(tensor)}")
+    if tensor.stride()[-1] != 1 and tensor.shape[-1] > 1 and tensor.numel():
+        raise ValueError(f"{name} must have stride 1 in its last dimension: call .contiguous()")
+    if like is not None and (tensor.dtype != like.dtype or tensor.device != like.device):
+        raise ValueError(f"{name} must be {like.dtype} on {like.device}, not {describe(tensor)}")
+
+
+def check_table(
+    name: str, tensor: Tensor, dtype: torch.dtype, shape: tuple[int, ...], device: torch.device
+) -> None:
+    """A contiguous tensor of exactly this type, shape and device."""
+    if (
+        tensor.dtype != dtype
+        or tensor.shape != shape
+        or tensor.device != device
+        or not tensor.is_contiguous()
+    ):
+        raise ValueError(
+            f"{name} must be contiguous {dtype} {list(shape)} on {device}, not {describe(tensor)}"
+        )
+
+
+def describe(tensor: Tensor) -> str:
+    return f"{tensor.dtype} {list(tensor.shape)} on {tensor.device}"

@@ -1,0 +1,186 @@
+"""What the Numba kernels share: torch's own threads, raw addresses, and 16-bit floats.
+
+A kernel is a C callback that every thread enters with the same frame of int64 arguments, and in which it
+claims tasks until none is left. The threads are those of torch's OpenMP runtime, which are still spinning
+after the previous matmul; a pool of Numba's would compete with them for the cores.
+
+Numba's cache notices edits to a kernel's own file only: after changing this one, delete the `*.nbi` files.
+"""
+
+import ctypes
+from array import array
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from numba import types
+from numba.extending import intrinsic
+
+FP32, FP16, BF16 = range(3)  # the codes in dispatch.FLOATS
+
+# A frame's arguments lie at frame[0:], and this bookkeeping before them.
+_NEXT_TASK, _NEXT_SCRATCH, _SCRATCH_BYTES, _REFUSED = range(-4, 0)
+
+# Below this many elements, waking other threads costs more than it saves.
+_PARALLEL_WORK = 1 << 15
+
+# Looked up through torch's library, so it is the runtime that torch links. Builds without it get one thread.
+_fork = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+if _fork is not None:
+    _fork.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
+    _fork.restype = None
+
+# Helpers are compiled into the kernels that call them and cached there, so they need no entry from Python.
+_INTERNAL = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+helper = numba.njit(fastmath=False, **_INTERNAL)
+# May reorder sums, which lets them vectorise. NaN and inf keep their meaning.
+summing_helper = numba.njit(fastmath={"reassoc", "contract"}, **_INTERNAL)
+
+
+class Kernel:
+    """Decorates `body(frame)`; calling the result runs it without the GIL."""
+
+    def __init__(self, body: Any) -> None:
+        signature = types.void(types.CPointer(types.int64))
+        self._compiled = numba.cfunc(signature, cache=True, error_model="numpy")(body)
+        self._address = self._compiled.address
+        self._call = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._address)
+
+    def __call__(self, *arguments: int, work: int, scratch_words: int = 0) -> bool:
+        """Run on about `work` elements with 4-byte words of scratch per thread. False if the body refused."""
+        threads = torch.get_num_threads() if work >= _PARALLEL_WORK and _fork is not None else 1
+        frame = array("q", (0, 0, 0, 0, *arguments))
+        if scratch_words:
+            size = (4 * scratch_words + 63) & -64  # whole cache lines, so that threads share none
+            memory = torch.empty(threads * size, dtype=torch.uint8, device="cpu")
+            frame[4 + _NEXT_SCRATCH], frame[4 + _SCRATCH_BYTES] = memory.data_ptr(), size
+        address = frame.buffer_info()[0] + 4 * 8
+        if threads > 1 and _fork is not None:
+            _fork(self._address, address, threads, 0)
+        else:
+            self._call(address)
+        return not frame[4 + _REFUSED]
+
+
+def _pointer_to(element: Any) -> Any:
+    def typer(typing: Any, address: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            return builder.inttoptr(arguments[0], context.get_value_type(signature.return_type))
+
+        return types.CPointer(element)(types.int64), generate
+
+    return intrinsic(typer)
+
+
+def _reinterpret(source: Any, target: Any) -> Any:
+    def typer(typing: Any, value: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            return builder.bitcast(arguments[0], context.get_value_type(target))
+
+        return target(source), generate
+
+    return intrinsic(typer)
+
+
+# Each takes an address and gives a pointer to index.
+floats, halves = _pointer_to(types.float32), _pointer_to(types.uint16)
+ints, longs = _pointer_to(types.int32), _pointer_to(types.int64)
+
+bits_of, from_bits = _reinterpret(types.float32, types.int32), _reinterpret(types.int32, types.float32)
+
+
+@intrinsic
+def _fetch_add(typing: Any, frame: Any, index: Any, amount: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.atomic_rmw("add", builder.gep(arguments[0], [arguments[1]]), arguments[2], "monotonic")
+
+    return types.int64(frame, types.int64, types.int64), generate
+
+
+@helper
+def claim_task(frame: Any) -> int:
+    return _fetch_add(frame, _NEXT_TASK, 1)
+
+
+@helper
+def claim_scratch(frame: Any) -> int:
+    """The address of this thread's scratch. Call it once."""
+    return _fetch_add(frame, _NEXT_SCRATCH, frame[_SCRATCH_BYTES])
+
+
+@helper
+def refuse(frame: Any) -> None:
+    """Report an index that is out of range."""
+    frame[_REFUSED] = 1
+
+
+@helper
+def _from_fp16(half: Any) -> Any:
+    magnitude = np.int32(half & 0x7FFF)
+    normal = from_bits((magnitude << 13) + ((224 if magnitude >= 0x7C00 else 112) << 23))
+    value = normal if magnitude >= 0x400 else np.float32(magnitude) * np.float32(2.0**-24)
+    return -value if half & 0x8000 else value
+
+
+@helper
+def _to_fp16(value: Any) -> int:
+    sign, magnitude = (bits_of(value) >> 16) & 0x8000, bits_of(value) & 0x7FFFFFFF
+    if magnitude >= 143 << 23:  # 65,536 and up
+        return sign | (0x7E00 if value != value else 0x7C00)
+    if magnitude < 113 << 23:  # subnormal: adding 0.5 rounds to a multiple of 2**-24
+        return sign | (bits_of(from_bits(magnitude) + np.float32(0.5)) - (126 << 23))
+    return sign | ((magnitude - (112 << 23) + 0xFFF + ((magnitude >> 13) & 1)) >> 13)
+
+
+@helper
+def _to_bf16(value: Any) -> int:
+    bits = bits_of(value)
+    return 0x7FC0 if value != value else (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+
+
+@helper
+def read(address: int, index: int, dtype: int) -> Any:
+    """One element as fp32."""
+    if dtype == FP32:
+        return floats(address)[index]
+    half = halves(address)[index]
+    return from_bits(half << 16) if dtype == BF16 else _from_fp16(half)
+
+
+@helper
+def write(address: int, index: int, dtype: int, value: Any) -> None:
+    """Store an fp32 value, rounded to nearest even."""
+    if dtype == FP32:
+        floats(address)[index] = value
+    else:
+        halves(address)[index] = _to_bf16(value) if dtype == BF16 else _to_fp16(value)
+
+
+@helper
+def widen(address: int, first: int, count: int, dtype: int, scratch: int) -> int:
+    """The address of `count` elements from index `first` as fp32: where they lie, or converted in scratch."""
+    if dtype == FP32:
+        return address + 4 * first
+    source, target = halves(address + 2 * first), floats(scratch)
+    if dtype == BF16:
+        for i in range(count):
+            target[i] = from_bits(source[i] << 16)
+    else:
+        for i in range(count):
+            target[i] = _from_fp16(source[i])
+    return scratch
+
+
+@summing_helper
+def exp(x: Any) -> Any:
+    """e**x in fp32 for x <= 0, and 0 below -87. Unlike a call to libm, it vectorises."""
+    power = x * np.float32(1.4426950408889634)
+    whole = np.rint(power)
+    r = (power - whole) * np.float32(0.6931471805599453)
+    series = np.float32(1 / 120) + r * np.float32(1 / 720)
+    series = np.float32(1 / 6) + r * (np.float32(1 / 24) + r * series)
+    series = np.float32(1) + r * (np.float32(1) + r * (np.float32(1 / 2) + r * series))
+    # Adding 2**23 leaves the biased exponent in the low bits.
+    scale = from_bits(bits_of(whole + np.float32(2**23 + 127)) << 23)
+    return np.float32(0) if x < np.float32(-87) else series * scale
