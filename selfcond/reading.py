@@ -1,23 +1,30 @@
 """The one place that reads users' text files, as editors and spreadsheets save them."""
 
 import csv
-import io
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from itertools import islice
 
 import charset_normalizer
 
 from selfcond.errors import SelfcondError
+from selfcond.files import format_size
 
 PathLike = str | os.PathLike[str]
 
 MAX_BYTES = 500_000_000
-ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
-DELIMITERS = ",\t;|"
+MAX_ROWS = 10_000_000
 MAX_TITLE_LINES = 50
+# Given every code page to choose from, the library misreads many Windows-1252 files, long ones too.
+ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_32", "cp1252"]
+DELIMITERS = ",\t;|"
+
+# Only a line feed ends a line: str.splitlines would also cut a sentence at U+0085, U+2028 or a form feed.
+_LINE = re.compile(r".*\n|.+")
+_FILLED_LINE = re.compile(r"^[^\S\n]*+\S.*", re.MULTILINE)
+_QUOTED_CELL = re.compile(r'(?<![^\t\n])"(?:[^"]++|"")*+"(?![^\t\n])')
 
 
 @dataclass(frozen=True)
@@ -31,32 +38,178 @@ class Table:
 
 
 def read_text(path: PathLike, *, max_bytes: int = MAX_BYTES) -> str:
-    """The file's text, without its byte order mark and with every line ending as a line feed."""
-    data = Path(path).read_bytes()
-    match = charset_normalizer.from_bytes(data, cp_isolation=ENCODINGS).best()
-    if match is None:
-        raise SelfcondError(f"{path} is not text; save it as UTF-8")
-    return str(match).replace("\r\n", "\n").replace("\r", "\n")
+    """The file's text, without a byte order mark and with every line ending as a line feed."""
+    data = read_bytes(path, max_bytes=max_bytes)
+    match = charset_normalizer.from_bytes(data, cp_isolation=ENCODINGS, preemptive_behaviour=False).best()
+    if match is None or "\0" in (text := str(match)):
+        raise SelfcondError(
+            f"{path} is binary, damaged, or text in an encoding that is not recognised; save it as UTF-8 text"
+        )
+    text = text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    if not text or text.isspace():
+        raise SelfcondError(f"{path} is empty; check that it is the right file and was saved")
+    return text
 
 
-def read_lines(path: PathLike, *, max_bytes: int = MAX_BYTES) -> list[str]:
+def read_bytes(path: PathLike, *, max_bytes: int = MAX_BYTES) -> bytes:
+    """The content of a file or pipe of at most `max_bytes`."""
+    try:
+        with open(path, "rb") as file:
+            # A pipe has no size, so the read is bounded as well.
+            if (
+                os.fstat(file.fileno()).st_size <= max_bytes
+                and len(data := file.read(max_bytes + 1)) <= max_bytes
+            ):
+                return data
+    except OSError as error:
+        raise SelfcondError(f"cannot read {path}: {error.strerror}; check the path") from error
+    raise SelfcondError(f"{path} is larger than the limit of {format_size(max_bytes)}; use a part of it")
+
+
+def read_lines(path: PathLike, *, max_bytes: int = MAX_BYTES, max_rows: int = MAX_ROWS) -> list[str]:
     """The lines that are not blank, verbatim apart from the line ending."""
-    return [line for line in read_text(path, max_bytes=max_bytes).split("\n") if line.strip()]
+    return [line for _, line in numbered_lines(path, max_bytes=max_bytes, max_rows=max_rows)]
+
+
+def numbered_lines(
+    path: PathLike, *, max_bytes: int = MAX_BYTES, max_rows: int = MAX_ROWS
+) -> list[tuple[int, str]]:
+    """As `read_lines`, with each line's number in the file, counted from 1."""
+    text = read_text(path, max_bytes=max_bytes)
+    lines: list[tuple[int, str]] = []
+    number, position = 1, 0
+    for found in islice(_FILLED_LINE.finditer(text), max_rows + 1):
+        number += text.count("\n", position, found.start())
+        position = found.end()
+        lines.append((number, found.group()))
+    check_row_count(path, len(lines), max_rows)
+    return lines
+
+
+def read_rows(
+    path: PathLike, required: Sequence[str], *, max_bytes: int = MAX_BYTES, max_rows: int = MAX_ROWS
+) -> Table:
+    """The table under the first line that names every column in `required`, less its blank rows."""
+    text = read_text(path, max_bytes=max_bytes)
+    header = _find_header(path, text, required)
+    for name in filter(None, header.names):
+        if name in required and header.names.count(name) > 1:
+            raise SelfcondError(f"{path}, line {header.number}: two columns are named {name}; rename one")
+    columns: dict[str, list[str]] = {name: [] for name in header.names if name}
+    targets = [(cells, header.names.index(name)) for name, cells in columns.items()]
+    width = len(header.names)
+    lines = []
+    for number, row in _rows(path, text[header.end :], header):
+        if len(row) < width:
+            raise SelfcondError(
+                f"{path}, line {number}: the row has {len(row)} of the header's {width} cells; "
+                "the file is cut short or a cell is missing, so complete or remove the row"
+            )
+        if len(row) > width and "".join(row[width:]).strip():
+            raise SelfcondError(
+                f"{path}, line {number}: the row has {len(row)} cells and the header {width}; "
+                f"put double quotes around text that holds {header.delimiter!r}"
+            )
+        for cells, index in targets:
+            cells.append(row[index])
+        lines.append(number)
+        check_row_count(path, len(lines), max_rows)
+    if not lines:
+        raise SelfcondError(f"{path} has a header and no rows; check that it was saved in full")
+    return Table(columns, lines, header.delimiter, text[: header.end].split("\n")[: header.number - 1])
 
 
 def normalise_header(name: str) -> str:
+    """`" On Mean"` and `"on-mean"` are both `"on_mean"`."""
     return re.sub(r"[\s_-]+", "_", name.strip().lower())
 
 
-def read_rows(path: PathLike, required: Sequence[str], *, max_bytes: int = MAX_BYTES) -> Table:
-    """The table under the first line that names every column in `required`."""
-    lines = io.StringIO(read_text(path, max_bytes=max_bytes)).readlines()
-    for start, line in enumerate(lines[:MAX_TITLE_LINES]):
-        for delimiter in DELIMITERS:
-            header = [normalise_header(cell) for cell in next(csv.reader([line], delimiter=delimiter))]
-            if set(required) <= set(header):
-                reader = csv.reader(lines[start + 1 :], delimiter=delimiter)
-                rows = [(start + 1 + reader.line_num, row) for row in reader if any(row)]
-                columns = {name: [row[i] for _, row in rows] for i, name in enumerate(header)}
-                return Table(columns, [n for n, _ in rows], delimiter, lines[:start])
-    raise SelfcondError(f"{path} has no header with the columns {', '.join(required)}; add one")
+def check_row_count(path: PathLike, count: int, max_rows: int) -> None:
+    if count > max_rows:
+        raise SelfcondError(f"{path} has more rows than the limit of {max_rows:,}; use a part of it")
+
+
+def excerpt(value: object, width: int = 60) -> str:
+    """`value` quoted for a one-line message."""
+    text = repr(value)
+    return text if len(text) <= width else text[: width - 3] + "..."
+
+
+@dataclass(frozen=True)
+class _Header:
+    line: str
+    number: int
+    end: int  # where the rows begin in the text
+    delimiter: str
+    cells: list[str]
+    names: list[str]  # normalised, up to the last column that has a name
+
+
+def _find_header(path: PathLike, text: str, required: Sequence[str]) -> _Header:
+    """The header settles the delimiter, since rows of sentences are full of commas and semicolons."""
+    declared = re.match(r'(?i)"?sep=(.)', text)  # Excel's hint
+    delimiters = (declared.group(1).strip('"') if declared else "") + DELIMITERS
+    missing, nearest = list(required), text.lstrip().partition("\n")[0]
+    for number, found in enumerate(islice(_LINE.finditer(text), MAX_TITLE_LINES + 1), 1):
+        line = found.group().rstrip("\n")
+        if len(line) > csv.field_size_limit():
+            continue
+        for delimiter in delimiters:
+            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=delimiter != " "))
+            names = [normalise_header(cell) for cell in cells]
+            absent = [name for name in required if name not in names]
+            if not absent:
+                while names and not names[-1]:
+                    names.pop()
+                return _Header(line, number, found.end(), delimiter, cells, names)
+            if len(absent) < len(missing):
+                missing, nearest = absent, line
+    raise SelfcondError(
+        f"{path} has no {' or '.join(missing)} column (found {excerpt(nearest)}); "
+        f"give it a header line with the columns {', '.join(required)}"
+    )
+
+
+def _rows(path: PathLike, body: str, header: _Header) -> Iterator[tuple[int, list[str]]]:
+    """Each row with the line it starts on. Blank rows, and the header again in joined files, are left out."""
+    literal = header.delimiter == "\t" and '"' not in header.line and _quotes_are_literal(body)
+    reader = csv.reader(
+        (found.group() for found in _LINE.finditer(body)),
+        delimiter=header.delimiter,
+        quoting=csv.QUOTE_NONE if literal else csv.QUOTE_MINIMAL,
+        # A space after the delimiter belongs to the sentence, unless the header is spaced that way too.
+        skipinitialspace=header.line.count(header.delimiter + " ") >= max(len(header.names) - 1, 1),
+        strict=True,
+    )
+    number = header.number + 1
+    try:
+        for row in reader:
+            if row != header.cells and "".join(row).strip():
+                yield number, row
+            number = header.number + reader.line_num + 1
+    except csv.Error as error:
+        if "field limit" in str(error):
+            cause = (
+                f"a cell is longer than {csv.field_size_limit():,} characters; close its quote or shorten it"
+            )
+        elif "end of data" in str(error):
+            cause = "a double quote is never closed; close it, or save the file again if it is cut short"
+        else:
+            cause = 'text follows a closing quote; quote the whole cell and double the quotes inside it ("")'
+        raise SelfcondError(f"{path}, line {number}: {cause}") from error
+
+
+def _quotes_are_literal(body: str) -> bool:
+    """Whether a TSV body was joined with tabs as it stood, rather than quoted as a spreadsheet quotes it.
+
+    A spreadsheet leaves no quote outside a quoted cell. A "cell" that holds both a tab and a line break is
+    taken for rows that lie between two sentences' quotes.
+    """
+    quotes = body.count('"')
+    if quotes:
+        for found in _QUOTED_CELL.finditer(body):
+            cell = found.group()
+            if "\t" in cell and "\n" in cell:
+                return True
+            quotes -= cell.count('"')
+    return quotes > 0

@@ -1,15 +1,20 @@
 """A concept: sentences that hold it and sentences that do not."""
 
+import os
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from selfcond.errors import SelfcondError
+from selfcond.reading import excerpt
 
-MAX_SENTENCES = 2_000_000
+MAX_SENTENCES = 1_000_000
 MAX_NAME_BYTES = 200  # file systems allow 255, and a suffix follows
 
-_PATH_CHARACTERS = re.compile(r"[/\\\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
+# Separators, control characters and lone surrogates. WordNet keys hold colons, which only Windows forbids.
+_UNSAFE = re.compile(
+    r"[/\\\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff" + (':*?"<>|]' if os.name == "nt" else "]")
+)
 
 
 @dataclass(frozen=True, repr=False)
@@ -30,7 +35,7 @@ class Concept:
                 raise SelfcondError(f"the concept's {field} is {excerpt(value)}; give it as plain text")
         object.__setattr__(self, "positives", _checked(self.positives, "positive"))
         object.__setattr__(self, "negatives", _checked(self.negatives, "negative"))
-        check_count(len(self.positives) + len(self.negatives))
+        _check_count(len(self.positives) + len(self.negatives))
         if both := set(self.positives).intersection(self.negatives):
             first = next(sentence for sentence in self.positives if sentence in both)
             raise SelfcondError(
@@ -57,7 +62,7 @@ def check_name(name: object) -> None:
     """Refuse a name that, used as a file's name, would be a path, a hidden file or too long."""
     if not isinstance(name, str) or not name.strip():
         fault = "it is blank or not text"
-    elif found := _PATH_CHARACTERS.search(name):
+    elif found := _UNSAFE.search(name):
         fault = f"it holds {found.group()!r}"
     elif name.startswith("."):
         fault = "it starts with a dot"
@@ -68,15 +73,9 @@ def check_name(name: object) -> None:
     raise SelfcondError(f"{excerpt(name)} cannot name a concept, since {fault}; use a plain file name")
 
 
-def check_count(count: int) -> None:
+def _check_count(count: int) -> None:
     if count > MAX_SENTENCES:
         raise SelfcondError(f"a concept may have at most {MAX_SENTENCES:,} sentences; use a sample of them")
-
-
-def excerpt(value: object, width: int = 60) -> str:
-    """`value` quoted for a one-line message."""
-    text = repr(value)
-    return text if len(text) <= width else text[: width - 3] + "..."
 
 
 def _checked(given: object, kind: str) -> tuple[str, ...]:
@@ -85,7 +84,7 @@ def _checked(given: object, kind: str) -> tuple[str, ...]:
     sentences = tuple(given)
     if not sentences:
         raise SelfcondError(f"there are no {kind} sentences; a concept needs at least one of each class")
-    check_count(len(sentences))
+    _check_count(len(sentences))
     for number, sentence in enumerate(sentences, 1):
         if not isinstance(sentence, str):
             raise SelfcondError(

@@ -1,23 +1,163 @@
-"""From what the user names (a file, two files, a folder, a bundled name) to a concept."""
+"""From what the user names (a file, two files, a folder, a bundled name) to concepts."""
 
-import json
+import os
+import warnings
 from pathlib import Path
 
 from selfcond.concepts.bundled import bundled_names, load_bundled
-from selfcond.concepts.concept import Concept
-from selfcond.reading import PathLike, read_text
+from selfcond.concepts.concept import Concept, check_name
+from selfcond.concepts.formats import READERS, read_delimited, read_pair
+from selfcond.errors import SelfcondError, SelfcondWarning
+from selfcond.reading import PathLike, excerpt, read_rows
+
+CONCEPT_LIST = "concept_list.csv"
+SMALL_CLASS = 50
+
+_PAIR_HINT = "two text files go together, as POSITIVES.txt,NEGATIVES.txt"
 
 
 def load_concept(source: PathLike, negatives: PathLike | None = None) -> Concept:
-    if source in bundled_names():
-        return load_bundled(str(source))
-    data = json.loads(read_text(source))
-    sentences = data["sentences"]
-    name = data.get("concept", Path(source).stem)
-    return Concept(
-        name, sentences["positive"], sentences["negative"], data.get("group", ""), data.get("source", "")
-    )
+    """Load a bundled concept, a concept file, or two text files with a sentence a line.
+
+    The two files are `source` and `negatives`, the one string "POSITIVES,NEGATIVES", or the
+    positive.txt and negative.txt of a folder.
+    """
+    concept = _load(_text(source)) if negatives is None else read_pair(_path(source), _path(negatives))
+    if min(len(concept.positives), len(concept.negatives)) < SMALL_CLASS:
+        warnings.warn(
+            f"the concept {concept.name} is small ({len(concept.positives):,} positive and "
+            f"{len(concept.negatives):,} negative sentences), so some units will rank high by chance; "
+            "aim for 100 positives and 250 negatives",
+            SelfcondWarning,
+            stacklevel=2,
+        )
+    return concept
 
 
 def concept_sources(source: PathLike) -> list[str]:
-    return [str(source)]
+    """What to give `load_concept` for each concept that `source` stands for. No concept is read yet."""
+    text = _text(source)
+    path = _path(text)
+    if _is_bundled(text):
+        return [text]
+    if not os.path.isdir(path):
+        return _listed(path) if path.name.lower() == CONCEPT_LIST else [text]
+    if _pair_in(path):
+        return [text]
+    entries = _entries(path)
+    if listing := [entry for entry in entries if entry.name.lower() == CONCEPT_LIST]:
+        return _listed(listing[0])
+    found = [e for e in entries if (_class_files(e) if os.path.isdir(e) else e.suffix.lower() in READERS)]
+    if not found:
+        raise SelfcondError(
+            f"the folder {path} holds no concept; it needs {CONCEPT_LIST}, positive.txt and negative.txt, "
+            f"or files that end in {', '.join(READERS)}"
+        )
+    return [str(entry) for entry in found]
+
+
+def _load(source: str) -> Concept:
+    if _is_bundled(source):
+        return load_bundled(source)
+    path = _path(source)
+    if os.path.isdir(path) and (pair := _pair_in(path)):
+        return read_pair(*pair)
+    if not os.path.exists(path):
+        return read_pair(*_comma_pair(source))
+    if os.path.isdir(path) or path.name.lower() == CONCEPT_LIST:
+        first, *others = concept_sources(source)
+        if others:
+            raise SelfcondError(
+                f"{path} holds {len(others) + 1:,} concepts; name one of them, such as {first}"
+            )
+        return _load(first)
+    suffix = path.suffix.lower()
+    if suffix in READERS:
+        return READERS[suffix](path)
+    if suffix != ".txt":
+        raise SelfcondError(
+            f"{path} is not a known kind of concept file; save it as one of {', '.join(READERS)} ({_PAIR_HINT})"
+        )
+    try:
+        return read_delimited(path)  # spreadsheets save tab-delimited tables as .txt
+    except SelfcondError as error:
+        raise SelfcondError(f"{error} ({_PAIR_HINT})") from None
+
+
+def _is_bundled(source: str) -> bool:
+    """The user's own concept comes before a bundled one; an unrelated folder of the same name does not."""
+    if source not in bundled_names():
+        return False
+    path = Path(source)
+    return not (_class_files(path) or os.path.isfile(path / CONCEPT_LIST))
+
+
+def _comma_pair(source: str) -> tuple[Path, Path]:
+    """The two files of "POSITIVES,NEGATIVES", whose own names may hold commas."""
+    splits = [(source[:i], source[i + 1 :].lstrip()) for i, char in enumerate(source) if char == ","]
+    pairs = [(_path(left), _path(right)) for left, right in splits if left.strip() and right]
+    for wanted in (all, any):  # with one file of the two, reading names the other as missing
+        for pair in pairs:
+            if wanted(os.path.exists(path) for path in pair):
+                return pair
+    raise SelfcondError(
+        f"no concept {source!r}: there is no such file or folder; "
+        f"check the path, or use a bundled concept ({', '.join(bundled_names())})"
+    )
+
+
+def _pair_in(folder: Path) -> tuple[Path, Path] | None:
+    files = _class_files(folder)
+    if not files:
+        return None
+    if [file.name[0].lower() for file in files] != ["n", "p"]:
+        raise SelfcondError(
+            f"the folder {folder} holds {', '.join(file.name for file in files)}; "
+            "it needs one positive.txt and one negative.txt"
+        )
+    return files[1], files[0]
+
+
+def _class_files(folder: Path) -> list[Path]:
+    """The folder's negative.txt and positive.txt, in that order, however they are spelled."""
+    names = ("negative.txt", "negatives.txt", "positive.txt", "positives.txt")
+    if not (os.path.isdir(folder) and os.access(folder, os.R_OK)):
+        return []
+    return [entry for entry in _entries(folder) if entry.name.lower() in names]
+
+
+def _entries(folder: Path) -> list[Path]:
+    """What a folder holds, less hidden files and Excel's lock files."""
+    try:
+        names = [name for name in os.listdir(folder) if not name.startswith((".", "~$"))]
+    except OSError as error:
+        raise SelfcondError(f"cannot read {folder}: {error.strerror}; check the path") from error
+    return [folder / name for name in sorted(names, key=lambda name: (name.lower(), name))]
+
+
+def _listed(listing: Path) -> list[str]:
+    """ml-selfcond's layout: each row names the file GROUP/CONCEPT.json beside the list."""
+    table = read_rows(listing, ["group", "concept"])
+    sources = []
+    for line, group, name in zip(table.lines, table.columns["group"], table.columns["concept"], strict=True):
+        group, name = group.strip(), name.strip()
+        try:
+            for part in (group, name) if group else (name,):
+                check_name(part)  # so that a list cannot point outside its folder
+        except SelfcondError as error:
+            raise SelfcondError(f"{listing}, line {line}: {error}") from None
+        sources.append(str(listing.parent / group / f"{name}.json"))
+    return list(dict.fromkeys(sources))
+
+
+def _text(source: PathLike) -> str:
+    text = os.fspath(source) if isinstance(source, os.PathLike) else source
+    if not isinstance(text, str) or not text.strip() or "\0" in text:
+        raise SelfcondError(
+            f"{excerpt(source)} does not name a concept; give a path, or one of {', '.join(bundled_names())}"
+        )
+    return text
+
+
+def _path(source: PathLike) -> Path:
+    return Path(os.path.expanduser(_text(source)))  # a shell leaves the ~ after a comma as it is
