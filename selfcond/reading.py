@@ -41,11 +41,17 @@ def read_text(path: PathLike, *, max_bytes: int = MAX_BYTES) -> str:
     """The file's text, without a byte order mark and with every line ending as a line feed."""
     data = read_bytes(path, max_bytes=max_bytes)
     match = charset_normalizer.from_bytes(data, cp_isolation=ENCODINGS, preemptive_behaviour=False).best()
-    if match is None or "\0" in (text := str(match)):
+    if match is None:
         raise SelfcondError(
             f"{path} is binary, damaged, or text in an encoding that is not recognised; save it as UTF-8 text"
         )
-    text = text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    text = str(match).lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    if "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise SelfcondError(
+            f"{path}, line {line}: found a NUL byte, so the file is binary, damaged, or UTF-16 without a "
+            "byte order mark; save it as UTF-8 text"
+        )
     if not text or text.isspace():
         raise SelfcondError(f"{path} is empty; check that it is the right file and was saved")
     return text
@@ -68,14 +74,11 @@ def read_bytes(path: PathLike, *, max_bytes: int = MAX_BYTES) -> bytes:
 
 def read_lines(path: PathLike, *, max_bytes: int = MAX_BYTES, max_rows: int = MAX_ROWS) -> list[str]:
     """The lines that are not blank, verbatim apart from the line ending."""
-    return [line for _, line in numbered_lines(path, max_bytes=max_bytes, max_rows=max_rows)]
+    return [line for _, line in numbered_lines(path, read_text(path, max_bytes=max_bytes), max_rows)]
 
 
-def numbered_lines(
-    path: PathLike, *, max_bytes: int = MAX_BYTES, max_rows: int = MAX_ROWS
-) -> list[tuple[int, str]]:
-    """As `read_lines`, with each line's number in the file, counted from 1."""
-    text = read_text(path, max_bytes=max_bytes)
+def numbered_lines(path: PathLike, text: str, max_rows: int = MAX_ROWS) -> list[tuple[int, str]]:
+    """The lines of `text`, read from `path`, that are not blank, each with its number counted from 1."""
     lines: list[tuple[int, str]] = []
     number, position = 1, 0
     for found in islice(_FILLED_LINE.finditer(text), max_rows + 1):
@@ -92,8 +95,8 @@ def read_rows(
     """The table under the first line that names every column in `required`, less its blank rows."""
     text = read_text(path, max_bytes=max_bytes)
     header = _find_header(path, text, required)
-    for name in filter(None, header.names):
-        if name in required and header.names.count(name) > 1:
+    for name in required:
+        if header.names.count(name) > 1:
             raise SelfcondError(f"{path}, line {header.number}: two columns are named {name}; rename one")
     columns: dict[str, list[str]] = {name: [] for name in header.names if name}
     targets = [(cells, header.names.index(name)) for name, cells in columns.items()]

@@ -25,11 +25,22 @@ MAX_FILE_BYTES = 250_000_000
 COLUMNS = ("text", "label")
 
 _CLASS_SUFFIX = re.compile(r"(?i)(?:^|[ ._-])pos(?:itives?)?$")
+_JSON_LINES = re.compile(r"\s*+\{.*\}[^\S\n]*+\n\s*+\{")  # one object ends a line and another starts the next
 
 
 def read_json(path: Path) -> Concept:
-    """ml-selfcond's object, or a list of objects with `text` and `label`."""
-    data = _parse_json(read_text(path, max_bytes=MAX_FILE_BYTES), path)
+    """ml-selfcond's object, or objects with `text` and `label`, in a list or one a line.
+
+    The content decides, since tools write JSON Lines to .json files and lists to .jsonl files.
+    """
+    text = read_text(path, max_bytes=MAX_FILE_BYTES)
+    if _JSON_LINES.match(text):
+        lines = numbered_lines(path, text, MAX_SENTENCES)
+        records = ((number, _parse_json(line, path, number)) for number, line in lines)
+        return _concept(path, path.stem, *split_classes(path, _records(path, records, "line")))
+    data = _parse_json(text, path)
+    if isinstance(data, dict) and "text" in data and "label" in data:
+        data = [data]  # JSON Lines of one line
     if isinstance(data, list):
         check_row_count(path, len(data), MAX_SENTENCES)
         rows = _records(path, enumerate(data, 1), "item")
@@ -50,12 +61,6 @@ def read_json(path: Path) -> Concept:
         data.get("group") or "",
         data.get("source") or "",
     )
-
-
-def read_json_lines(path: Path) -> Concept:
-    lines = numbered_lines(path, max_bytes=MAX_FILE_BYTES, max_rows=MAX_SENTENCES)
-    records = ((number, _parse_json(line, path, number)) for number, line in lines)
-    return _concept(path, path.stem, *split_classes(path, _records(path, records, "line")))
 
 
 def read_delimited(path: Path) -> Concept:
@@ -79,7 +84,7 @@ def read_parquet(path: Path) -> Concept:
             size += batch.nbytes
             if size > MAX_FILE_BYTES:
                 raise SelfcondError(
-                    f"{path} unpacks to more than the limit of {format_size(MAX_FILE_BYTES)}; use a part of it"
+                    f"{path} unpacks past the limit of {format_size(MAX_FILE_BYTES)}; use a part of it"
                 )
             texts += batch[text].to_pylist()
             labels += batch[label].to_pylist()
@@ -106,8 +111,8 @@ def read_pair(positives: Path, negatives: Path) -> Concept:
 
 READERS: dict[str, Callable[[Path], Concept]] = {
     ".json": read_json,
-    ".jsonl": read_json_lines,
-    ".ndjson": read_json_lines,
+    ".jsonl": read_json,
+    ".ndjson": read_json,
     ".csv": read_delimited,
     ".tsv": read_delimited,
     ".parquet": read_parquet,
@@ -128,7 +133,7 @@ def _parse_json(text: str, path: Path, line: int | None = None) -> Any:
         return _DECODER.decode(text)
     except json.JSONDecodeError as error:
         if error.msg == "Extra data":
-            cause = "more follows the JSON value; keep one value in a .json file, and one a line in .jsonl"
+            cause = "more follows the JSON value; keep one value in the file, or one object a line"
         elif error.pos >= len(text.rstrip()) or error.msg.startswith("Unterminated"):
             cause = "the JSON is cut short; complete it or save the file again"
         else:

@@ -1,6 +1,7 @@
 """From rows of text and label to the two classes."""
 
 import re
+import unicodedata
 from collections.abc import Iterable
 from decimal import Decimal
 from functools import lru_cache
@@ -49,7 +50,7 @@ def split_classes(
 
 @lru_cache(maxsize=64)
 def _label_value(label: str) -> int | None:
-    word = label.strip().lower().replace("\N{MINUS SIGN}", "-")
+    word = unicodedata.normalize("NFKC", label).strip().lower().replace("\N{MINUS SIGN}", "-")
     number = _NUMBER.fullmatch(word)
     return int(number.group(1)) if number else _WORDS.get(word)
 

@@ -76,7 +76,7 @@ def _load(source: str) -> Concept:
         return READERS[suffix](path)
     if suffix != ".txt":
         raise SelfcondError(
-            f"{path} is not a known kind of concept file; save it as one of {', '.join(READERS)} ({_PAIR_HINT})"
+            f"{path} is not a kind of concept file; save it as one of {', '.join(READERS)} ({_PAIR_HINT})"
         )
     try:
         return read_delimited(path)  # spreadsheets save tab-delimited tables as .txt
