@@ -152,7 +152,7 @@ def attend(
 
 @Kernel
 def _append(frame: Any) -> None:
-    """Sizes and strides are in 16-bit words, so one copy serves every type. A task is one kv head of k or v."""
+    """Sizes are in 16-bit words, so one copy serves every type. A task is one kv head of k or v."""
     places, tokens, kv_heads, capacity, words = ints(frame[0]), frame[1], frame[2], frame[3], frame[4]
     for token in range(tokens):
         if not 0 <= places[token] < capacity:

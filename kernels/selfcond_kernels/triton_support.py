@@ -1,0 +1,57 @@
+"""What the Triton kernels share: launching on a tensor's device, and the gaps in Triton's interpreter."""
+
+import contextlib
+import functools
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
+# A launch's `maxnreg`. Given no limit, ptxas aims at an occupancy of its own and spills to reach it.
+ALL_REGISTERS = 255
+
+
+def on_device(tensor: torch.Tensor) -> contextlib.AbstractContextManager[Any]:
+    """Triton launches on the current device, which need not be the tensor's."""
+    return torch.cuda.device(tensor.device) if tensor.is_cuda else contextlib.nullcontext()
+
+
+@triton.jit
+def narrow(value: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """fp32 to `dtype`, rounded to nearest even, which the interpreter does not do for bf16."""
+    if INTERPRETED and dtype == tl.bfloat16:
+        bits = value.to(tl.uint32, bitcast=True)
+        bits = tl.where(value != value, 0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)
+        result = bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    else:
+        result = value.to(dtype)
+    return result
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    """total + a @ b. The interpreter cannot multiply bf16."""
+    if INTERPRETED:
+        a, b = a.to(tl.float32), b.to(tl.float32)
+    return tl.dot(a, b, total, input_precision=PRECISION)
+
+
+@triton.jit
+def _itself(value: tl.tensor) -> tl.tensor:
+    return value
+
+
+# For range(bound(n)). Only `for` loops are pipelined, but Triton 3.6 cannot interpret one to a run-time n.
+bound = (lambda value: value.handle.data.item()) if INTERPRETED else _itself
+
+
+@functools.cache
+def limits(device: torch.device) -> tuple[int, int]:
+    """Multiprocessors, and bytes of shared memory for one program. The interpreter takes an H100's."""
+    if device.type != "cuda":
+        return 132, 227 * 1024
+    properties = torch.cuda.get_device_properties(device)
+    return properties.multi_processor_count, properties.shared_memory_per_block_optin
