@@ -1,1 +1,54 @@
 """Find a language model's expert units for a concept, and overwrite them to steer its text."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from selfcond.errors import SelfcondError, SelfcondWarning
+
+if TYPE_CHECKING:
+    from selfcond.concepts import Concept, load_concept
+    from selfcond.conditions.bank import Capacity
+    from selfcond.conditions.condition import Condition, combine, load_condition
+    from selfcond.conditions.conditioned import conditioned
+    from selfcond.experts.files import load_experts
+    from selfcond.experts.finding import find_all_experts, find_experts
+    from selfcond.experts.ranking import average_precision
+    from selfcond.experts.table import Experts
+    from selfcond.generation.generate import generate
+    from selfcond.generation.opening import open_engine
+    from selfcond.generation.request import Request, Sampling
+    from selfcond.model.loading import load_model
+    from selfcond.store.folder import Store
+
+# Imported on first use: torch takes seconds, and a mistyped command should not wait for it.
+_MODULES = {
+    "Capacity": "conditions.bank",
+    "Concept": "concepts",
+    "Condition": "conditions.condition",
+    "Experts": "experts.table",
+    "Request": "generation.request",
+    "Sampling": "generation.request",
+    "Store": "store.folder",
+    "average_precision": "experts.ranking",
+    "combine": "conditions.condition",
+    "conditioned": "conditions.conditioned",
+    "find_all_experts": "experts.finding",
+    "find_experts": "experts.finding",
+    "generate": "generation.generate",
+    "load_concept": "concepts",
+    "load_condition": "conditions.condition",
+    "load_experts": "experts.files",
+    "load_model": "model.loading",
+    "open_engine": "generation.opening",
+}
+__all__ = ["SelfcondError", "SelfcondWarning", *_MODULES]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'selfcond' has no attribute {name!r}")
+    return getattr(import_module(f"selfcond.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -8,9 +8,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import platformdirs
+
 from selfcond.errors import SelfcondError
 
 PARTIAL = ".partial"
+
+
+def cache_folder() -> Path:
+    """Where the command line keeps what it can compute again."""
+    return Path(os.environ.get("SELFCOND_CACHE") or platformdirs.user_cache_path("selfcond"))
 
 
 @contextmanager

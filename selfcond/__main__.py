@@ -1,0 +1,5 @@
+import sys
+
+from selfcond.cli import main
+
+sys.exit(main())

@@ -1,0 +1,132 @@
+"""selfcond generate"""
+
+from __future__ import annotations
+
+import json
+from argparse import Namespace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from selfcond.cli import options, steering
+from selfcond.cli.printing import print_columns, printable
+from selfcond.errors import SelfcondError
+from selfcond.files import atomic_write
+from selfcond.reading import read_lines
+
+if TYPE_CHECKING:
+    from selfcond.conditions.condition import Condition
+    from selfcond.experts.table import Experts
+
+MAX_TEXTS = 1_000_000
+
+
+def add_parser(commands: options.Commands) -> None:
+    parser = options.add_command(commands, "generate", "Generate text with a concept's experts forced.", run)
+    options.add_k_list(
+        parser, "units to force, 0 for the plain model; several make one batch (default: tuned)"
+    )
+    prompts = parser.add_mutually_exclusive_group(required=True)
+    prompts.add_argument("--prompt", action="append", help="may be repeated")
+    prompts.add_argument("--prompts", type=Path, metavar="FILE", help="a prompt on each line")
+    parser.add_argument(
+        "-n", type=options.whole(1), default=1, help="texts for each prompt and k (default: 1)"
+    )
+    parser.add_argument("--chat", action="store_true", help="treat prompts as messages to a chat model")
+    parser.add_argument("--positions", choices=["all", "reply"], help="default: reply with --chat, else all")
+    parser.add_argument("--combine", action="store_true", help="force the concepts together, not in turn")
+    parser.add_argument("--out", type=Path, metavar="FILE.jsonl", help="also write the texts as JSON Lines")
+    parser.add_argument("--side-by-side", action="store_true", help="print a column for each condition")
+    group = parser.add_argument_group("sampling")
+    group.add_argument("--max-new-tokens", type=options.whole(1), default=20, metavar="T", help="default: 20")
+    group.add_argument("--temperature", type=float, default=1.0, metavar="X", help="0 is greedy (default: 1)")
+    group.add_argument("--top-k", type=options.whole(0), default=0, metavar="N", help="default: off")
+    group.add_argument("--top-p", type=float, default=1.0, metavar="X", help="default: off")
+    group.add_argument("--seed", type=options.whole(0), default=0, help="row i uses seed + i (default: 0)")
+    group.add_argument(
+        "--max-rows", type=options.whole(1), metavar="N", help="batch size (default: 64, or 256 on CUDA)"
+    )
+    group.add_argument("--backend", choices=["sparse", "fused"], help="how to force units (default: sparse)")
+    steering.add_steering_options(parser)
+    options.add_model_options(parser)
+
+
+def run(args: Namespace) -> None:
+    prompts = args.prompt or read_lines(args.prompts)
+    sources = steering.read_sources(args)
+    ks = options.k_list(args)
+    if (count := len(prompts) * len(sources) * max(1, len(ks)) * args.n) > MAX_TEXTS:
+        raise SelfcondError(f"that makes {count:,} texts, past the limit of {MAX_TEXTS:,}; split the run")
+    if args.out:
+        options.check_output(args.out, [args.prompts, *(args.concept or args.experts)])
+
+    from selfcond.generation.engine import check_prompt
+    from selfcond.generation.generate import generate
+    from selfcond.generation.request import Request, Sampling
+    from selfcond.generation.text import encode_prompt
+    from selfcond.model.anatomy import unwrap
+
+    Sampling(args.temperature, args.top_k, args.top_p)
+    model, tokenizer = options.open_model(args)
+    for prompt in prompts:  # before any responses are computed
+        ids = encode_prompt(tokenizer, prompt, args.chat)
+        check_prompt(unwrap(model), Request(ids, args.max_new_tokens, seed=args.seed + count))
+    needs_tuned = not ks and args.kind != "aura"
+    tables = steering.find_tables(args, sources, model, tokenizer, max(ks, default=0), needs_tuned)
+    rows = [
+        (prompt, *setting)
+        for setting in _settings(args, tables, ks)
+        for prompt in prompts
+        for _ in range(args.n)
+    ]
+    texts = generate(
+        model,
+        tokenizer,
+        [prompt for prompt, _, _ in rows],
+        [condition for _, condition, _ in rows],
+        args.max_new_tokens,
+        args.temperature,
+        args.top_k,
+        args.top_p,
+        args.seed,
+        chat=args.chat,
+        max_rows=args.max_rows,
+        backend=args.backend,
+        progress=False if args.quiet else True if len(rows) > 64 else None,
+    )
+    results = [
+        {"prompt": prompt, "text": text, "concept": condition.name, "k": k, "seed": args.seed + i}
+        for i, ((prompt, condition, k), text) in enumerate(zip(rows, texts, strict=True))
+    ]
+    _report(args, results, len(prompts) * args.n)
+
+
+def _settings(args: Namespace, tables: list[Experts], ks: list[int]) -> list[tuple[Condition, int]]:
+    """Each condition to run, with the k to report for it."""
+    from selfcond.conditions.condition import combine
+
+    settings = []
+    for group in [tables] if args.combine else [[table] for table in tables]:
+        for k in ks or [None]:
+            own = [k if k is not None or args.kind == "aura" else table.tuned_k(args.chat) for table in group]
+            parts = [steering.make_condition(args, *pair, args.seed) for pair in zip(group, own, strict=True)]
+            condition = (parts[0] if len(parts) == 1 else combine(*parts)).with_positions(args.positions)
+            settings.append((condition, len(condition) if k is None else k))
+    return settings
+
+
+def _report(args: Namespace, results: list[dict[str, Any]], per_condition: int) -> None:
+    def title(row: dict[str, Any]) -> str:
+        return f"{row['concept']}, k = {row['k']}" if row["k"] else "plain, k = 0"
+
+    def text(row: dict[str, Any]) -> str:
+        return row["prompt"] + ("\n> " if args.chat else "") + row["text"]
+
+    if args.out:
+        with atomic_write(args.out) as partial, partial.open("w", encoding="utf-8") as file:
+            file.writelines(json.dumps(row) + "\n" for row in results)
+    if args.side_by_side:
+        groups = [results[first : first + per_condition] for first in range(0, len(results), per_condition)]
+        print_columns({title(group[0]): [text(row) for row in group] for group in groups})
+    else:
+        for row in results:
+            print(printable(f"[{title(row)}, seed {row['seed']}] {text(row)}"))

@@ -1,0 +1,111 @@
+"""Options that several commands share, and what they open."""
+
+from __future__ import annotations
+
+import sys
+from argparse import ArgumentParser, ArgumentTypeError, Namespace, _SubParsersAction
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from selfcond.errors import SelfcondError
+from selfcond.files import check_writable
+from selfcond.store.folder import Store
+
+if TYPE_CHECKING:
+    import torch
+
+    from selfcond.model.anatomy import Tokenizer
+
+Commands = _SubParsersAction
+
+
+def add_command(commands: Commands, name: str, about: str, run: Callable[[Namespace], Any]) -> ArgumentParser:
+    parser: ArgumentParser = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
+    parser.set_defaults(run=run)
+    return parser
+
+
+def whole(least: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not (text.strip().isdecimal() and int(text) >= least):
+            raise ArgumentTypeError(f"{text!r} is not a whole number of {least} or more")
+        return int(text)
+
+    return parse
+
+
+def add_k_list(parser: ArgumentParser, about: str) -> None:
+    """-k 0 30, -k 0,30 and -k 0 -k 30 all give `k_list(args) == [0, 30]`."""
+    parser.add_argument(
+        "-k", type=lambda text: list(map(whole(0), text.split(","))), nargs="+", action="extend", help=about
+    )
+
+
+def k_list(args: Namespace) -> list[int]:
+    return [k for part in args.k or [] for k in part]
+
+
+def add_model_options(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group("model")
+    group.add_argument("--model", required=True, help="a Hugging Face name or a folder")
+    group.add_argument("--device", help="cpu, cuda, cuda:1, ... (default: cuda if there is one)")
+    group.add_argument(
+        "--dtype",
+        choices=["auto", "fp32", "fp16", "bf16"],
+        help="default: fp32 on a CPU, else the checkpoint's",
+    )
+    group.add_argument(
+        "--device-map", metavar="MAP", help="spread a large model over devices: auto, balanced, ..."
+    )
+    group.add_argument("--trust-remote-code", action="store_true", help="run code that comes with the model")
+    parser.add_argument("-q", "--quiet", action="store_true", help="no progress bars")
+
+
+def open_model(args: Namespace) -> tuple[torch.nn.Module, Tokenizer]:
+    from transformers.utils import logging
+
+    from selfcond.model.loading import load_model
+
+    logging.set_verbosity_error()
+    if args.quiet or not sys.stderr.isatty():
+        logging.disable_progress_bar()
+    return load_model(
+        args.model,
+        device=args.device,
+        dtype=args.dtype,
+        device_map=args.device_map,
+        trust_remote_code=args.trust_remote_code,
+    )
+
+
+def add_response_options(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group("responses")
+    group.add_argument(
+        "--sites", metavar="GLOB", help="only these sites, such as '*.mlp.*'; commas join several"
+    )
+    group.add_argument(
+        "--pool", choices=["max", "mean", "last"], default="max", help="over tokens (default: max)"
+    )
+    group.add_argument(
+        "--truncate", action="store_true", help="cut sentences past the model's context length"
+    )
+    where = group.add_mutually_exclusive_group()
+    where.add_argument("--store", type=Path, metavar="DIR", help="keep responses here (default: your cache)")
+    where.add_argument("--no-store", action="store_true", help="keep responses in memory only")
+
+
+def response_settings(args: Namespace) -> dict[str, Any]:
+    """Keyword arguments for `find_experts`."""
+    store = None if args.no_store else Store(args.store) if args.store else Store.cache()
+    if store:
+        check_writable(store.root, folder=True)
+    settings = {"sites": args.sites, "pool": args.pool, "truncate": args.truncate}
+    return settings | {"store": store, "progress": not args.quiet}
+
+
+def check_output(path: Path, inputs: Iterable[str | Path | None]) -> None:
+    """Refuse an output file that cannot be written, or that would replace an input."""
+    check_writable(path)
+    if path.exists() and any(other and Path(other).exists() and path.samefile(other) for other in inputs):
+        raise SelfcondError(f"{path} is one of the inputs and would be overwritten; choose another --out")

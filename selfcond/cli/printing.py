@@ -1,0 +1,36 @@
+"""Tables and columns of text for the terminal."""
+
+import re
+import shutil
+import textwrap
+from collections.abc import Mapping, Sequence
+from itertools import zip_longest
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, which a terminal would obey."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found.group())[1:-1], text)
+
+
+def print_table(rows: Sequence[Mapping[str, object]]) -> None:
+    """Rows with the same keys, under a header. Text is set left and numbers right."""
+    columns = []
+    for name, first in rows[0].items():
+        cells = [
+            name,
+            *(f"{v:.4f}" if isinstance(v := row[name], float) else printable(str(v)) for row in rows),
+        ]
+        align = str.ljust if isinstance(first, str) else str.rjust
+        width = max(map(len, cells))
+        columns.append([align(cell, width) for cell in cells])
+    for line in zip(*columns, strict=True):
+        print("  ".join(line).rstrip())
+
+
+def print_columns(columns: Mapping[str, Sequence[str]]) -> None:
+    """Texts side by side, under their columns' titles."""
+    width = max(20, (shutil.get_terminal_size((110, 0)).columns + 3) // len(columns) - 3)
+    for texts in [tuple(columns), *zip(*columns.values(), strict=True)]:
+        for line in zip_longest(*(textwrap.wrap(printable(text), width) for text in texts), fillvalue=""):
+            print(" | ".join(part.ljust(width) for part in line).rstrip())
+        print("-+-".join(["-" * width] * len(columns)))

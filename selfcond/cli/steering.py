@@ -1,0 +1,84 @@
+"""The options that say which conditions to force, shared by the commands that force them."""
+
+from __future__ import annotations
+
+from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from selfcond.cli import options
+from selfcond.concepts import Concept, load_concept
+from selfcond.errors import SelfcondError, check_number
+
+if TYPE_CHECKING:
+    import torch
+
+    from selfcond.conditions.condition import Condition
+    from selfcond.experts.table import Experts
+    from selfcond.model.anatomy import Tokenizer
+
+
+def add_steering_options(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group("condition")
+    source = group.add_mutually_exclusive_group(required=True)
+    source.add_argument(
+        "--concept", action="append", help="find this concept's experts first; may be repeated"
+    )
+    source.add_argument(
+        "--experts", action="append", type=Path, metavar="FILE", help="a table; may be repeated"
+    )
+    group.add_argument(
+        "--kind",
+        choices=["top", "bottom", "random", "det0", "aura"],
+        default="top",
+        help="top (default) steers to the concept; bottom and random are controls; det0 and aura suppress",
+    )
+    group.add_argument(
+        "--value",
+        choices=["on_mean", "on_p50", "on_p90", "off_mean"],
+        help="what to force (default: on_mean)",
+    )
+    group.add_argument(
+        "--strength", type=float, default=1.0, help="0 is the plain model, 1 (default) all the way"
+    )
+    group.add_argument(
+        "--any-model", action="store_true", help="accept a table made on a fine-tune's base model"
+    )
+    options.add_response_options(parser)
+
+
+def read_sources(args: Namespace) -> list[Concept | Experts]:
+    """Read the concepts or tables, which needs no model."""
+    check_number("--strength", args.strength)
+    if args.concept:
+        return [load_concept(source) for source in args.concept]
+    from selfcond.experts.files import load_experts
+
+    tables = [load_experts(path) for path in args.experts]
+    return [table.any_model() if args.any_model else table for table in tables]
+
+
+def find_tables(
+    args: Namespace,
+    sources: Sequence[Concept | Experts],
+    model: torch.nn.Module,
+    tokenizer: Tokenizer,
+    largest_k: int,
+    needs_tuned: bool = False,
+) -> list[Experts]:
+    """A table for each source, running the model on those that are concepts."""
+    from selfcond.experts.finding import count_units, find_all_experts
+
+    concepts = [source for source in sources if isinstance(source, Concept)]
+    if not concepts:
+        return [source for source in sources if not isinstance(source, Concept)]
+    if needs_tuned:
+        raise SelfcondError("give -k, or use --experts with a table that `selfcond tune` has recorded k in")
+    if largest_k > (units := count_units(model, args.sites)):
+        raise SelfcondError(f"k is {largest_k:,}, but the model has {units:,} units; give a smaller k")
+    return list(find_all_experts(model, tokenizer, concepts, **options.response_settings(args)))
+
+
+def make_condition(args: Namespace, experts: Experts, k: int | None, seed: int = 0) -> Condition:
+    return experts.condition(args.kind, k, args.value, strength=args.strength, seed=seed)

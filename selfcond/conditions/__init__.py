@@ -1,0 +1,1 @@
+"""Conditions, and forcing them on a model."""

@@ -1,0 +1,174 @@
+"""The conditions in use, packed as the kernels read them."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from transformers import PreTrainedModel
+
+from selfcond.conditions.condition import Condition
+from selfcond.errors import SelfcondError, check_whole
+from selfcond.model.identity import Identity
+from selfcond.model.sites import find_sites, select_sites
+
+UNFORCED = -1  # the slot of a token that no condition touches
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """Room to reserve, so that conditions can change without a recompile or a new CUDA graph."""
+
+    units: int = 0  # forced units, summed over the distinct conditions in use at one time
+    sites: str | Sequence[str] | None = "*"  # globs over the sites they may lie in; None reserves no site
+
+    def __post_init__(self) -> None:
+        check_whole("the capacity's units", self.units, 0, 2**30)
+
+
+class Tables(NamedTuple):
+    spans: torch.Tensor  # int32 [sites, slots, 2]: a slot's [begin, end) among the entries, for each site
+    units: torch.Tensor  # int32 [entries]
+    scale: torch.Tensor  # float32 [entries]
+    shift: torch.Tensor  # float32 [entries]
+
+
+@dataclass
+class _Held:
+    slot: int
+    users: int
+
+
+class Fit:
+    """Tells whether conditions belong to a model."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        self.layout = find_sites(model)
+        self.identity = Identity.of(model, self.layout)
+        self._numbers = {name: number for number, name in enumerate(self.layout.sites)}
+        self._widths = np.array([site.width for site in self.layout.sites.values()])
+        self._accepted: set[Identity | None] = {None}
+
+    def check(self, condition: Condition) -> np.ndarray:
+        """Refuse a condition for another model; returns the number of the site of each of its layers."""
+        what = f"the condition {condition.name}".strip()
+        if condition.identity not in self._accepted:
+            assert condition.identity is not None
+            condition.identity.check(self.identity, what)
+            self._accepted.add(condition.identity)
+        mend = f"it is for a different model than {self.identity.name}; find the experts on this one"
+        try:
+            numbers = np.array([self._numbers[layer] for layer in condition.layers], int)
+        except KeyError as error:
+            raise SelfcondError(f"{what} names the unknown site {error.args[0]}: {mend}") from None
+        highest = condition.units[condition.offsets[1:] - 1]
+        if len(past := np.flatnonzero(highest >= self._widths[numbers])):
+            layer = condition.layers[past[0]]
+            raise SelfcondError(f"{what} forces unit {highest[past[0]]}, past the end of {layer}: {mend}")
+        return numbers
+
+
+class Bank:
+    """Gives each distinct condition a slot. Memory grows with the forced units, not the model's width.
+
+    The tables are written in place, so compiled code and CUDA graphs see new conditions. `version` goes
+    up when that no longer holds: when the tables move, or another site comes into use.
+    """
+
+    def __init__(self, model: PreTrainedModel, slots: int, capacity: Capacity | None = None) -> None:
+        self.fit = Fit(model)
+        self.sites = list(self.fit.layout.sites.values())
+        self.in_use: set[int] = set()  # numbers of the sites that are or were forced, or reserved
+        if capacity and capacity.sites is not None:
+            reserved = set(select_sites(self.sites, capacity.sites))
+            self.in_use = {number for number, site in enumerate(self.sites) if site in reserved}
+        self.version = 0
+        self._held: dict[Condition, _Held] = {}
+        self._free = list(reversed(range(slots)))
+        self._end = 0  # entries from here on are free
+        self._changed_from: int | None = None  # the first entry that the devices lack
+        # Built on the host, then mirrored on every device that holds a site.
+        self._host = _tables(len(self.sites), slots, capacity.units if capacity else 0)
+        self.tables = {torch.device("cpu"): self._host}
+        for device in {weight.device for weight in model.parameters()} - {torch.device("meta")}:
+            self.on(device)
+
+    def on(self, device: torch.device) -> Tables:
+        if device not in self.tables:
+            with torch.inference_mode(False):
+                self.tables[device] = Tables(*(table.to(device) for table in self._host))
+        return self.tables[device]
+
+    def acquire(self, condition: Condition | None) -> int:
+        """The condition's slot. Call `upload` before the next forward pass."""
+        if condition is None or not len(condition):
+            return UNFORCED
+        if condition not in self._held:
+            self.reserve([condition])
+            self._held[condition] = _Held(self._free.pop(), 0)
+            self._write(condition)
+        self._held[condition].users += 1
+        return self._held[condition].slot
+
+    def release(self, condition: Condition | None) -> None:
+        if condition is not None and (held := self._held.get(condition)):
+            held.users -= 1
+            if not held.users:
+                self._free.append(self._held.pop(condition).slot)
+
+    def declare(self, conditions: Iterable[Condition]) -> None:
+        """Check conditions, and bring their sites into use."""
+        numbers = {n for condition in dict.fromkeys(conditions) for n in self.fit.check(condition).tolist()}
+        if not numbers <= self.in_use:
+            self.in_use |= numbers
+            self.version += 1
+
+    def reserve(self, conditions: Iterable[Condition]) -> None:
+        """Declare conditions that are about to be acquired, and make room for all of them."""
+        new = [condition for condition in dict.fromkeys(conditions) if condition not in self._held]
+        self.declare(new)
+        if self._end + sum(map(len, new)) <= len(self._host.units):
+            return
+        needed = sum(map(len, [*self._held, *new]))
+        if needed > len(self._host.units):
+            devices = list(self.tables)
+            self._host = _tables(len(self.sites), self._host.spans.shape[1], needed)
+            self.tables = {torch.device("cpu"): self._host}
+            for device in devices:
+                self.on(device)
+            self.version += 1
+        self._end = 0  # close the gaps that released conditions left
+        for condition in self._held:
+            self._write(condition)
+
+    def upload(self) -> None:
+        if self._changed_from is None:
+            return
+        changed, self._changed_from = slice(self._changed_from, self._end), None
+        for mirror in self.tables.values():
+            if mirror is not self._host:
+                mirror.spans.copy_(self._host.spans)
+                for target, source in zip(mirror[1:], self._host[1:], strict=True):
+                    target[changed] = source[changed]
+
+    def _write(self, condition: Condition) -> None:
+        spans, units, scale, shift = (table.numpy() for table in self._host)
+        slot, entries = self._held[condition].slot, slice(self._end, self._end + len(condition))
+        units[entries], scale[entries], shift[entries] = condition.units, condition.scale, condition.shift
+        offsets = self._end + condition.offsets
+        spans[:, slot] = 0
+        spans[self.fit.check(condition), slot] = np.stack([offsets[:-1], offsets[1:]], axis=1)
+        self._changed_from = min(self._end, self._end if self._changed_from is None else self._changed_from)
+        self._end = entries.stop
+
+
+def _tables(sites: int, slots: int, entries: int) -> Tables:
+    entries = max(1024, 1 << (entries - 1).bit_length())  # few distinct sizes, so few recompiles
+    with torch.inference_mode(False), torch.device("cpu"):
+        return Tables(
+            torch.zeros(sites, slots, 2, dtype=torch.int32),
+            torch.zeros(entries, dtype=torch.int32),
+            torch.zeros(entries, dtype=torch.float32),
+            torch.zeros(entries, dtype=torch.float32),
+        )

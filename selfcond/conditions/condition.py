@@ -1,0 +1,160 @@
+"""A condition: z <- scale * z + shift on some units. Overwriting, blending and suppression are all one."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from selfcond.errors import SelfcondError, check_choice, check_number
+from selfcond.model.identity import Identity
+from selfcond.parquet import read_parquet, write_parquet
+
+VERSION = 1
+POSITIONS = ("all", "reply")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Condition:
+    """Entries grouped by layer, with units ascending and unique in each. A scale of 0 is a true overwrite."""
+
+    layers: tuple[str, ...]
+    offsets: np.ndarray  # [layers + 1]: layer i owns entries offsets[i]:offsets[i + 1]
+    units: np.ndarray  # int32 [entries]
+    scale: np.ndarray  # float32 [entries]
+    shift: np.ndarray  # float32 [entries]
+    name: str = ""
+    identity: Identity | None = None
+    positions: str | None = None  # None: "reply" for a chat prompt, "all" for any other
+
+    @classmethod
+    def from_entries(cls, layers: Any, units: Any, scale: Any, shift: Any, **facts: Any) -> "Condition":
+        """Build one from four sequences with an item per unit, in any order."""
+        try:
+            encoded = pc.dictionary_encode(pa.chunked_array([layers]).cast(pa.string()).combine_chunks())
+            site = encoded.indices.to_numpy().astype(np.int64)
+            units = pa.array(np.asarray(units)).cast(pa.int32()).to_numpy()
+            with np.errstate(over="ignore"):
+                scale, shift = (np.asarray(values, np.float32) for values in (scale, shift))
+        except (pa.ArrowException, ValueError, TypeError) as error:
+            raise SelfcondError(f"a condition needs layer names, whole units and numbers: {error}") from error
+        if not site.shape == units.shape == scale.shape == shift.shape:
+            raise SelfcondError(
+                "a condition needs as many layers, units, scales and shifts; give one of each"
+            )
+        if not (np.isfinite(scale).all() and np.isfinite(shift).all()):
+            raise SelfcondError("a condition's scales and shifts must be finite; lower its strength")
+        keys = site << 32 | units
+        order = np.argsort(keys)
+        if (units < 0).any() or (np.diff(keys[order]) == 0).any():
+            raise SelfcondError("a condition lists a unit twice, or a negative one; list each once")
+        names = tuple(encoded.dictionary.to_pylist())
+        offsets = np.searchsorted(site[order], np.arange(len(names) + 1))
+        return cls(names, offsets, units[order], scale[order], shift[order], **facts)
+
+    def __post_init__(self) -> None:
+        if self.positions is not None:
+            check_choice("positions", self.positions, POSITIONS)
+
+    def __len__(self) -> int:
+        return len(self.units)
+
+    def __bool__(self) -> bool:
+        return True  # with no units it is still a condition, not None
+
+    def __repr__(self) -> str:
+        return f"Condition({self.name!r}, {len(self):,} units in {len(self.layers)} sites)"
+
+    @property
+    def table(self) -> pa.Table:
+        """layer, unit, scale, shift."""
+        site = np.repeat(np.arange(len(self.layers)), np.diff(self.offsets))
+        layer = pa.array(self.layers, pa.string()).take(site)
+        return pa.table({"layer": layer, "unit": self.units, "scale": self.scale, "shift": self.shift})
+
+    def by_site(self) -> Iterator[tuple[str, np.ndarray, np.ndarray, np.ndarray]]:
+        """Yield (layer, units, scale, shift)."""
+        for layer, begin, end in zip(self.layers, self.offsets, self.offsets[1:], strict=False):
+            yield layer, self.units[begin:end], self.scale[begin:end], self.shift[begin:end]
+
+    def with_strength(self, strength: float) -> "Condition":
+        """Go this share of the way from the plain output to the forced one: 0 is the plain model."""
+        check_number("strength", strength)
+        if strength == 1:
+            return self
+        table = self.table if strength else self.table.slice(0, 0)
+        scale, shift = (table[name].to_numpy().astype(np.float64) for name in ("scale", "shift"))
+        scale, shift = 1 + strength * (scale - 1), strength * shift
+        return Condition.from_entries(table["layer"], table["unit"], scale, shift, **self._facts)
+
+    def with_positions(self, positions: str | None) -> "Condition":
+        """Force "all" tokens, or only the "reply": the last prompt token and what follows it."""
+        return replace(self, positions=positions)
+
+    def any_model(self) -> "Condition":
+        """The same condition for any model with the same layers, such as a fine-tune."""
+        return replace(self, identity=self.identity and replace(self.identity, signs=""))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a Parquet file."""
+        facts = self._facts | {"identity": self.identity and asdict(self.identity)}
+        write_parquet(Path(path), self.table, "condition", VERSION, facts)
+
+    @property
+    def _facts(self) -> dict[str, Any]:
+        return {"name": self.name, "identity": self.identity, "positions": self.positions}
+
+
+Conditions = Condition | Sequence[Condition | None] | None  # for every row, or one for each
+
+
+def load_condition(path: str | os.PathLike[str]) -> Condition:
+    table, facts = read_parquet(Path(path), "condition", VERSION)
+    try:
+        assert facts is not None
+        facts["identity"] = facts["identity"] and Identity(**facts["identity"])
+        return Condition.from_entries(*(table[name] for name in ("layer", "unit", "scale", "shift")), **facts)
+    except (AssertionError, KeyError, TypeError, ValueError) as error:
+        raise SelfcondError(f"{path} is not a condition; give a file written by Condition.save") from error
+
+
+def combine(*conditions: Condition) -> Condition:
+    """Force several conditions at once. A unit that they share gets the mean of what each would make it."""
+    if not conditions or not all(isinstance(condition, Condition) for condition in conditions):
+        raise SelfcondError("combine takes one or more conditions, each as an argument of its own")
+    positions = {condition.positions for condition in conditions} - {None}
+    if len(positions) > 1:
+        raise SelfcondError("conditions for `all` and for `reply` cannot be combined; give them the same")
+    known = [condition for condition in conditions if condition.identity is not None]
+    strictest = max((c.identity for c in known if c.identity), key=lambda i: len(i.signs), default=None)
+    for condition in known:
+        assert condition.identity and strictest
+        condition.identity.check(strictest, f"the condition {condition.name}")
+    entries = pa.concat_tables([condition.table for condition in conditions])
+    mean = entries.group_by(["layer", "unit"], use_threads=False).aggregate(
+        [("scale", "mean"), ("shift", "mean")]
+    )
+    return Condition.from_entries(
+        *(mean[name] for name in ("layer", "unit", "scale_mean", "shift_mean")),
+        name="+".join(condition.name for condition in conditions),
+        identity=strictest,
+        positions=positions.pop() if positions else None,
+    )
+
+
+def per_row(conditions: Conditions) -> list[Condition | None] | None:
+    """The conditions as a list, or None where a single one serves every row."""
+    single = conditions is None or isinstance(conditions, Condition)
+    if single:
+        return None
+    rows = list(conditions) if isinstance(conditions, list | tuple) else [conditions]
+    for row in rows:
+        if row is not None and not isinstance(row, Condition):
+            raise SelfcondError(
+                f"expected a Condition, not {type(row).__name__}; make one with experts.top(k)"
+            )
+    return rows  # type: ignore[return-value]

@@ -1,0 +1,63 @@
+"""Forcing a bank's conditions at a model's sites, by replacing each site's forward for a while."""
+
+import os
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+from transformers.pytorch_utils import Conv1D
+
+from selfcond.conditions.bank import Bank
+from selfcond.errors import SelfcondError, check_choice
+from selfcond.model.patching import patch
+from selfcond_kernels.overwrite import linear_overwrite, overwrite_
+
+# sparse: the layer's own matmul, then a write to the forced units. fused: one Triton kernel for both.
+# triton and reference are `sparse` with that implementation of the write.
+BACKENDS = ("sparse", "fused", "triton", "reference")
+
+
+class Forcing:
+    """`slots_for(rows)` gives the slot of each token of rows [..., features], as int32 [tokens]."""
+
+    def __init__(
+        self, stack: ExitStack, bank: Bank, slots_for: Callable[[Tensor], Tensor], backend: str | None
+    ) -> None:
+        check_choice("backend", backend or "sparse", BACKENDS)
+        on_cuda = any(device.type == "cuda" for device in bank.tables)
+        if backend in ("fused", "triton") and not on_cuda and os.environ.get("TRITON_INTERPRET") != "1":
+            raise SelfcondError(f"the {backend} backend needs a model on CUDA; leave the backend out")
+        self.stack, self.bank, self.slots_for = stack, bank, slots_for
+        self._write = backend if backend in ("triton", "reference") else None
+        # Quantised, LoRA and offloaded layers keep their own matmul.
+        self._fusable = {n for n, site in enumerate(bank.sites) if backend == "fused" and site.is_plain}
+        self._patched: set[int] = set()
+
+    def refresh(self) -> None:
+        """Bring the model up to date with the bank. A site that was never in use is left alone."""
+        self.bank.upload()
+        for number in self.bank.in_use - self._patched:
+            site = self.bank.sites[number]
+            if number in self._fusable:
+                forward = partial(self._fused, number, site.module, isinstance(site.module, Conv1D))
+            else:
+                forward = partial(self._sparse, number, site.module.forward)
+            patch(self.stack, site.module, "forward", forward)
+            self._patched.add(number)
+
+    def _sparse(self, number: int, forward: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        z = forward(*args, **kwargs).contiguous()
+        overwrite_(z.view(-1, z.shape[-1]), *self._arguments(number, z), backend=self._write)
+        return z
+
+    def _fused(self, number: int, module: Any, transposed: bool, x: Tensor) -> Tensor:
+        weight = module.weight.t() if transposed else module.weight
+        rows = x.reshape(-1, x.shape[-1])
+        z = linear_overwrite(rows, weight, module.bias, *self._arguments(number, x), backend="triton")
+        return z.view(*x.shape[:-1], -1)
+
+    def _arguments(self, number: int, rows: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+        spans, units, scale, shift = self.bank.on(rows.device)
+        return self.slots_for(rows).to(rows.device), spans[number], units, scale, shift

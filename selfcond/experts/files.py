@@ -1,0 +1,106 @@
+"""Saving and loading tables of experts. docs/formats.md has the formats."""
+
+import os
+import warnings
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from selfcond.errors import SelfcondError, SelfcondWarning
+from selfcond.experts.csv_format import read_csv, write_csv
+from selfcond.experts.table import Experts
+from selfcond.model.identity import Identity
+from selfcond.parquet import read_parquet, write_parquet
+from selfcond_kernels.scoring import COLUMNS
+
+VERSION = 1
+SCHEMA = pa.schema([("layer", pa.string()), ("unit", pa.int32()), *((c, pa.float32()) for c in COLUMNS)])
+
+
+def check_suffix(path: Path) -> str:
+    if (suffix := path.suffix.lower()) not in (".parquet", ".csv"):
+        raise SelfcondError(f"{path} cannot be a table of experts; give a name that ends in .parquet or .csv")
+    return suffix
+
+
+def table_bytes(rows: int, path: Path) -> int:
+    """About how much disk a table takes."""
+    return rows * (320 if path.suffix.lower() == ".csv" else 32)
+
+
+def save_experts(experts: Experts, path: str | os.PathLike[str]) -> None:
+    path = Path(path)
+    facts = {
+        "concept": experts.concept,
+        "group": experts.group,
+        "identity": experts.identity and asdict(experts.identity),
+        "rows": len(experts),
+        "ranked": experts.ranked,
+        "non_finite": experts.non_finite,
+        "pool": experts.pool,
+        "skipped": experts.skipped,
+        "tuned": dict(experts.tuned),
+    }
+    if check_suffix(path) == ".csv":
+        write_csv(path, experts.table, VERSION, facts)
+    else:
+        write_parquet(path, experts.table, "experts", VERSION, facts)
+
+
+def load_experts(path: str | os.PathLike[str]) -> Experts:
+    """Read a .parquet or .csv table of ours, or ml-selfcond's expertise.csv."""
+    path = Path(path)
+    facts: dict[str, Any] | None
+    if check_suffix(path) == ".csv":
+        table, facts = read_csv(path, VERSION)
+    else:
+        table, facts = read_parquet(path, "experts", VERSION)
+    table = _checked(path, table)
+    facts = {"concept": path.stem} | (facts or {})
+    if len(table) != (rows := facts.pop("rows", len(table))):
+        message = f"{path} was saved with {rows:,} rows and holds {len(table):,}: it was cut or edited"
+        warnings.warn(message, SelfcondWarning, stacklevel=2)
+    facts.setdefault("ranked", len(table) if _holds_whole_layers(table) else None)
+    try:
+        identity = facts.pop("identity", None)
+        skipped = tuple(facts.pop("skipped", ()))
+        experts = Experts(table, identity=identity and Identity(**identity), skipped=skipped, **facts)
+    except (TypeError, ValueError) as error:
+        raise SelfcondError(f"the record of the model in {path} is damaged; save the table again") from error
+    if experts.identity is None:
+        message = f"{path} does not record its model, so only its layers' names and sizes can be checked"
+        warnings.warn(message, SelfcondWarning, stacklevel=2)
+    return experts
+
+
+def _checked(path: Path, table: pa.Table) -> pa.Table:
+    """The table's known columns in their types, best first."""
+    if missing := [name for name in ("layer", "unit", "ap") if name not in table.column_names]:
+        raise SelfcondError(f"{path} has no column {missing[0]}; give a table of experts")
+    if not len(table):
+        raise SelfcondError(f"{path} has no rows; find the experts again")
+    schema = pa.schema([field for field in SCHEMA if field.name in table.column_names])
+    try:
+        table = table.select(schema.names).cast(schema)
+    except pa.ArrowException as error:
+        raise SelfcondError(f"{path} has a column of the wrong type ({error}); save it again") from error
+    for name in schema.names:
+        column = table[name]
+        if column.null_count or (name in COLUMNS and not np.isfinite(column.to_numpy()).all()):
+            raise SelfcondError(f"{path} has an empty, NaN or infinite {name}; remove those rows")
+    units = table["unit"].to_numpy()
+    layers = pc.dictionary_encode(table["layer"].combine_chunks()).indices.to_numpy()
+    keys = np.sort(layers.astype(np.int64) << 32 | units)
+    if units.min() < 0 or (keys[1:] == keys[:-1]).any():
+        raise SelfcondError(f"{path} lists a unit twice, or a negative one; give one concept's table")
+    ap = table["ap"].to_numpy()
+    return table if (ap[1:] <= ap[:-1]).all() else table.take(np.argsort(-ap, kind="stable"))
+
+
+def _holds_whole_layers(table: pa.Table) -> bool:
+    layers = table.group_by("layer").aggregate([("unit", "count"), ("unit", "max")])
+    return bool((layers["unit_count"].to_numpy() == layers["unit_max"].to_numpy() + 1).all())

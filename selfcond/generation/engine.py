@@ -1,0 +1,69 @@
+"""What callers see of a decode loop: requests go in, and each step moves some of them on."""
+
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Iterator, Sequence
+
+from transformers import PreTrainedModel
+
+from selfcond.conditions.bank import Fit
+from selfcond.errors import SelfcondError
+from selfcond.generation.request import Request
+from selfcond.model.anatomy import check_vocabulary, context_length
+
+
+def check_prompt(model: PreTrainedModel, request: Request) -> None:
+    length, limit = len(request.prompt), context_length(model)
+    if not length or min(request.prompt) < 0:
+        raise SelfcondError("the prompt is empty or holds a negative token id; give some text")
+    if limit and length + request.max_new_tokens > limit:
+        raise SelfcondError(
+            f"a prompt of {length:,} tokens and {request.max_new_tokens:,} new ones is past the model's "
+            f"context length of {limit:,}; shorten the prompt or ask for fewer tokens"
+        )
+    check_vocabulary(model, max(request.prompt))
+
+
+class Engine(ABC):
+    """Only `check` may be called from another thread than the one that steps."""
+
+    def __init__(self, model: PreTrainedModel, fit: Fit, max_rows: int) -> None:
+        self.model, self.fit, self.max_rows = model, fit, max_rows
+        self.waiting: deque[Request] = deque()
+
+    @property
+    def running(self) -> int:
+        """How many requests are in the batch."""
+        return 0
+
+    @property
+    def idle(self) -> bool:
+        return not (self.waiting or self.running)
+
+    def check(self, request: Request) -> None:
+        """Refuse a request that could not run, before it can harm a batch."""
+        check_prompt(self.model, request)
+        if request.condition is not None:
+            self.fit.check(request.condition)
+
+    def submit(self, request: Request) -> None:
+        """Queue a request. It joins the batch, in order, at the first step with room for it."""
+        self.check(request)
+        self.waiting.append(request)
+
+    def cancel(self, request: Request) -> None:
+        """End a request now, and free its row."""
+        request.finish = request.finish or "cancelled"
+        if request in self.waiting:
+            self.waiting.remove(request)
+
+    @abstractmethod
+    def step(self) -> list[Request]:
+        """Returns the requests that gained tokens or finished."""
+
+    def run(self, requests: Sequence[Request]) -> Iterator[Request]:
+        """Yield the requests as they finish."""
+        for request in requests:
+            self.submit(request)
+        while not self.idle:
+            yield from (request for request in self.step() if request.finish)

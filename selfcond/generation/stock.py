@@ -1,0 +1,55 @@
+"""The engine for architectures that the decode loop cannot serve: `model.generate` with our sampler."""
+
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel, StoppingCriteriaList
+
+from selfcond.conditions.bank import Fit
+from selfcond.conditions.conditioned import Conditioning
+from selfcond.generation.engine import Engine
+from selfcond.generation.request import Request, draw, draw_settings
+from selfcond.model.anatomy import input_device
+from selfcond.model.patching import inference, patch
+
+
+class StockEngine(Engine):
+    """A step runs requests to their end. Their prompts have one length, so no model meets padding."""
+
+    def __init__(self, model: PreTrainedModel, fit: Fit, max_rows: int, backend: str | None) -> None:
+        super().__init__(model, fit, max_rows)
+        self.backend = backend
+
+    def step(self) -> list[Request]:
+        requests = [r for r in self.waiting if len(r.prompt) == len(self.waiting[0].prompt)][: self.max_rows]
+        if not requests:
+            return []
+        for request in requests:
+            self.waiting.remove(request)
+
+        def choose(ids: Tensor, logits: Tensor) -> Tensor:
+            tokens = draw(logits, *draw_settings(requests))
+            for request, token in zip(requests, tokens.tolist(), strict=True):
+                if not request.finish:
+                    request.accept(token)
+            return torch.zeros_like(logits).scatter_(1, tokens.clamp(min=0)[:, None], 1.0)
+
+        def finished(ids: Tensor, scores: Any, **_: Any) -> Tensor:
+            return torch.tensor([request.finish is not None for request in requests], device=ids.device)
+
+        model: Any = self.model
+        ids = torch.tensor([list(request.prompt) for request in requests], device=input_device(model))
+        conditions = [r.condition and r.condition.with_positions(r.positions) for r in requests]
+        with ExitStack() as stack, inference(model):
+            patch(stack, model, "generation_config", GenerationConfig())  # no presets of the checkpoint's
+            Conditioning(stack, model, conditions, self.backend, None)
+            model.generate(
+                input_ids=ids,
+                attention_mask=torch.ones_like(ids),
+                max_new_tokens=max(request.max_new_tokens for request in requests),
+                logits_processor=LogitsProcessorList([choose]),
+                stopping_criteria=StoppingCriteriaList([finished]),
+            )
+        return requests

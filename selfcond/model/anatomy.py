@@ -1,0 +1,56 @@
+"""Plain facts about a causal language model, whatever it is wrapped in."""
+
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from selfcond.errors import SelfcondError
+
+Tokenizer = PreTrainedTokenizerBase
+
+
+def unwrap(model: Any) -> PreTrainedModel:
+    """The transformers model inside torch.compile's and PEFT's wrappers. LoRA layers stay in it."""
+    while not isinstance(model, PreTrainedModel):
+        if hasattr(model, "_orig_mod"):
+            model = model._orig_mod
+        elif hasattr(model, "get_base_model") and not model.active_peft_config.is_prompt_learning:
+            model = model.get_base_model()
+        else:
+            raise SelfcondError(
+                f"expected a transformers causal language model, not {type(model).__name__}; load one with "
+                "AutoModelForCausalLM"
+            )
+    if model.config.is_encoder_decoder:
+        raise SelfcondError(f"{type(model).__name__} is an encoder-decoder; use a causal language model")
+    return model
+
+
+def text_config(model: PreTrainedModel) -> Any:
+    return model.config.get_text_config(decoder=True)
+
+
+def context_length(model: PreTrainedModel) -> int | None:
+    """The most tokens the model takes, or None where it states no limit."""
+    config = text_config(model)
+    length = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
+    return length if length and length > 0 else None
+
+
+def embedding_weight(model: PreTrainedModel) -> torch.Tensor:
+    weight = model.get_input_embeddings().weight
+    assert isinstance(weight, torch.Tensor)
+    return weight
+
+
+def input_device(model: PreTrainedModel) -> torch.device:
+    device = embedding_weight(model).device
+    return torch.device("cpu") if device.type == "meta" else device  # offloaded: accelerate moves the input
+
+
+def check_vocabulary(model: PreTrainedModel, highest_id: int) -> None:
+    if highest_id >= (size := len(embedding_weight(model))):
+        raise SelfcondError(
+            f"token id {highest_id} is outside the model's vocabulary of {size}; use its own tokenizer"
+        )

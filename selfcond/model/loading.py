@@ -1,0 +1,81 @@
+"""Loading a causal language model and its tokenizer by hub name or folder."""
+
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub.errors import HfHubHTTPError
+from safetensors import SafetensorError
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from selfcond.errors import SelfcondError, check_choice
+from selfcond.model.anatomy import Tokenizer
+
+DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+
+
+def load_model(
+    name: str,
+    *,
+    device: str | None = None,
+    dtype: str | None = None,
+    device_map: str | None = None,
+    trust_remote_code: bool = False,
+) -> tuple[torch.nn.Module, Tokenizer]:
+    """Load safetensors weights: by default on CUDA in the checkpoint's dtype, or else on the CPU in fp32."""
+    check_choice("dtype", dtype or "auto", ["auto", *DTYPES])
+    if device_map and device:
+        raise SelfcondError("a device and a device map were both given; give one")
+    if device_map and find_spec("accelerate") is None:
+        raise SelfcondError("a device map needs accelerate; install selfcond with the extra `large`")
+    target = choose_device(device)
+    dtype = dtype or ("fp32" if target.type == "cpu" else "auto")
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
+            name,
+            dtype=DTYPES.get(dtype, dtype),
+            device_map=device_map,
+            trust_remote_code=trust_remote_code,
+            use_safetensors=True,  # the other checkpoint format is a pickle
+            output_loading_info=True,
+        )
+    except (OSError, ValueError, RuntimeError, ImportError, SafetensorError) as error:
+        raise SelfcondError(f"cannot load model {name!r}: {_cause(name, error)}") from error
+    model, info = loaded
+    if missing := sorted(info["missing_keys"]):  # transformers would fill them with random numbers
+        raise SelfcondError(
+            f"{name!r} lacks {len(missing)} of its weights, such as {missing[0]}; use a whole causal "
+            "language model"
+        )
+    if hasattr(model.config, "is_decoder") and not model.config.is_decoder and not _is_causal(model):
+        raise SelfcondError(f"{name!r} is an encoder; use a causal language model such as GPT-2 or Llama")
+    return (model if device_map else model.to(target)), tokenizer
+
+
+def choose_device(name: str | None) -> torch.device:
+    try:
+        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+        torch.zeros(1, device=device).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise SelfcondError(f"device {name!r} is not available here; use cpu, or cuda with a GPU") from error
+    return device
+
+
+def _is_causal(model: torch.nn.Module) -> bool:
+    # Some decoders' configs carry is_decoder=False too; their attention layers tell the truth.
+    return any(getattr(module, "is_causal", False) for module in model.modules())
+
+
+def _cause(name: str, error: Exception) -> str:
+    text = str(error).strip()
+    if "trust_remote_code" in text:
+        return "it runs code of its own; pass --trust-remote-code if you trust that code"
+    if "model.safetensors" in text and isinstance(error, OSError):
+        return "it has no safetensors weights, and pickled ones are never loaded; convert it first"
+    if Path(name).is_dir() and not (Path(name) / "config.json").exists():
+        return "the folder has no config.json; give a folder written by save_pretrained"
+    if isinstance(error.__cause__, HfHubHTTPError | ValueError) and isinstance(error, OSError):
+        return "no such folder, and the hub did not serve it; check the name, your login and the network"
+    return text.splitlines()[0] if text else type(error).__name__

@@ -1,0 +1,80 @@
+"""Changing a caller's model for a while. Every change is undone when its ExitStack closes."""
+
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.activations import FastGELUActivation, NewGELUActivation
+
+from selfcond.errors import SelfcondError
+from selfcond.model.anatomy import input_device
+from selfcond.model.sites import Site
+from selfcond_kernels.linear import linear
+
+_users: WeakKeyDictionary[nn.Module, tuple[int, str]] = WeakKeyDictionary()  # model -> (thread, purpose)
+_users_lock = threading.Lock()
+
+
+def patch(stack: ExitStack, owner: Any, name: str, value: Any) -> None:
+    """Shadow an attribute on the instance. The module tree, hooks and state_dict are not touched."""
+    attributes = vars(owner)
+    if name in attributes:
+        stack.callback(attributes.__setitem__, name, attributes[name])
+    else:
+        stack.callback(attributes.pop, name, None)
+    attributes[name] = value
+
+
+@contextmanager
+def claimed(model: nn.Module, purpose: str) -> Iterator[None]:
+    """Be the model's only patcher: a second one would change the results of both."""
+    with _users_lock:
+        if model in _users:
+            thread, other = _users[model]
+            where = "" if thread == threading.get_ident() else " in another thread"
+            raise SelfcondError(
+                f"{purpose} cannot start: the model is in use by {other}{where}; let that end first, and "
+                "join conditions with selfcond.combine"
+            )
+        _users[model] = threading.get_ident(), purpose
+    try:
+        yield
+    finally:
+        del _users[model]
+
+
+def claim_of(model: nn.Module) -> str | None:
+    """What this thread has claimed the model for, if anything."""
+    thread, purpose = _users.get(model, (None, None))
+    return purpose if thread == threading.get_ident() else None
+
+
+def prepare_inference(stack: ExitStack, model: PreTrainedModel, sites: Iterable[Site]) -> None:
+    """No dropout, no compiled graphs that would miss our patches, and faster ops for the same maths."""
+    stack.enter_context(torch.compiler.set_stance("force_eager"))
+    for module in model.modules():
+        if module.training:
+            patch(stack, module, "training", False)
+        if type(module) in (NewGELUActivation, FastGELUActivation) and "forward" not in vars(module):
+            patch(stack, module, "forward", partial(nn.functional.gelu, approximate="tanh"))
+    if input_device(model).type != "cpu":
+        return
+    head = model.get_output_embeddings()
+    if isinstance(head, nn.Linear):
+        sites = [*sites, Site("head", head, head.in_features, head.out_features)]
+    for site in sites:
+        if site.is_plain:
+            patch(stack, site.module, "forward", partial(linear, weight=site.weight, bias=site.module.bias))
+
+
+@contextmanager
+def inference(model: PreTrainedModel) -> Iterator[None]:
+    """No gradients, and the model's own dtype even under the caller's autocast."""
+    with torch.inference_mode(), torch.autocast(input_device(model).type, enabled=False):
+        yield

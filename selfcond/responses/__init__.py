@@ -1,0 +1,1 @@
+"""Responses: each unit's output, pooled over a sentence's own tokens."""
