@@ -21,7 +21,7 @@ def score_units(responses: torch.Tensor, labels: torch.Tensor, *, backend: str |
     backend, classes = _check(responses, labels, backend)
     if responses.dtype not in _KERNEL_DTYPES:
         raise ValueError(f"responses must be float32, float16 or bfloat16, not {responses.dtype}")
-    return _run(backend, responses.detach(), classes, ap_only=False)
+    return _run(backend, responses.detach(), classes)
 
 
 def average_precision(
@@ -35,7 +35,7 @@ def average_precision(
     backend, classes = _check(scores, labels, backend)
     if scores.is_complex():
         raise ValueError(f"scores must be real, not {scores.dtype}")
-    return _run(backend, _in_kernel_dtype(scores.detach()), classes, ap_only=True)[0]
+    return _run(backend, _in_kernel_dtype(scores.detach()), classes)[0]
 
 
 def default_backend(device: torch.device | str) -> str:
@@ -70,16 +70,16 @@ def _check(responses: torch.Tensor, labels: torch.Tensor, backend: str | None) -
     return backend, split_classes(labels)
 
 
-def _run(backend: str, responses: torch.Tensor, classes: Classes, ap_only: bool) -> torch.Tensor:
+def _run(backend: str, responses: torch.Tensor, classes: Classes) -> torch.Tensor:
     device = responses.device
     if responses.shape[1] == 0:
         return torch.empty(len(COLUMNS), 0, dtype=torch.float32, device=device)
     if backend in ("cpp", "numba"):
         responses = responses.cpu()
     if responses.stride(1) != 1:
-        responses = responses.contiguous()
+        responses = responses.clone(memory_format=torch.contiguous_format)
     module = importlib.import_module(f"{__package__}.{backend}_backend")
-    return module.score(responses, classes, ap_only).to(device)
+    return module.score(responses, classes).to(device)
 
 
 def _in_kernel_dtype(scores: torch.Tensor) -> torch.Tensor:

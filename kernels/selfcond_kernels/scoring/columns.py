@@ -1,7 +1,6 @@
 """What every backend computes, and the form in which it gets the labels.
 
-A backend is a module with `score(responses, classes, ap_only)`. It returns float32 [6, units], or with
-`ap_only` any number of rows of which the first is the AP.
+A backend is a module with `score(responses, classes)`, which returns float32 [6, units].
 """
 
 from typing import NamedTuple

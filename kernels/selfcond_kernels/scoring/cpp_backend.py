@@ -24,9 +24,9 @@ def isa() -> str:
     return name
 
 
-def score(responses: torch.Tensor, classes: Classes, ap_only: bool) -> torch.Tensor:
+def score(responses: torch.Tensor, classes: Classes) -> torch.Tensor:
     if len(responses) > _scoring.MAX_SENTENCES:
-        return _score_with_numba(responses, classes, ap_only)
+        return _score_with_numba(responses, classes)
     out = torch.empty(len(COLUMNS), responses.shape[1], dtype=torch.float32, device="cpu")
     raw, dtype = responses.view(torch.uint8).numpy(), _DTYPES[responses.dtype]
     if _scoring.score(
@@ -34,11 +34,11 @@ def score(responses: torch.Tensor, classes: Classes, ap_only: bool) -> torch.Ten
     ):
         # These units hold a magnitude too large or too small to share 32 bits with the label.
         declined = out[0] == _scoring.DECLINED
-        out[:, declined] = _score_with_numba(responses[:, declined], classes, ap_only)
+        out[:, declined] = _score_with_numba(responses[:, declined], classes)
     return out
 
 
-def _score_with_numba(responses: torch.Tensor, classes: Classes, ap_only: bool) -> torch.Tensor:
+def _score_with_numba(responses: torch.Tensor, classes: Classes) -> torch.Tensor:
     from selfcond_kernels.scoring import numba_backend
 
-    return numba_backend.score(responses, classes, ap_only)
+    return numba_backend.score(responses, classes)

@@ -1,4 +1,4 @@
-"""NumPy's vectorised sort on each class, then a Numba merge: the CPU path where the extension is not built."""
+"""NumPy's vectorised sort on each class, then a Numba merge: the CPU path without the extension."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,7 +11,7 @@ from selfcond_kernels.scoring.columns import COLUMNS, Classes
 _BLOCK_UNITS = 64  # a block of a typical concept stays in the L2 cache
 
 
-def score(responses: torch.Tensor, classes: Classes, ap_only: bool) -> torch.Tensor:
+def score(responses: torch.Tensor, classes: Classes) -> torch.Tensor:
     units = responses.shape[1]
     out = np.empty((len(COLUMNS), units), np.float32)
 

@@ -7,7 +7,7 @@ from selfcond_kernels.scoring.columns import Classes
 _BLOCK_ELEMENTS = 1 << 22  # bounds the float64 and int64 temporaries
 
 
-def score(responses: torch.Tensor, classes: Classes, ap_only: bool) -> torch.Tensor:
+def score(responses: torch.Tensor, classes: Classes) -> torch.Tensor:
     order = torch.from_numpy(classes.order).to(responses.device)
     blocks = responses.split(max(1, _BLOCK_ELEMENTS // len(order)), dim=1)
     return torch.cat([_score_block(block[order], classes) for block in blocks], dim=1)

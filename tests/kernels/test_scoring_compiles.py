@@ -1,0 +1,47 @@
+"""The Triton scoring kernels as a GPU would get them."""
+
+import re
+
+import pytest
+import torch
+
+from selfcond_kernels.scoring.columns import split_classes
+from tests.kernels.aot import ARCHITECTURES, compile_launches
+
+pytest.importorskip("triton")
+
+
+def launches():
+    """The shortest row, the longest of one warp, the longest of all, and one too long for the registers."""
+    from selfcond_kernels.scoring.triton_backend import launch
+
+    for sentences, units, dtype in [
+        (256, 1, torch.float16),
+        (1700, 64, torch.float32),
+        (16_384, 100, torch.bfloat16),
+        (20_000, 2, torch.float32),
+    ]:
+        launch(torch.zeros(sentences, units, dtype=dtype), split_classes(torch.arange(sentences) < 100))
+
+
+@pytest.fixture(scope="module")
+def kernels():
+    return compile_launches(launches)
+
+
+def test_no_kernel_spills(kernels):
+    names = ("keys_kernel", "score_rows_kernel", "score_sorted_kernel")
+    assert {(k.name, k.architecture) for k in kernels} == {(n, a) for n in names for a in ARCHITECTURES}
+    assert [kernel for kernel in kernels if kernel.spilled_bytes] == []
+
+
+def test_a_warp_sorts_its_row_without_shared_memory(kernels):
+    sorts = [kernel for kernel in kernels if kernel.name == "score_rows_kernel" and kernel.warps == 1]
+    assert sorts
+    assert [kernel for kernel in sorts if kernel.shared_bytes] == []
+
+
+def test_subnormals_are_not_flushed(kernels):
+    """The key of a positive whose response is zero is a subnormal. The interpreter cannot show its loss."""
+    for kernel in kernels:
+        assert not re.search(r"\b(add|mul|fma|neg|min|max|setp)\S*\.ftz", kernel.ptx), kernel
