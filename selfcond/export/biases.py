@@ -1,0 +1,77 @@
+"""Which sites can hold a bias that stock transformers will load, found by building the model on `meta`."""
+
+import copy
+import re
+from collections.abc import Collection, Iterable
+from fnmatch import fnmatchcase
+
+import torch
+from transformers import PreTrainedModel
+
+from selfcond.errors import SelfcondError
+from selfcond.model.anatomy import text_config
+from selfcond.model.sites import Layout
+
+Shapes = dict[str, torch.Size]  # by the name of a weight
+
+
+def stock_shapes(model: PreTrainedModel, flags: Iterable[str] = ()) -> Shapes:
+    """The weights that transformers would load for this model's config, with `flags` switched on."""
+    config = copy.deepcopy(model.config)
+    for flag in flags:
+        setattr(config.get_text_config(decoder=True), flag, True)
+    with torch.device("meta"):
+        return {name: weight.shape for name, weight in type(model)(config).state_dict().items()}
+
+
+def plan_biases(model: PreTrainedModel, layout: Layout, needed: Collection[str]) -> dict[str, Shapes]:
+    """The config flags that give the `needed` sites a bias, each with all the biases that it adds."""
+    lacking = {f"{name}.bias" for name in needed if layout.sites[name].module.bias is None}
+    if not lacking:
+        return {}
+    offered = _bias_flags(model)
+    possible = {name for added in offered.values() for name in added}
+    if not lacking <= possible:
+        sites = layout.sites.items()
+        able = [name for name, site in sites if site.module.bias is not None or f"{name}.bias" in possible]
+        raise SelfcondError(_refusal(model, layout, [name for name in needed if name not in able], able))
+    return {flag: added for flag, added in offered.items() if lacking & added.keys()}
+
+
+def _bias_flags(model: PreTrainedModel) -> dict[str, Shapes]:
+    """The flags that are off, and that add biases and change no other weight when switched on."""
+    before, offered = stock_shapes(model), {}
+    for flag, value in text_config(model).to_dict().items():
+        if "bias" not in flag or value is not False:
+            continue
+        try:
+            after = stock_shapes(model, [flag])
+        except Exception:  # each architecture has its own way to refuse a setting
+            continue
+        added = {name: shape for name, shape in after.items() if name not in before}
+        if added and before.items() <= after.items() and all(name.endswith(".bias") for name in added):
+            offered[flag] = added
+    return offered
+
+
+def _refusal(model: PreTrainedModel, layout: Layout, unable: list[str], able: list[str]) -> str:
+    cause = f"{type(model).__name__} cannot hold a bias at {', '.join(_globs(layout, unable))}"
+    suppress = "export a det0 or aura condition, which needs none"
+    if not able:
+        return f"{cause}, or at any other site, and this condition needs one; {suppress}"
+    return (
+        f"{cause}, and this condition needs one there; find the experts at the sites that can, with "
+        f"--sites '{','.join(_globs(layout, able))}', or {suppress}"
+    )
+
+
+def _globs(layout: Layout, names: list[str]) -> list[str]:
+    """Short globs for these sites. Where blocks differ in their biases, the sites' own names."""
+
+    def has_bias(glob: str) -> set[bool]:
+        return {
+            site.module.bias is not None for name, site in layout.sites.items() if fnmatchcase(name, glob)
+        }
+
+    globs = (re.sub(r"^.*?\.\d+\.", "*.", name) for name in names)
+    return list(dict.fromkeys(g if len(has_bias(g)) == 1 else n for g, n in zip(globs, names, strict=True)))

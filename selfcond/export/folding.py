@@ -1,0 +1,132 @@
+"""Folding z <- a * z + b into a linear layer: weights times a, and a bias of a * bias + b."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from selfcond.conditions.bank import Fit
+from selfcond.conditions.condition import Condition
+from selfcond.errors import SelfcondError
+from selfcond.export.biases import plan_biases
+from selfcond.model.anatomy import embedding_weight, text_config, unwrap
+from selfcond.model.patching import claimed
+from selfcond.model.sites import Layout, Site
+
+
+def fold(model: nn.Module, condition: Condition) -> None:
+    """Write the condition into the model's weights for good, with the config flags that its biases need."""
+    folding = Folding(model, condition)
+    with claimed(folding.model, "fold"), ExitStack() as undo:
+        folding.apply(undo)
+        undo.pop_all()
+
+
+@contextmanager
+def folded(model: nn.Module, condition: Condition) -> Iterator[None]:
+    """`fold` until the block ends; the model is then bit for bit as before."""
+    folding = Folding(model, condition)
+    with ExitStack() as undo:
+        with claimed(folding.model, "fold"):
+            folding.apply(undo)
+        yield
+
+
+class Folding:
+    """A condition that has been found to fit into a model's weights."""
+
+    def __init__(self, model: nn.Module, condition: Condition) -> None:
+        if not isinstance(condition, Condition):
+            raise SelfcondError(
+                f"expected one Condition, not {type(condition).__name__}; make it with experts.top(k), and "
+                "join several with selfcond.combine"
+            )
+        if condition.positions == "reply":
+            raise SelfcondError(
+                "weights act on every position, so a `reply` condition cannot be folded; use "
+                'with_positions("all"), or generate with the condition instead'
+            )
+        self.model, self.condition = unwrap(model), condition
+        fit = Fit(self.model)
+        check_foldable(self.model, fit.layout)
+        fit.check(condition)
+        self.sites = fit.layout.sites
+        _check_unshared(self.model, [self.sites[layer] for layer in condition.layers])
+        shifted = [layer for layer, _, _, shift in condition.by_site() if shift.any()]
+        self.flags = plan_biases(self.model, fit.layout, shifted)
+
+    def apply(self, undo: ExitStack) -> dict[str, Tensor]:
+        """Change the model. Returns the changed biases by name, before rounding to the model's dtype."""
+        for flag, added in self.flags.items():
+            undo.callback(setattr, text_config(self.model), flag, False)
+            setattr(text_config(self.model), flag, True)
+            for name, shape in added.items():
+                self._add_bias(undo, self.model.get_submodule(name.removesuffix(".bias")), shape)
+        biases = {}
+        for layer, *entries in self.condition.by_site():
+            if (bias := _fold_site(undo, self.sites[layer], *entries)) is not None:
+                biases[f"{layer}.bias"] = bias
+        return biases
+
+    def _add_bias(self, undo: ExitStack, module: nn.Module, shape: torch.Size) -> None:
+        if getattr(module, "bias", None) is None:
+            like = next(module.parameters(), embedding_weight(self.model))
+            undo.callback(setattr, module, "bias", None)
+            with torch.inference_mode(False):
+                module.bias = nn.Parameter(like.new_zeros(shape), like.requires_grad)
+
+
+def check_foldable(model: PreTrainedModel, layout: Layout) -> None:
+    """Refuse a model whose weights are not plain numbers in memory."""
+    if any(hasattr(module, "base_layer") for module in model.modules()):
+        raise SelfcondError("the model has an adapter such as LoRA; merge it first, with merge_and_unload()")
+    if any(weight.is_meta for weight in model.parameters()):
+        raise SelfcondError("some of the model's weights are offloaded; load it whole, as with --device cpu")
+    plain = (isinstance(s.module, nn.Linear | Conv1D) and s.weight is not None for s in layout.sites.values())
+    if getattr(model.config, "quantization_config", None) or not all(plain):
+        raise SelfcondError(
+            "the model is quantised, or its sites are not plain linear layers; fold the unquantised model, "
+            "and quantise the result"
+        )
+
+
+def _check_unshared(model: PreTrainedModel, sites: list[Site]) -> None:
+    owners = Counter(id(weight) for module in model.modules() for weight in module.parameters(recurse=False))
+    for site in sites:
+        if any(owners[id(weight)] > 1 for weight in site.module.parameters()):
+            raise SelfcondError(
+                f"{site.name} shares its weights with another layer, which folding would change too; find "
+                "the experts at other sites, with --sites"
+            )
+
+
+def _fold_site(undo: ExitStack, site: Site, *entries: np.ndarray) -> Tensor | None:
+    weight, bias = site.weight, site.module.bias
+    assert weight is not None
+    units, scale, shift = (torch.tensor(values, device=weight.device) for values in entries)
+
+    def write(target: Tensor, values: Tensor) -> None:
+        with torch.inference_mode(target.is_inference()):
+            target.detach()[units] = values.to(target.device)
+
+    def change(target: Tensor, a: Tensor, b: Tensor | float) -> Tensor:
+        old = target.detach()[units]
+        new = torch.where(a == 0, 0, a * old) + b  # 0 * inf would be NaN
+        if not new.to(old.dtype).isfinite().all():
+            raise SelfcondError(
+                f"the condition overflows {old.dtype} at {site.name}; lower its strength, or use bf16 or fp32"
+            )
+        undo.callback(write, target, old.cpu())  # AurA changes half of all rows, too many for a GPU to keep
+        write(target, new.to(old.dtype))
+        return new
+
+    change(weight, scale[:, None], 0.0)
+    if not isinstance(bias, Tensor):
+        return None
+    exact = change(bias, scale, shift)
+    return bias.detach().to(exact.dtype).index_put((units,), exact)
