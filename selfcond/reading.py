@@ -39,7 +39,11 @@ class Table:
 
 def read_text(path: PathLike, *, max_bytes: int = MAX_BYTES) -> str:
     """The file's text, without a byte order mark and with every line ending as a line feed."""
-    data = read_bytes(path, max_bytes=max_bytes)
+    return decode_text(path, read_bytes(path, max_bytes=max_bytes))
+
+
+def decode_text(path: PathLike, data: bytes) -> str:
+    """`read_text` for bytes that came from `path`."""
     match = charset_normalizer.from_bytes(data, cp_isolation=ENCODINGS, preemptive_behaviour=False).best()
     if match is None:
         raise SelfcondError(

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from selfcond.concepts import Concept, concept_sources, formats, load_concept
+from selfcond.concepts import Concept, concept_sources, formats, load_concept, tables
 from selfcond.concepts.concept import MAX_SENTENCES
 from selfcond.errors import SelfcondError, SelfcondWarning
 
@@ -165,14 +165,15 @@ def test_bad_files(name, content, cause):
 
 def test_limits(monkeypatch):
     with open("huge.csv", "wb") as file:
-        file.truncate(formats.MAX_FILE_BYTES + 1)
+        file.truncate(tables.MAX_FILE_BYTES + 1)
     with pytest.raises(SelfcondError, match="limit of 250 MB"):
         load_concept("huge.csv")
     pq.write_table(pa.table({"text": ["long " * 200] * 100, "label": [1] * 100}), "packed.parquet")
-    monkeypatch.setattr(formats, "MAX_FILE_BYTES", 50_000)
+    monkeypatch.setattr(tables, "MAX_FILE_BYTES", 50_000)
     with pytest.raises(SelfcondError, match="unpacks past the limit"):
         load_concept("packed.parquet")
     monkeypatch.setattr(formats, "MAX_SENTENCES", 5)
+    monkeypatch.setattr(tables, "MAX_SENTENCES", 5)
     for source in ("packed.parquet", write("c.csv", table()), write("c.json", json.dumps(RECORDS))):
         with pytest.raises(SelfcondError, match="limit of 5"):
             load_concept(source)

@@ -73,6 +73,12 @@ def check_name(name: object) -> None:
     raise SelfcondError(f"{excerpt(name)} cannot name a concept, since {fault}; use a plain file name")
 
 
+def safe_name(text: str) -> str:
+    """A name as near to `text`, which is not blank, as `check_name` allows."""
+    name = re.sub(r"^\.", "_", _UNSAFE.sub("_", text.strip()))
+    return name.encode()[:MAX_NAME_BYTES].decode(errors="ignore")
+
+
 def _check_count(count: int) -> None:
     if count > MAX_SENTENCES:
         raise SelfcondError(f"a concept may have at most {MAX_SENTENCES:,} sentences; use a sample of them")

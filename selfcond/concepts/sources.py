@@ -6,7 +6,7 @@ from pathlib import Path
 
 from selfcond.concepts.bundled import bundled_names, load_bundled
 from selfcond.concepts.concept import Concept, check_name
-from selfcond.concepts.formats import READERS, read_delimited, read_pair
+from selfcond.concepts.formats import READERS, read_pair, read_table
 from selfcond.errors import SelfcondError, SelfcondWarning
 from selfcond.reading import PathLike, excerpt, read_rows
 
@@ -42,9 +42,9 @@ def concept_sources(source: PathLike) -> list[str]:
         return [text]
     if not os.path.isdir(path):
         return _listed(path) if path.name.lower() == CONCEPT_LIST else [text]
-    if _pair_in(path):
+    if pair_in(path):
         return [text]
-    entries = _entries(path)
+    entries = folder_entries(path)
     if listing := [entry for entry in entries if entry.name.lower() == CONCEPT_LIST]:
         return _listed(listing[0])
     found = [e for e in entries if (_class_files(e) if os.path.isdir(e) else e.suffix.lower() in READERS)]
@@ -60,7 +60,7 @@ def _load(source: str) -> Concept:
     if _is_bundled(source):
         return load_bundled(source)
     path = _path(source)
-    if os.path.isdir(path) and (pair := _pair_in(path)):
+    if os.path.isdir(path) and (pair := pair_in(path)):
         return read_pair(*pair)
     if not os.path.exists(path):
         return read_pair(*_comma_pair(source))
@@ -79,7 +79,7 @@ def _load(source: str) -> Concept:
             f"{path} is not a kind of concept file; save it as one of {', '.join(READERS)} ({_PAIR_HINT})"
         )
     try:
-        return read_delimited(path)  # spreadsheets save tab-delimited tables as .txt
+        return read_table(path)  # spreadsheets save tab-delimited tables as .txt
     except SelfcondError as error:
         raise SelfcondError(f"{error} ({_PAIR_HINT})") from None
 
@@ -106,7 +106,7 @@ def _comma_pair(source: str) -> tuple[Path, Path]:
     )
 
 
-def _pair_in(folder: Path) -> tuple[Path, Path] | None:
+def pair_in(folder: Path) -> tuple[Path, Path] | None:
     files = _class_files(folder)
     if not files:
         return None
@@ -123,10 +123,10 @@ def _class_files(folder: Path) -> list[Path]:
     names = ("negative.txt", "negatives.txt", "positive.txt", "positives.txt")
     if not (os.path.isdir(folder) and os.access(folder, os.R_OK)):
         return []
-    return [entry for entry in _entries(folder) if entry.name.lower() in names]
+    return [entry for entry in folder_entries(folder) if entry.name.lower() in names]
 
 
-def _entries(folder: Path) -> list[Path]:
+def folder_entries(folder: Path) -> list[Path]:
     """What a folder holds, less hidden files and Excel's lock files."""
     try:
         names = [name for name in os.listdir(folder) if not name.startswith((".", "~$"))]

@@ -1,0 +1,106 @@
+"""Abstract concepts: one class of labelled sentences against the rest."""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from selfcond.concepts.building.inputs import check_size, files_in, read_cells
+from selfcond.concepts.building.sampling import Built, Candidates, Plan, Pool, check_concept_count, draw
+from selfcond.concepts.building.spelling import respell
+from selfcond.concepts.tables import TABLE_SUFFIXES
+from selfcond.errors import SelfcondError
+from selfcond.reading import PathLike, excerpt, read_lines
+
+Row = tuple[str, str]  # text, class
+
+_WHOLE_FLOAT = re.compile(r"(-?\d+)\.0+")
+
+
+def read_labels(paths: Sequence[PathLike], text: str = "text", label: str = "label") -> list[Row]:
+    """Tables with a column of sentences and a column of their classes."""
+    return [(cells[0], cells[1]) for cells in _table_rows(paths, [text, label])]
+
+
+def read_class_columns(paths: Sequence[PathLike], columns: Sequence[str]) -> list[Row]:
+    """Tables with a column of sentences for each class."""
+    rows = _table_rows(paths, columns, blanks=True)
+    return [(cell, name) for cells in rows for cell, name in zip(cells, columns, strict=True) if cell.strip()]
+
+
+def read_class_files(paths: Sequence[PathLike], names: Sequence[str] = ()) -> list[Row]:
+    """A text file for each class, a sentence a line. By default a class is named after its file."""
+    files = [path for path, _ in files_in(paths)]
+    for path in files:
+        if path.suffix.lower() in TABLE_SUFFIXES:
+            raise SelfcondError(f"{path} is a table; give either tables, or a text file for each class")
+    if names and len(names) != len(files):
+        raise SelfcondError(
+            f"there are {len(names)} names for {len(files)} files; give one for each, in order"
+        )
+    rows: list[Row] = []
+    for path, name in zip(files, names or _class_names(files), strict=True):
+        rows += ((line, name) for line in read_lines(path))
+        check_size(len(rows))
+    return rows
+
+
+def abstract_concepts(
+    rows: Sequence[Row],
+    plan: Plan,
+    only: Collection[str] = (),
+    source: str = "",
+    prefix: str = "",
+    verbatim: bool = False,
+) -> Built:
+    """A concept for each class, or for those in `only`, named `prefix` and the class."""
+    texts = respell([text for text, _ in rows], verbatim)
+    pool = Pool(texts, plan)
+    classes: dict[str, set[int]] = defaultdict(set)
+    for text, (_, label) in zip(texts, rows, strict=True):
+        classes[_class(label)].update(pool.numbers([text]))
+    if len(classes) < 2:
+        raise SelfcondError(f"found {'one' if classes else 'no'} class; give sentences of two or more")
+    wanted = set(map(_class, only))
+    if unknown := wanted - classes.keys():
+        raise SelfcondError(
+            f"there is no class {excerpt(min(unknown))}; use one of {excerpt(sorted(classes), 200)}"
+        )
+    chosen = sorted(wanted or classes, key=lambda name: (-len(classes[name]), name))
+    check_concept_count(sum(len(classes[name]) >= plan.min_sentences for name in chosen), plan)
+    memberships = np.bincount([i for own in classes.values() for i in own], minlength=len(pool.texts))
+
+    def candidates() -> Iterator[Candidates]:
+        for name in chosen:
+            positive = pool.mask(classes[name])
+            yield prefix + name, positive, memberships > positive
+
+    return draw(pool, candidates(), plan, "abstract", source)
+
+
+def _table_rows(paths: Sequence[PathLike], columns: Sequence[str], blanks: bool = False) -> list[list[str]]:
+    rows: list[list[str]] = []
+    for path, named in files_in(paths):
+        if named or path.suffix.lower() in TABLE_SUFFIXES:
+            rows += read_cells(path, columns, blanks)
+            check_size(len(rows))
+    return rows
+
+
+def _class(label: str) -> str:
+    """Case, spacing, and a spreadsheet's 1.0 for 1, make no new class."""
+    name = "_".join(label.lower().split())
+    if not name:
+        raise SelfcondError("a class has a blank name; give it one")
+    return found.group(1) if (found := _WHOLE_FLOAT.fullmatch(name)) else name
+
+
+def _class_names(files: Sequence[Path]) -> list[str]:
+    """The first of these that tells the files apart: stems (en.txt), suffixes (all.pos), folders (en/all)."""
+    for part in (lambda p: p.stem, lambda p: p.suffix[1:], lambda p: p.resolve().parent.name):
+        names = [part(path) for path in files]
+        if all(names) and len({name.lower() for name in names}) == len(files):
+            return names
+    raise SelfcondError("the files' names do not tell their classes apart; give --names")

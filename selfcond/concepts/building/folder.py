@@ -1,0 +1,48 @@
+"""A set of concepts on disk: a folder with NAME.json for each."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from selfcond.concepts.concept import Concept
+from selfcond.concepts.formats import READERS, to_json
+from selfcond.concepts.sources import CONCEPT_LIST, folder_entries, pair_in
+from selfcond.errors import SelfcondError
+from selfcond.files import atomic_write, check_writable
+from selfcond.reading import PathLike
+
+
+def check_folder(folder: Path, inputs: Sequence[PathLike] = ()) -> None:
+    """Refuse a folder that could not be written, or not be read back as the set."""
+    check_writable(folder, folder=True)
+    for given in (Path(path).resolve() for path in inputs):
+        beside = given.parent == folder.resolve() and given.suffix.lower() in READERS
+        if beside or folder.resolve().is_relative_to(given):
+            raise SelfcondError(f"{folder} would mix the concepts with their corpus; choose another --out")
+    if folder.is_dir() and (
+        pair_in(folder) or any(e.name.lower() == CONCEPT_LIST for e in folder_entries(folder))
+    ):
+        raise SelfcondError(
+            f"{folder} has its own {CONCEPT_LIST} or positive.txt, which would hide new concepts; choose "
+            "another --out"
+        )
+
+
+def write_concepts(concepts: Sequence[Concept], folder: PathLike, replace: bool = False) -> None:
+    """Add concepts to a folder. Nothing is written if one would change a file, unless `replace` is set."""
+    folder = Path(folder)
+    check_folder(folder)
+    existing = {entry.name.casefold(): entry for entry in folder_entries(folder)} if folder.is_dir() else {}
+    pending, size = [], 0
+    for concept in concepts:
+        name, data = f"{concept.name}.json", to_json(concept).encode()
+        path = existing.get(name.casefold(), folder / name)
+        if path.is_file() and path.read_bytes() == data:
+            continue
+        if path.exists() and not replace:
+            raise SelfcondError(f"{path} exists and differs; choose another --out, or pass --replace")
+        pending.append((path, concept))
+        size += len(data)
+    check_writable(folder, size, folder=True)
+    for path, concept in pending:
+        with atomic_write(path) as partial:
+            partial.write_bytes(to_json(concept).encode())

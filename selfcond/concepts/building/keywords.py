@@ -1,0 +1,62 @@
+"""Keyword concepts, from plain text."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from selfcond.concepts.building.inputs import check_size, files_in
+from selfcond.concepts.building.sampling import Built, Candidates, Plan, Pool, check_concept_count, draw
+from selfcond.concepts.building.spelling import respell
+from selfcond.concepts.words import WordIndex, inflections, words
+from selfcond.errors import SelfcondError
+from selfcond.reading import PathLike, excerpt, read_text
+
+_HEADING = re.compile(r"\s*(=.*=|#{1,6} .*)\s*")  # a wiki's or Markdown's
+_WRAP = re.compile(r"(?<=\S)[^\S\n]*+\n[^\S\n]*+(?=\S)")
+
+
+def read_sentences(paths: Sequence[PathLike], wrapped: bool = False, verbatim: bool = False) -> list[str]:
+    """The sentences of text files. A line ends a sentence, or with `wrapped` only a blank line does."""
+    from sentencex import segment
+
+    lines: list[str] = []
+    for path, _ in files_in(paths):
+        text = read_text(path)
+        found = (_WRAP.sub(" ", text) if wrapped else text).split("\n")
+        lines += (line for line in found if line.strip() and not _HEADING.fullmatch(line))
+        check_size(len(lines))
+    sentences: list[str] = []
+    for line in respell(lines, verbatim):
+        sentences += filter(None, map(str.strip, segment("en", line)))
+        check_size(len(sentences))
+    return sentences
+
+
+def keyword_concepts(
+    sentences: Sequence[str], keywords: Sequence[str], plan: Plan, source: str = ""
+) -> Built:
+    """Positives hold a keyword, and negatives lack its regular inflections too.
+
+    A keyword is a word or phrase, or several forms joined by commas, of which the first names the concept.
+    """
+    forms: dict[str, list[str]] = {}
+    for keyword in keywords:
+        parts = [" ".join(part.lower().split()) for part in keyword.split(",") if part.strip()]
+        for part in parts or [keyword]:
+            if not words(part) or not (part[0].isalnum() and part[-1] not in "+#*?"):
+                raise SelfcondError(f"the keyword {excerpt(part)} is not a word; symbols are not looked for")
+        forms.setdefault(parts[0].replace(" ", "_"), []).extend(parts)
+    check_concept_count(len(forms), plan)
+    pool = Pool(sentences, plan)
+    index = WordIndex(pool.texts)
+    holding = {name: index.holding(own) for name, own in forms.items()}
+    if not any(holding.values()):
+        raise SelfcondError(
+            f"no sentence holds {excerpt(', '.join(forms))} as a whole word; check the spelling"
+        )
+
+    def candidates() -> Iterator[Candidates]:
+        for name in sorted(forms, key=lambda name: -len(holding[name])):
+            related = index.holding(set().union(*map(inflections, forms[name])))
+            yield name, pool.mask(holding[name]), ~pool.mask(related)
+
+    return draw(pool, candidates(), plan, "keyword", source)

@@ -1,0 +1,150 @@
+"""Drawing each concept's sentences from a corpus.
+
+The seed puts the corpus in one order, and every concept takes the first sentences that suit it. So each gets
+a random sample that does not depend on the other concepts, and yet they share sentences wherever they can,
+which the model then runs only once.
+"""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+
+import numpy as np
+import xxhash
+
+from selfcond.concepts.checking import length_ranks
+from selfcond.concepts.concept import MAX_SENTENCES, Concept, safe_name
+from selfcond.errors import SelfcondError, check_whole
+from selfcond.reading import excerpt
+
+MAX_CONCEPTS = 10_000
+BAND_RATIO = 1.15  # a band of lengths ends this many times above its start
+LENGTH_TOLERANCE = 0.05  # how far from 0.5 the AUROC of length may be
+
+
+@dataclass(frozen=True)
+class Plan:
+    positives: int = 500  # at most
+    negatives: int = 1000
+    min_sentences: int = 1  # in each class, or the concept is left out
+    limit: int | None = None  # of concepts, the most frequent first
+    seed: int = 0
+    match_length: bool = True
+    max_chars: int = 1000
+
+    def __post_init__(self) -> None:
+        for name in ("positives", "negatives", "min_sentences", "max_chars"):
+            check_whole(name, getattr(self, name), 1, MAX_SENTENCES)
+        check_whole("seed", self.seed, 0, 2**64 - 1)
+        if self.limit is not None:
+            check_whole("limit", self.limit, 1, MAX_CONCEPTS)
+
+
+@dataclass
+class Built:
+    concepts: list[Concept] = field(default_factory=list)
+    too_small: list[str] = field(default_factory=list)  # the names of the concepts left out
+    # Sentences left out:
+    repeated: int = 0
+    too_long: int = 0
+    in_both: int = 0  # of some concept's classes, and so in neither of them
+
+
+class Pool:
+    """A corpus's distinct sentences, numbered in the seed's order."""
+
+    def __init__(self, texts: Collection[str], plan: Plan) -> None:
+        distinct = set(texts)
+        kept = (text for text in distinct if len(text) <= plan.max_chars)
+        # Hashing the text makes the order of two sentences independent of the rest of the corpus.
+        self.texts = sorted(kept, key=lambda text: xxhash.xxh3_128_digest(_encoded(text), seed=plan.seed))
+        self.lengths = np.array([len(text) for text in self.texts], int)
+        self.repeated, self.too_long = len(texts) - len(distinct), len(distinct) - len(self.texts)
+        self._numbers = {text: i for i, text in enumerate(self.texts)}
+
+    def numbers(self, texts: Iterable[str]) -> set[int]:
+        return {self._numbers[text] for text in texts if text in self._numbers}
+
+    def mask(self, numbers: Collection[int]) -> np.ndarray:
+        mask = np.zeros(len(self.texts), bool)
+        mask[list(numbers)] = True
+        return mask
+
+
+Candidates = tuple[str, np.ndarray, np.ndarray]  # a name, and masks over the pool for each class
+
+
+def draw(pool: Pool, candidates: Iterable[Candidates], plan: Plan, group: str, source: str) -> Built:
+    built = Built(repeated=pool.repeated, too_long=pool.too_long)
+    in_both = pool.mask(())
+    names: dict[str, str] = {}
+    for name, positive, negative in candidates:
+        positives, negatives = np.flatnonzero(positive & ~negative), np.flatnonzero(negative & ~positive)
+        in_both |= positive & negative
+        if min(len(positives), len(negatives)) < plan.min_sentences:
+            built.too_small.append(name)
+            continue
+        if (other := names.setdefault(safe_name(name).casefold(), name)) != name:
+            raise SelfcondError(f"{excerpt(other)} and {excerpt(name)} would share a file name; rename one")
+        positives = positives[: plan.positives]
+        if plan.match_length:
+            negatives = negatives[match_lengths(pool.lengths[positives], pool.lengths[negatives], plan)]
+        classes = (tuple(pool.texts[i] for i in part) for part in (positives, negatives[: plan.negatives]))
+        built.concepts.append(Concept(safe_name(name), next(classes), next(classes), group, source))
+        if len(built.concepts) == plan.limit:
+            break
+    built.in_both = int(in_both.sum())
+    if not built.concepts:
+        causes = [
+            f"{n:,} {why}"
+            for n, why in [(built.too_long, "are past --max-chars"), (built.in_both, "are in both classes")]
+            if n
+        ]
+        raise SelfcondError(
+            f"no {group} concept has {plan.min_sentences:,} or more sentences in each class"
+            + (f" ({' and '.join(causes)})" if causes else "")
+            + ("; lower --min-sentences, or give more text" if plan.min_sentences > 1 else "; give more text")
+        )
+    return built
+
+
+def check_concept_count(count: int, plan: Plan) -> None:
+    if count > MAX_CONCEPTS and plan.limit is None:
+        raise SelfcondError(
+            f"that makes {count:,} concepts, past the limit of {MAX_CONCEPTS:,}; check the columns, or give "
+            "--limit or --min-sentences"
+        )
+
+
+def match_lengths(positives: np.ndarray, offered: np.ndarray, plan: Plan) -> np.ndarray:
+    """Indices of the offered lengths to take, early ones by preference, so that length predicts no label."""
+    wanted = min(plan.negatives, len(offered))
+    own, bands = (np.floor(np.log(n) / np.log(BAND_RATIO)).astype(int) for n in (positives, offered))
+    names, counts = np.unique(own, return_counts=True)
+    quotas = np.diff(counts.cumsum() * wanted // len(positives), prepend=0)
+    taken = np.zeros(len(offered), bool)
+    for band, quota in zip(names, quotas, strict=True):
+        taken[np.flatnonzero(bands == band)[:quota]] = True
+
+    # Length's AUROC is 0.5 less the mean of these. Where bands ran short, others make up the number.
+    pulls = length_ranks(positives, offered) - 0.5
+    drift, count = pulls[taken].sum(), int(taken.sum())
+    for i in np.flatnonzero(~taken):
+        if count == wanted:
+            break
+        if abs(drift + pulls[i]) <= max(abs(drift), LENGTH_TOLERANCE * (count + 1)):
+            taken[i], drift, count = True, drift + pulls[i], count + 1
+    # Matching may cost negatives, but only so many: some corpora cannot be matched.
+    fewest = min(wanted, max(plan.min_sentences, -(-wanted // 4)))
+    if count < fewest:
+        spare = np.flatnonzero(~taken)
+        distance = np.abs(offered[spare] - np.median(positives))
+        taken[spare[np.argsort(distance, kind="stable")[: fewest - count]]] = True
+    chosen = np.flatnonzero(taken)
+    heavy = np.sign(pulls[chosen].sum())
+    chosen = chosen[np.argsort(heavy * pulls[chosen], kind="stable")]
+    means = heavy * pulls[chosen].cumsum() / np.arange(1, len(chosen) + 1)  # rising
+    return np.sort(chosen[: max(fewest, int((means <= LENGTH_TOLERANCE).sum()))])
+
+
+def _encoded(text: str) -> bytes:
+    return text.encode(errors="surrogatepass")  # Concept names the sentence that cannot be encoded

@@ -1,0 +1,79 @@
+"""Faults in a concept that would let something other than the concept pick its experts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from selfcond.concepts.concept import Concept
+from selfcond.concepts.sources import SMALL_CLASS
+from selfcond.concepts.words import words
+
+LENGTH_MARGIN = 0.1  # from an AUROC of 0.5
+CASE_MARGIN = 0.5  # between the classes' shares of sentences with a capital
+BALANCE = (1 / 21, 2 / 3)  # the share of positives: from 20 negatives for each to 2 for each negative
+
+
+@dataclass(frozen=True)
+class Check:
+    positives: int
+    negatives: int
+    duplicates: int  # sentences that repeat one of their class, but for case, spacing and punctuation
+    overlap: int  # sentences in both classes, likewise
+    length_auroc: float  # in characters or in words, whichever predicts the label better
+    capitals: tuple[float, float]  # the share of positives, and of negatives, that hold a capital
+
+    @property
+    def length_stands_in(self) -> bool:
+        return abs(self.length_auroc - 0.5) > LENGTH_MARGIN
+
+    def findings(self) -> list[str]:
+        found = []
+        share = self.positives / (self.positives + self.negatives)
+        if self.duplicates:
+            found.append(
+                f"duplicates: {self.duplicates:,} repeat a sentence of their class, and so count twice"
+            )
+        if self.overlap:
+            found.append(f"overlap: {self.overlap:,} in both classes, but for case, spacing or punctuation")
+        if min(self.positives, self.negatives) < SMALL_CLASS:
+            found.append(f"size: with under {SMALL_CLASS} sentences in a class, units rank high by chance")
+        if not BALANCE[0] <= share <= BALANCE[1]:
+            found.append(f"imbalance: {share:.0%} are positive, so an AP of {share:.2f} is chance")
+        if self.length_stands_in:
+            found.append(
+                f"length: positives are {'longer' if self.length_auroc > 0.5 else 'shorter'} (AUROC "
+                f"{self.length_auroc:.2f}), so units that count tokens will pass for experts"
+            )
+        if abs(self.capitals[0] - self.capitals[1]) > CASE_MARGIN:
+            found.append(
+                f"case: {self.capitals[0]:.0%} of positives and {self.capitals[1]:.0%} of negatives hold a "
+                "capital, so units that detect case will pass for experts"
+            )
+        return found
+
+
+def check_concept(concept: Concept) -> Check:
+    classes = concept.positives, concept.negatives
+    positive, negative = ({" ".join(words(text)) or text.strip() for text in part} for part in classes)
+    capitals = [sum(text != text.lower() for text in part) / len(part) for part in classes]
+    by_characters = _auroc(*([len(text) for text in part] for part in classes))
+    by_words = _auroc(*([len(text.split()) for text in part] for part in classes))
+    return Check(
+        positives=len(concept.positives),
+        negatives=len(concept.negatives),
+        duplicates=len(concept.sentences) - len(positive) - len(negative),
+        overlap=len(positive & negative),
+        length_auroc=max(by_characters, by_words, key=lambda auroc: abs(auroc - 0.5)),
+        capitals=(capitals[0], capitals[1]),
+    )
+
+
+def length_ranks(positives: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """For each of the other lengths, the share of positives that are shorter, with ties as a half."""
+    ordered = np.sort(positives)
+    return (ordered.searchsorted(others, "left") + ordered.searchsorted(others, "right")) / (2 * len(ordered))
+
+
+def _auroc(positives: Sequence[int], negatives: Sequence[int]) -> float:
+    return float(1 - length_ranks(np.array(positives), np.array(negatives)).mean())

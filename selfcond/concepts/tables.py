@@ -1,0 +1,149 @@
+"""Named columns out of a table, be it CSV, TSV, JSON Lines, a JSON list or Parquet."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from selfcond.concepts.concept import MAX_SENTENCES
+from selfcond.errors import SelfcondError
+from selfcond.files import format_size
+from selfcond.reading import (
+    check_row_count,
+    excerpt,
+    normalise_header,
+    numbered_lines,
+    read_bytes,
+    read_rows,
+    read_text,
+)
+
+MAX_FILE_BYTES = 250_000_000
+JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+TABLE_SUFFIXES = (".csv", ".tsv", ".parquet", *JSON_SUFFIXES)
+
+_JSON_LINES = re.compile(r"\s*+\{.*\}[^\S\n]*+\n\s*+\{")  # one object ends a line and another starts the next
+
+
+@dataclass(frozen=True)
+class Records:
+    rows: Iterable[tuple[Any, ...]]  # (number, a cell for each column asked for)
+    unit: str  # what the numbers count
+
+
+def read_records(path: Path, columns: Sequence[str]) -> Records:
+    """A file whose suffix is not JSON's or Parquet's is taken for delimited text."""
+    columns = [normalise_header(name) for name in columns]
+    if path.suffix.lower() == ".parquet":
+        return _read_parquet(path, columns)
+    if path.suffix.lower() not in JSON_SUFFIXES:
+        table = read_rows(path, columns, max_bytes=MAX_FILE_BYTES, max_rows=MAX_SENTENCES)
+        return Records(zip(table.lines, *(table.columns[name] for name in columns), strict=True), "line")
+    data = load_json(path, columns)
+    if not isinstance(data, Records):
+        raise SelfcondError(f"{path} is not a table; give objects with {_keys(columns)}, one a line")
+    return data
+
+
+def load_json(path: Path, columns: Sequence[str]) -> Any:
+    """Records if the file holds objects in a list or one a line, and otherwise its one value.
+
+    The content decides, since tools write JSON Lines to .json files and lists to .jsonl files.
+    """
+    text = read_text(path, max_bytes=MAX_FILE_BYTES)
+    if _JSON_LINES.match(text):
+        lines = numbered_lines(path, text, MAX_SENTENCES)
+        objects = ((number, _parse_json(line, path, number)) for number, line in lines)
+        return Records(_cells(path, objects, columns, "line"), "line")
+    data = _parse_json(text, path)
+    if isinstance(data, dict) and all(name in data for name in columns):
+        data = [data]  # JSON Lines of one line
+    if not isinstance(data, list):
+        return data
+    check_row_count(path, len(data), MAX_SENTENCES)
+    return Records(_cells(path, enumerate(data, 1), columns, "item"), "item")
+
+
+def _read_parquet(path: Path, columns: Sequence[str]) -> Records:
+    import pyarrow as pa  # slow to import, and no other format needs it
+    import pyarrow.parquet as pq
+
+    cells: list[list[object]] = [[] for _ in columns]
+    try:
+        file = pq.ParquetFile(pa.BufferReader(read_bytes(path, max_bytes=MAX_FILE_BYTES)))
+        check_row_count(path, file.metadata.num_rows, MAX_SENTENCES)
+        names = [_parquet_column(path, file.schema_arrow.names, name, columns) for name in columns]
+        size = 0
+        for batch in file.iter_batches(batch_size=1024, columns=names):
+            size += batch.nbytes
+            if size > MAX_FILE_BYTES:
+                raise SelfcondError(
+                    f"{path} unpacks past the limit of {format_size(MAX_FILE_BYTES)}; use a part of it"
+                )
+            for column, name in zip(cells, names, strict=True):
+                column += batch[name].to_pylist()
+    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+        raise SelfcondError(f"{path} is empty, cut short, damaged or not Parquet; write it again") from error
+    return Records(zip(range(1, len(cells[0]) + 1), *cells, strict=True), "row")
+
+
+def _parquet_column(path: Path, names: list[str], wanted: str, columns: Sequence[str]) -> str:
+    found = [name for name in names if normalise_header(name) == wanted]
+    if len(found) != 1:
+        raise SelfcondError(
+            f"{path} has {'more than one' if found else 'no'} {wanted} column (found {excerpt(names)}); "
+            f"give it one named {' and one named '.join(columns)}"
+        )
+    return found[0]
+
+
+def _parse_json(text: str, path: Path, line: int | None = None) -> Any:
+    """Parse a whole file, or the given line of one. Keys are normalised like headers."""
+    where = f"{path}, line {line}" if line else str(path)
+    try:
+        return _DECODER.decode(text)
+    except json.JSONDecodeError as error:
+        if error.msg == "Extra data":
+            cause = "more follows the JSON value; keep one value in the file, or one object a line"
+        elif error.pos >= len(text.rstrip()) or error.msg.startswith("Unterminated"):
+            cause = "the JSON is cut short; complete it or save the file again"
+        else:
+            cause = f"invalid JSON at column {error.colno} ({error.msg.removesuffix(' at')}); mend it there"
+        raise SelfcondError(f"{path}, line {line or error.lineno}: {cause}") from error
+    except SelfcondError as error:
+        raise SelfcondError(f"{where}: {error}") from None
+    except (RecursionError, ValueError) as error:
+        raise SelfcondError(
+            f"{where}: the JSON nests too deeply or holds too long a number; mend it"
+        ) from error
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A repeated key would silently replace the sentences or label before it."""
+    fields: dict[str, Any] = {}
+    for written, value in pairs:
+        key = normalise_header(written)
+        if key in fields and key in ("text", "label", "lemma", "sense", "sentences", "positive", "negative"):
+            raise SelfcondError(f"the key {key!r} appears twice in one object; keep one")
+        fields[key] = value
+    return fields
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_object)
+
+
+def _cells(
+    path: Path, objects: Iterable[tuple[int, Any]], columns: Sequence[str], unit: str
+) -> Iterator[tuple[Any, ...]]:
+    for number, fields in objects:
+        if not isinstance(fields, dict) or not all(name in fields for name in columns):
+            raise SelfcondError(
+                f"{path}, {unit} {number}: found {excerpt(fields)}; give an object with {_keys(columns)}"
+            )
+        yield number, *(fields[name] for name in columns)
+
+
+def _keys(columns: Sequence[str]) -> str:
+    return " and ".join(f'"{name}"' for name in columns)
