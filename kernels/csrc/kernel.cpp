@@ -8,15 +8,9 @@
 namespace selfcond {
 namespace {
 
-#ifndef PU
-#define PU 64
-#endif
-#ifndef PF
-#define PF 16
-#endif
-constexpr int kPanelUnits = PU;          // several cache lines of each row, which memory serves faster than one
-constexpr int64_t kPanelBytes = 1 << 20;  // but only while the keys stay in cache
-constexpr int kPrefetchRows = PF;
+// Memory serves several cache lines of a row faster than one, but a panel's keys should stay in cache.
+constexpr int kPanelUnits = 64;
+constexpr int64_t kPanelBytes = 1 << 20;
 
 int64_t tile_slots(int64_t sentences) { return slot(whole_blocks(sentences)) + 1; }
 
@@ -70,6 +64,7 @@ SELFCOND_INLINE void read_block(const char* const* sources, int64_t offset, bool
   Totals sum = tile.sums[label];
   SELFCOND_UNROLL
   for (int i = 0; i < kBlock; ++i) {
+    __builtin_prefetch(sources[i + kBlock] + offset + kLanes * kItemBytes<Type> - 1, 0, 2);
     const Floats responses = load_responses<Type>(sources[i] + offset);
     range.add(responses);
     sum.add(responses);
@@ -85,16 +80,14 @@ SELFCOND_INLINE void read_block(const char* const* sources, int64_t offset, bool
 template <Dtype Type>
 void read_panel(const Job& job, int64_t first_unit, int units, Tile* tiles) {
   const char* const panel = job.responses + first_unit * kItemBytes<Type>;
-  const int bytes = units * kItemBytes<Type>;
   for (int64_t first = 0; first < job.sentences; first += kBlock) {
     const int64_t count = min<int64_t>(kBlock, job.sentences - first), positives = job.positives - first;
-    const char* sources[kBlock];
-    for (int i = 0; i < count; ++i) {
-      sources[i] = panel + job.order[first + i] * job.row_bytes;
-      const char* ahead = panel + job.order[min(first + i + kPrefetchRows, job.sentences - 1)] * job.row_bytes;
-      for (int byte = 0; byte < bytes; byte += 64) __builtin_prefetch(ahead + byte, 0, 2);
-      __builtin_prefetch(ahead + bytes - 1, 0, 2);
-    }
+    // This block's rows, then the next one's to prefetch. Each line is used once, as soon as it arrives, so
+    // it does no harm that a power-of-two stride maps them all to one set of the cache.
+    const char* sources[2 * kBlock];
+    for (int i = 0; i < 2 * kBlock; ++i)
+      sources[i] = panel + job.order[min(first + i, job.sentences - 1)] * job.row_bytes;
+    for (int i = kBlock; i < 2 * kBlock; ++i) __builtin_prefetch(sources[i], 0, 2);
     const bool uniform = count == kBlock && (positives <= 0 || positives >= kBlock);
     for (int unit = 0; unit < units; unit += kLanes) {
       Tile& tile = tiles[unit / kLanes];

@@ -6,7 +6,7 @@
 namespace selfcond {
 namespace {
 
-constexpr int kStretch = 16;  // rows summed in 32 bits before the sums move to doubles
+constexpr int kStretch = kBlock;  // rows summed in 32 bits before the sums move to doubles
 
 struct Ranking {
   Totals precisions;  // over the positives

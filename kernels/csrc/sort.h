@@ -9,8 +9,8 @@
 namespace selfcond {
 namespace {
 
-constexpr int kBlockLevels = kRegisters == 32 ? 4 : 3;
-constexpr int kBlock = 1 << kBlockLevels;
+constexpr int kBlockLevels = 4, kBlock = 1 << kBlockLevels;
+constexpr int kTripLevels = kRegisters == 32 ? 4 : 3;
 
 // Where a row lies. The gaps spread the network's power-of-two strides over the sets of the cache.
 constexpr int64_t slot(int64_t row) { return row + (row >> 6) * (64 / sizeof(Ints)); }
@@ -116,12 +116,12 @@ void merge(Ints* rows, int64_t span, int64_t count) {
   }
   // Share the levels above the last block's evenly among the fewest trips.
   const int levels = __builtin_ctzll(span) - kBlockLevels;
-  const int trips = (levels + kBlockLevels - 1) / kBlockLevels;
+  const int trips = (levels + kTripLevels - 1) / kTripLevels;
   switch ((levels + trips - 1) / trips) {
     case 1: return merge_by<2, Mirrored>(rows, span, count);
     case 2: return merge_by<4, Mirrored>(rows, span, count);
     case 3: return merge_by<8, Mirrored>(rows, span, count);
-    default: return merge_by<kBlock, Mirrored>(rows, span, count);
+    default: return merge_by<1 << kTripLevels, Mirrored>(rows, span, count);
   }
 }
 
