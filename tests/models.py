@@ -72,3 +72,29 @@ def snapshot(model):
     }
     weights = {name: tensor.double().sum().item() for name, tensor in model.state_dict().items()}
     return modules, weights, model.config.to_dict(), model.config._attn_implementation
+
+
+def plain_responses(model, tokenizer, texts, layers, pool="max"):
+    """[sentences, units] by ordinary hooks, one sentence at a time, over its own tokens."""
+    reduce = {"max": lambda z: z.amax(0), "mean": lambda z: z.float().mean(0), "last": lambda z: z[-1]}[pool]
+    rows, outputs = [], {}
+    with ExitStack() as stack, torch.no_grad():
+        for layer in layers:
+            keep = lambda module, args, output, layer=layer: outputs.__setitem__(layer, output.clone())  # noqa: E731
+            stack.enter_context(model.get_submodule(layer).register_forward_hook(keep))
+        for text in texts:
+            encoded = tokenizer(text, return_special_tokens_mask=True, return_tensors="pt").to(model.device)
+            model(encoded["input_ids"])
+            own = encoded["special_tokens_mask"][0] == 0
+            rows.append(torch.cat([reduce(outputs[layer].reshape(len(own), -1)[own]) for layer in layers]))
+    return torch.stack(rows).cpu()
+
+
+def plain_greedy(model, prompt, count, condition=None, first_position=0):
+    """Greedy token ids under plain hooks, with no cache and no batch."""
+    ids = list(prompt)
+    with plain_hooks(model, condition, first_position), torch.no_grad():
+        for _ in range(count):
+            logits = model(torch.tensor([ids], device=model.device), use_cache=False).logits
+            ids.append(int(logits[0, -1].argmax()))
+    return ids[len(prompt) :]

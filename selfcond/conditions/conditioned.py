@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial, update_wrapper
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from selfcond.conditions.condition import Condition, Conditions, per_row
 from selfcond.conditions.forcing import Forcing
 from selfcond.errors import SelfcondError
 from selfcond.model.anatomy import input_device, unwrap
-from selfcond.model.patching import claimed, patch
+from selfcond.model.patching import claimed, wrap_method
 
 
 @contextmanager
@@ -66,9 +66,9 @@ class Conditioning:
         self.update(conditions)
         for trunk in self._bank.fit.layout.trunks:
             names = tuple(inspect.signature(type(trunk).forward).parameters)[1:]
-            patch(stack, trunk, "forward", _wrap(self._forward, trunk.forward, names))
+            wrap_method(stack, trunk, "forward", partial(self._forward, names), keep_signature=True)
         if hasattr(model, "generate"):
-            patch(stack, model, "generate", _wrap(self._generate, model.generate))
+            wrap_method(stack, model, "generate", self._generate, keep_signature=True)
         stack.callback(setattr, self, "_ended", True)
 
     def update(self, conditions: Conditions) -> None:
@@ -107,7 +107,7 @@ class Conditioning:
             self._generating = False
             self._prompt_length.zero_()
 
-    def _forward(self, forward: Callable[..., Any], names: tuple[str, ...], *args: Any, **kwargs: Any) -> Any:
+    def _forward(self, names: tuple[str, ...], forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         given = dict(zip(names, args, strict=False)) | kwargs
         tokens = given.get("input_ids")
         tokens = given.get("inputs_embeds") if tokens is None else tokens
@@ -162,8 +162,3 @@ class Conditioning:
                 "unknown; use one condition for all rows and positions"
             )
         return self._slots
-
-
-def _wrap(wrapper: Callable[..., Any], wrapped: Callable[..., Any], *args: Any) -> Callable[..., Any]:
-    # transformers reads a forward's signature to decide what to pass to it.
-    return update_wrapper(partial(wrapper, wrapped, *args), wrapped, updated=())

@@ -11,7 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 from selfcond.conditions.bank import Bank
 from selfcond.errors import SelfcondError, check_choice
-from selfcond.model.patching import patch
+from selfcond.model.patching import wrap_method
 from selfcond_kernels.overwrite import linear_overwrite, overwrite_
 
 # sparse: the layer's own matmul, then a write to the forced units. fused: one Triton kernel for both.
@@ -43,8 +43,8 @@ class Forcing:
             if number in self._fusable:
                 forward = partial(self._fused, number, site.module, isinstance(site.module, Conv1D))
             else:
-                forward = partial(self._sparse, number, site.module.forward)
-            patch(self.stack, site.module, "forward", forward)
+                forward = partial(self._sparse, number)
+            wrap_method(self.stack, site.module, "forward", forward)
             self._patched.add(number)
 
     def _sparse(self, number: int, forward: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
@@ -52,7 +52,7 @@ class Forcing:
         overwrite_(z.view(-1, z.shape[-1]), *self._arguments(number, z), backend=self._write)
         return z
 
-    def _fused(self, number: int, module: Any, transposed: bool, x: Tensor) -> Tensor:
+    def _fused(self, number: int, module: Any, transposed: bool, replaced: object, x: Tensor) -> Tensor:
         weight = module.weight.t() if transposed else module.weight
         rows = x.reshape(-1, x.shape[-1])
         z = linear_overwrite(rows, weight, module.bias, *self._arguments(number, x), backend="triton")

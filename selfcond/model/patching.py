@@ -1,7 +1,8 @@
 """Changing a caller's model for a while. Every change is undone when its ExitStack closes."""
 
+import inspect
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -29,6 +30,24 @@ def patch(stack: ExitStack, owner: Any, name: str, value: Any) -> None:
     else:
         stack.callback(attributes.pop, name, None)
     attributes[name] = value
+
+
+def wrap_method(
+    stack: ExitStack, owner: Any, name: str, wrapper: Callable[..., Any], keep_signature: bool = False
+) -> None:
+    """Send a method's calls to `wrapper(method, ...)`.
+
+    torch.compile guards on an instance's `forward`, so a model compiled earlier sees the change. For a
+    plain function it compares only the code, so wrapping again later does not make it compile again.
+    """
+    method = getattr(owner, name)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(method, *args, **kwargs)
+
+    if keep_signature:  # transformers reads it to decide what to pass
+        call.__signature__ = inspect.signature(method)  # type: ignore[attr-defined]
+    patch(stack, owner, name, call)
 
 
 @contextmanager

@@ -1,0 +1,72 @@
+"""The main job on real weights."""
+
+import csv
+import re
+
+import pytest
+import torch
+
+import selfcond
+from tests.models import plain_greedy, plain_responses
+from tests.test_responses import record
+
+pytestmark = pytest.mark.pretrained
+MODELS = {
+    "distilbert/distilgpt2": 41_472,
+    "EleutherAI/pythia-70m": 27_648,
+    "HuggingFaceTB/SmolLM2-135M-Instruct": 155_520,
+}
+TOPIC = re.compile(r"football|soccer|team|player|game|league|club|match|season|goal|fans|coach|play", re.I)
+
+
+@pytest.mark.filterwarnings("error::selfcond.SelfcondWarning")
+@pytest.mark.parametrize("name", MODELS)
+def test_responses_and_greedy_text_equal_plain_hooks(name):
+    model, tokenizer = selfcond.load_model(name, device="cpu")
+    football = selfcond.load_concept("football")
+    concept = selfcond.Concept("football", football.positives[:4], football.negatives[:4])
+    found, layers = record(model, tokenizer, concept.sentences)
+    expected = plain_responses(model, tokenizer, concept.sentences, layers)
+    assert found.shape[1] == MODELS[name]
+    assert (found - expected).norm() < 1e-3 * expected.norm()
+    condition = selfcond.find_experts(model, tokenizer, concept).top(30)
+    prompts = ["Once upon a time", "The"]
+    texts = selfcond.generate(model, tokenizer, prompts, [condition, None], 8, temperature=0)
+    for prompt, text, forced in zip(prompts, texts, [condition, None], strict=True):
+        assert text == tokenizer.decode(plain_greedy(model, tokenizer.encode(prompt), 8, forced))
+
+
+def test_the_bundled_football_steers_distilgpt2():
+    model, tokenizer = selfcond.load_model("distilbert/distilgpt2", device="cpu")
+    experts = selfcond.find_experts(model, tokenizer, selfcond.load_concept("football"))
+    conditions = [None] * 16 + [experts.top(50)] * 16
+    texts = selfcond.generate(model, tokenizer, ["Once upon a time"] * 32, conditions, top_k=10)
+    on_topic = [bool(TOPIC.search(text)) for text in texts]
+    assert sum(on_topic[:16]) <= 4 and sum(on_topic[16:]) >= 10
+
+
+def test_gpt2s_first_experts_match_an_independent_implementation(shared):
+    """The first two blocks only, to be quick; bench.find_experts compares them all."""
+    model, tokenizer = selfcond.load_model("openai-community/gpt2", device="cpu")
+    concept = selfcond.load_concept(shared / "data/concepts/sense/football-1_04_00__.json")
+    experts = selfcond.find_experts(model, tokenizer, concept, sites="transformer.h.[01].*", top=300)
+    found = {(row["layer"], str(row["unit"])): row for row in experts.table.to_pylist()}
+    with open(shared / "expected/gpt2-football-top300.csv") as file:
+        expected = [row for row in csv.DictReader(file) if row["layer"].split(".")[2] in ("0", "1")]
+    assert len(expected) > 30
+    for row in expected:
+        ours = found[row.pop("layer"), row.pop("unit")]
+        assert [ours[name] for name in row] == pytest.approx(list(map(float, row.values())), abs=1e-3)
+
+
+def test_a_table_of_ml_selfconds_steers_gpt2(shared):
+    model, tokenizer = selfcond.load_model("openai-community/gpt2", device="cpu")
+    with pytest.warns(selfcond.SelfcondWarning, match="does not record"):
+        experts = selfcond.load_experts(shared / "expected/ml-selfcond-expertise.csv")
+    ids = torch.tensor([tokenizer.encode("I like")])
+    with torch.no_grad():
+        plain = model(ids).logits[0, -1].softmax(-1)
+        with selfcond.conditioned(model, experts.top(50)):
+            forced = model(ids).logits[0, -1].softmax(-1)
+    (football,) = tokenizer.encode(" football")
+    assert forced[football] > 2 * plain[football]
