@@ -1,0 +1,1 @@
+"""An OpenAI-compatible server over the decode loop, with a condition for each request."""

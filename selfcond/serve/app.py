@@ -1,0 +1,93 @@
+"""The routes."""
+
+import base64
+import hashlib
+import re
+from importlib.resources import files
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import HTMLResponse
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+
+from selfcond.serve.completions import Completions
+from selfcond.serve.errors import ApiError, json_response
+from selfcond.serve.guard import Guard
+from selfcond.serve.protocol import ChatBody, CompletionBody
+from selfcond.serve.service import Service
+
+
+def create_app(service: Service) -> FastAPI:
+    # FastAPI's own documentation pages would load scripts from another site.
+    app = FastAPI(openapi_url=None)
+    page = files(__package__).joinpath("page.html").read_text(encoding="utf-8")
+    page_headers = {"content-security-policy": _policy(page)}
+    card = {
+        "id": service.name,
+        "object": "model",
+        "created": service.started,
+        "owned_by": "selfcond",
+        "context_length": service.context,
+        "max_tokens": service.settings.max_tokens,
+        "chat": bool(service.tokenizer.chat_template),
+    }
+    app.router.add_route("/v1/completions", Completions(service, CompletionBody), ["POST"])  # type: ignore[arg-type]
+    app.router.add_route("/v1/chat/completions", Completions(service, ChatBody), ["POST"])  # type: ignore[arg-type]
+
+    @app.get("/v1/models")
+    async def models() -> Response:
+        return json_response({"object": "list", "data": [card]})
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> Response:
+        service.check_name(name)
+        return json_response(card)
+
+    @app.get("/v1/concepts")
+    def concepts() -> Response:  # not async: it may read tables
+        summaries = service.catalog.summaries()
+        usable, unusable = ([s for s in summaries if ("problem" in s) == bad] for bad in (False, True))
+        return json_response({"object": "list", "data": usable, "unusable": unusable})
+
+    @app.get("/health")
+    async def health() -> Response:
+        if service.batcher.failure:
+            raise ApiError(503, "the model has failed; see the server's log")
+        return json_response({"status": "ok"})
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    @app.get("/")
+    async def index() -> Response:
+        return HTMLResponse(page, headers=page_headers)
+
+    for kind in (ApiError, HTTPException, Exception):
+        app.add_exception_handler(kind, _as_response)
+    routes = {getattr(route, "path", "") for route in app.routes}
+    app.add_middleware(Guard, key=service.settings.api_key, metrics=service.metrics, routes=routes)
+    return app
+
+
+async def _as_response(request: Request, error: Any) -> Response:
+    if isinstance(error, ApiError):
+        return error.response()
+    if isinstance(error, HTTPException):
+        response = ApiError(
+            error.status_code, f"{error.detail}: {request.method} {request.scope['path']}"
+        ).response()
+        response.headers.update(error.headers or {})
+        return response
+    return ApiError(500, "the server failed; see its log").response()  # Starlette then logs it
+
+
+def _policy(page: str) -> str:
+    """The page may run its own script and style and call this server, and no other site may frame it."""
+    allowed = [
+        f"{tag}-src 'sha256-{base64.b64encode(hashlib.sha256(code.encode()).digest()).decode()}'"
+        for tag, code in re.findall(r"<(script|style)>(.*?)</\1>", page, re.DOTALL)
+    ]
+    fixed = ["default-src 'none'", "connect-src 'self'", "img-src data:", "frame-ancestors 'none'"]
+    return "; ".join(fixed + allowed)

@@ -1,0 +1,190 @@
+"""The thread that owns the model. Rows join and leave its batch between steps."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import partial
+from queue import SimpleQueue
+from typing import NamedTuple
+
+from selfcond.conditions.condition import Condition
+from selfcond.errors import SelfcondError
+from selfcond.generation.engine import Engine
+from selfcond.generation.request import Request, Sampling
+from selfcond.serve.errors import ApiError
+from selfcond.serve.metrics import Metrics
+from selfcond.serve.transcript import Transcript
+
+NOT_FINITE = "the model's logits are not finite under this condition; lower k or the strength"
+
+log = logging.getLogger(__name__)
+
+
+class Piece(NamedTuple):
+    choice: int
+    text: str
+    finish: str | None
+    tokens: int  # of the choice, so far
+
+
+Event = Piece | ApiError
+
+
+@dataclass(eq=False)
+class Row:
+    choice: int
+    transcript: Transcript
+    stream: bool  # else its only piece is the whole text
+    arrived: float  # by time.monotonic
+    listener: Callable[[Event], None]
+
+    @property
+    def request(self) -> Request:
+        return self.transcript.request
+
+
+Events = list[tuple[Row, Event]]
+
+
+class Batcher:
+    """`publish` is called on the batcher's thread, once a step. Every row gets an end, unless cancelled."""
+
+    def __init__(
+        self,
+        opener: Callable[[], AbstractContextManager[Engine]],
+        publish: Callable[[Events], None],
+        metrics: Metrics,
+    ) -> None:
+        self._opener, self._publish, self._metrics = opener, publish, metrics
+        self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()  # None ends the thread
+        self._rows: dict[Request, Row] = {}
+        self.failure: Exception | None = None  # why it can generate no more
+        self.engine: Engine  # other threads only check requests with it
+        self._started: Future[None] = Future()
+        self._thread = threading.Thread(target=self._run, name="selfcond-batcher", daemon=True)
+        self._thread.start()
+        try:
+            self._started.result()
+        except BaseException:
+            self.close()
+            raise
+
+    def submit(self, rows: Sequence[Row]) -> None:
+        self._inbox.put(partial(self._join, rows))
+
+    def cancel(self, rows: Sequence[Row]) -> None:
+        self._inbox.put(partial(self._leave, rows))
+
+    def close(self) -> None:
+        """Stop after the step under way, and put the model back as it was."""
+        self._inbox.put(None)
+        self._thread.join()
+
+    def _run(self) -> None:
+        try:
+            while not self._run_engine():
+                pass
+        except Exception as error:
+            self.failure = error
+            if not self._started.done():
+                self._started.set_exception(error)
+                return
+            log.exception("the model cannot be started again")
+            self._join(list(self._rows.values()))
+            while order := self._inbox.get():
+                order()
+
+    def _run_engine(self) -> bool:
+        """True once closed. False after a failed step, which leaves an engine that cannot be trusted."""
+        with self._opener() as engine:
+            _warm_up(engine)
+            self.engine = engine
+            if not self._started.done():
+                self._started.set_result(None)
+            self._join(list(self._rows.values()))  # those that were only waiting when a step failed
+            try:
+                while self._take_orders():
+                    self._step()
+            except Exception:
+                log.exception("a step failed; its requests get an error, and the engine starts again")
+                self._metrics.failures.inc()
+                spared = set(engine.waiting)
+                # A failure with nothing in the batch must cost something, or it would recur forever.
+                lost = [row for request, row in self._rows.items() if request not in spared]
+                error = ApiError(500, "the model failed during this request; try again", code="step_failed")
+                self._fail(lost or list(self._rows.values()), error)
+                return False
+        return True
+
+    def _take_orders(self) -> bool:
+        while True:
+            self._metrics.running.set(self.engine.running)
+            self._metrics.waiting.set(len(self.engine.waiting))
+            if self._inbox.empty() and not self.engine.idle:
+                return True
+            if (order := self._inbox.get()) is None:
+                return False
+            order()
+
+    def _join(self, rows: Sequence[Row]) -> None:
+        self._rows.update((row.request, row) for row in rows)
+        if self.failure:
+            return self._fail(rows, ApiError(503, "the model has failed; see the server's log"))
+        for row in rows:
+            try:
+                self.engine.submit(row.request)
+            except SelfcondError as error:  # it was checked against an engine that had more memory
+                self._fail([row], ApiError(400, str(error)))
+
+    def _leave(self, rows: Sequence[Row]) -> None:
+        for row in rows:
+            if row.request in self._rows:
+                self._end(row, "cancelled")
+                self.engine.cancel(row.request)
+
+    def _step(self) -> None:
+        start = time.monotonic()
+        advanced = self.engine.step()
+        now, generated = time.monotonic(), 0
+        events: Events = []
+        for request in advanced:
+            row = self._rows[request]
+            transcript, before = row.transcript, row.transcript.tokens
+            transcript.advance()
+            generated += transcript.tokens - before
+            if not before:
+                self._metrics.first_token.observe(now - row.arrived)
+            if transcript.finish == "error":
+                events.append((row, ApiError(400, NOT_FINITE, "condition", "not_finite")))
+            elif (row.stream or transcript.finish) and ((text := transcript.take()) or transcript.finish):
+                events.append((row, Piece(row.choice, text, transcript.finish, transcript.tokens)))
+            if transcript.finish:
+                self.engine.cancel(request)  # it may have met a stop string
+        for row, _ in events:  # forgotten last, so that an exception above still finds them to tell
+            if row.transcript.finish:
+                self._end(row, row.transcript.finish)
+        self._metrics.step.observe(now - start)
+        self._metrics.generated_tokens.inc(generated)
+        if events:
+            self._publish(events)
+
+    def _fail(self, rows: Sequence[Row], error: ApiError) -> None:
+        for row in rows:
+            self._end(row, "error")
+        if rows:
+            self._publish([(row, error) for row in rows])
+
+    def _end(self, row: Row, reason: str) -> None:
+        del self._rows[row.request]
+        self._metrics.finished.labels(reason).inc()
+
+
+def _warm_up(engine: Engine) -> None:
+    """Compile the kernels before a client has to wait for it, and prove that the model runs."""
+    site = next(iter(engine.fit.layout.sites))
+    unchanged = Condition.from_entries([site], [0], [1.0], [0.0])
+    list(engine.run([Request([0], 2, unchanged, Sampling(top_p=0.9))]))

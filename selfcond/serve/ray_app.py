@@ -1,0 +1,74 @@
+"""The same app as a Ray Serve deployment. Each replica has its own model, batch and metrics."""
+
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any
+
+from fastapi import FastAPI
+from pydantic import BaseModel, Field, TypeAdapter, ValidationError
+from ray import serve
+
+from selfcond.errors import SelfcondError
+from selfcond.serve.settings import Settings, key_from_environment
+
+# Ray's default of 5 would starve the batch. Far above the queue's length, a full replica answers 429 itself.
+MAX_ONGOING = 10_000
+
+
+class Deployment(BaseModel, extra="forbid"):
+    model: str
+    experts: Path  # a folder that every node can read
+    replicas: int = Field(1, ge=1)
+    num_cpus: float = Field(1, ge=0)  # of each replica; Ray gives torch that many threads
+    num_gpus: float = Field(0, ge=0)
+    device: str | None = None
+    dtype: str | None = None
+    device_map: str | None = None
+    trust_remote_code: bool = False
+
+
+class Replica:
+    def __init__(self, model: str, experts: Path, loading: dict[str, Any], settings: Settings) -> None:
+        from selfcond.model.loading import load_model
+        from selfcond.serve.service import Service
+
+        settings = replace(settings, api_key=settings.api_key or key_from_environment())
+        self.service = Service(*load_model(model, **loading), experts, settings)
+
+    def __serve_build_asgi_app__(self) -> FastAPI:
+        from selfcond.serve.app import create_app
+
+        return create_app(self.service)
+
+    def check_health(self) -> None:
+        """Ray replaces a replica that raises here."""
+        if failure := self.service.batcher.failure:
+            raise RuntimeError(f"the model has failed: {failure}")
+
+    def __del__(self) -> None:
+        if hasattr(self, "service"):
+            self.service.close()
+
+
+def build(args: dict[str, Any]) -> serve.Application:
+    """`args` holds the fields of Deployment and of Settings. `serve run` gives their values as text."""
+    own = {field.name for field in fields(Settings)}
+    try:
+        settings = TypeAdapter(Settings).validate_python({name: args[name] for name in args.keys() & own})
+        plan = Deployment(**{name: args[name] for name in args.keys() - own})
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise SelfcondError(f"the deployment's argument {first['loc'][0]}: {first['msg']}") from None
+    deployment = serve.deployment(
+        serve.ingress()(Replica),
+        name="selfcond",
+        num_replicas=plan.replicas,
+        ray_actor_options={"num_cpus": plan.num_cpus, "num_gpus": plan.num_gpus},
+        max_ongoing_requests=MAX_ONGOING,
+        graceful_shutdown_timeout_s=settings.drain_seconds,
+    )
+    settings = replace(settings, name=settings.name or plan.model)
+    # A replica may start in another folder than this process.
+    model = str(Path(plan.model).absolute()) if Path(plan.model).is_dir() else plan.model
+    loading = plan.model_dump(include={"device", "dtype", "device_map", "trust_remote_code"})
+    return deployment.bind(model, plan.experts.absolute(), loading, settings)

@@ -1,0 +1,57 @@
+"""Running the app under uvicorn until a signal, and then draining."""
+
+import asyncio
+import signal
+import socket
+from collections.abc import Callable
+from types import FrameType
+
+import uvicorn
+
+from selfcond.serve.app import create_app
+from selfcond.serve.service import Service
+
+GOODBYE_SECONDS = 2  # after the drain, for the errors to reach their clients
+# Longer than clients keep an idle connection, so that none sends on one that we are just closing.
+KEEP_ALIVE_SECONDS = 75
+
+
+class Server(uvicorn.Server):
+    """It also stops when the model has failed for good, so that a supervisor can start it afresh."""
+
+    def __init__(self, service: Service, on_ready: Callable[[], object]) -> None:
+        self.service, self.on_ready = service, on_ready
+        self._deadline = 0.0  # of the drain; a second Ctrl-C brings it forward
+        super().__init__(
+            uvicorn.Config(
+                create_app(service),
+                log_config=None,
+                access_log=False,
+                lifespan="off",
+                ws="none",
+                timeout_keep_alive=KEEP_ALIVE_SECONDS,
+                timeout_graceful_shutdown=service.settings.drain_seconds + GOODBYE_SECONDS,
+            )
+        )
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        self.on_ready()
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """Unlike uvicorn's, it does not raise the signal again afterwards: a drained server has succeeded."""
+        if self.should_exit and sig == signal.SIGINT:
+            self._deadline = 0
+        self.should_exit = True
+
+    async def on_tick(self, counter: int) -> bool:
+        return await super().on_tick(counter) or self.service.batcher.failure is not None
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        loop = asyncio.get_running_loop()
+        self._deadline = loop.time() + self.service.settings.drain_seconds
+        draining = asyncio.create_task(super().shutdown(sockets))
+        while not (await asyncio.wait([draining], timeout=0.1))[0]:
+            if loop.time() >= self._deadline:
+                self.service.interrupt()
+        await draining

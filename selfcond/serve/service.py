@@ -1,0 +1,200 @@
+"""A model, its tables and its batch: what the routes share. Requests are checked here, before they join."""
+
+import asyncio
+import os
+import secrets
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path, PurePath
+from typing import Any, Self
+from weakref import WeakValueDictionary
+
+import torch
+
+from selfcond.conditions.bank import Capacity
+from selfcond.conditions.condition import Condition
+from selfcond.errors import SelfcondError
+from selfcond.generation.loop import Loop
+from selfcond.generation.opening import open_engine
+from selfcond.generation.request import Request, Sampling
+from selfcond.generation.text import encode_prompt, end_tokens
+from selfcond.model.anatomy import Tokenizer, context_length, input_device, unwrap
+from selfcond.serve.batcher import Batcher, Event, Events, Piece, Row
+from selfcond.serve.catalog import Catalog
+from selfcond.serve.errors import ApiError
+from selfcond.serve.metrics import Metrics
+from selfcond.serve.protocol import MAX_CHOICES, Body, ChatBody
+from selfcond.serve.settings import Settings, check_folder
+from selfcond.serve.transcript import Transcript, open_ended_tokens
+
+DEFAULT_TOKENS = 16  # of a completion, as in OpenAI's API; a chat reply runs to its end
+RESERVED_UNITS = 1 << 20  # on CUDA, so that conditions come and go without a new graph
+
+
+class Job:
+    """One request's choices on their way through the batch. It lives on the event loop."""
+
+    def __init__(self, body: Body, choices: int) -> None:
+        self.body, self.unfinished = body, choices
+        self.seed = secrets.randbits(48) if body.seed is None else body.seed  # exact in JavaScript too
+        self.arrived = time.monotonic()
+        self.rows: list[Row] = []
+        self.events: asyncio.Queue[Event] = asyncio.Queue()
+
+    def hear(self, event: Event) -> None:
+        self.unfinished -= isinstance(event, Piece) and event.finish is not None
+        self.events.put_nowait(event)
+
+    async def pieces(self) -> list[Piece]:
+        """All that have come, and at least one."""
+        pieces: list[Piece] = []
+        while not (pieces and self.events.empty()):
+            if isinstance(event := await self.events.get(), ApiError):
+                raise event
+            pieces.append(event)
+        return pieces
+
+    @property
+    def done(self) -> bool:
+        return not self.unfinished and self.events.empty()
+
+
+class Service:
+    """Has the model to itself until it is closed. Its jobs all run on one event loop."""
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        tokenizer: Tokenizer,
+        experts: str | os.PathLike[str],
+        settings: Settings | None = None,
+    ) -> None:
+        folder, inner = check_folder(Path(experts)), unwrap(model)
+        self.tokenizer, self.settings = tokenizer, settings or Settings()
+        self.name = self.settings.name or str(inner.name_or_path) or type(inner).__name__
+        self.started = int(time.time())
+        self.metrics = Metrics()
+        self._end_tokens, self._open_ended = end_tokens(inner, tokenizer), open_ended_tokens(tokenizer)
+        self._longest_token = max(map(len, tokenizer.get_vocab()))
+        encode_prompt(tokenizer, "")  # the first call changes the tokenizer's state, so it must run alone
+        self._jobs: set[Job] = set()
+        self._turns: WeakValueDictionary[frozenset[str], asyncio.Lock] = WeakValueDictionary()
+        self._loop: asyncio.AbstractEventLoop
+        lengths = list(filter(None, [context_length(inner), self.settings.max_context]))
+        opener = partial(
+            open_engine,
+            model,
+            max_rows=self.settings.max_rows,
+            cache_tokens=self.settings.cache_tokens,
+            longest=min(lengths, default=None),
+            capacity=Capacity(RESERVED_UNITS) if input_device(inner).type == "cuda" else None,
+        )
+        self.batcher = Batcher(opener, self._publish, self.metrics)
+        engine = self.batcher.engine
+        if isinstance(engine, Loop):
+            lengths.append(engine.cache.capacity + 1)  # a row's last token takes no room
+        self.context = min(lengths, default=None)
+        self.places = engine.max_rows + self.settings.max_queue
+        self.catalog = Catalog(folder, engine.fit, self.settings.any_model)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self.batcher.close()
+
+    def check_name(self, model: str | None) -> None:
+        if model not in (None, self.name, PurePath(self.name).name):
+            message = f"the model {model!r} is not served here; use {self.name!r}"
+            raise ApiError(404, message, "model", "model_not_found")
+
+    @contextmanager
+    def admit(self, body: Body) -> Iterator[Job]:
+        """Hold places for a request's choices. However the block ends, their rows are freed."""
+        self.check_name(body.model)
+        choices, most = len(body.prompts) * body.n, min(MAX_CHOICES, self.places)
+        if choices > most:
+            raise ApiError(
+                400, f"that makes {choices:,} choices, past the limit of {most}; ask for fewer", "n"
+            )
+        if choices + sum(job.unfinished for job in self._jobs) > self.places:
+            raise ApiError(429, "the queue is full; try again shortly", code="queue_full")
+        self._loop = asyncio.get_running_loop()
+        job = Job(body, choices)
+        self._jobs.add(job)
+        try:
+            yield job
+        finally:
+            self._jobs.remove(job)
+            if job.unfinished and job.rows:
+                self.batcher.cancel(job.rows)
+            job.rows = []  # they refer to the job, and a cycle would wait for the collector
+
+    async def start(self, job: Job) -> None:
+        """Tokenising and making a condition can be slow, so neither runs on the loop or in the batch."""
+        condition = await self._condition(job.body) if job.body.condition else None
+        try:
+            requests = await asyncio.to_thread(self._requests, job.body, condition, job.seed)
+        except SelfcondError as error:
+            raise ApiError(400, str(error)) from None
+        for index, request in enumerate(requests):
+            transcript = Transcript(self.tokenizer, self._open_ended, request, job.body.stop)
+            job.rows.append(Row(index, transcript, job.body.stream, job.arrived, job.hear))
+            self.metrics.prompt_tokens.inc(len(request.prompt))
+        self.batcher.submit(job.rows)
+
+    def interrupt(self) -> None:
+        """End every request under way with an error."""
+        for job in self._jobs:
+            job.hear(ApiError(503, "the server is shutting down; try again", code="shutting_down"))
+
+    async def _condition(self, body: Body) -> Condition | None:
+        # Requests for a concept take turns, or those that wait for one slow table would take every thread.
+        async with self._turns.setdefault(frozenset(spec.concept for spec in body.condition), asyncio.Lock()):
+            return await asyncio.to_thread(self.catalog.condition, body.condition, isinstance(body, ChatBody))
+
+    def _requests(self, body: Body, condition: Condition | None, seed: int) -> list[Request]:
+        chat, asked, most = isinstance(body, ChatBody), body.new_tokens, self.settings.max_tokens
+        if asked and asked > most:
+            message = f"max_tokens is past this server's limit of {most:,}; ask for fewer"
+            raise ApiError(400, message, "max_tokens")
+        sampling = Sampling(body.temperature, max(body.top_k, 0), body.top_p)
+        requests: list[Request] = []
+        for prompt in body.prompts:
+            ids = self._encode(prompt, chat)
+            room = self.context - len(ids) if self.context else most
+            length = asked or min(most, max(room, 1), most if chat else DEFAULT_TOKENS)
+            if length > room:
+                raise self._too_long(f"{len(ids):,} tokens and {length:,} new ones", chat)
+            for row_seed in range(seed + len(requests), seed + len(requests) + body.n):
+                requests.append(Request(ids, length, condition, sampling, row_seed, self._end_tokens, chat))
+            self.batcher.engine.check(requests[-1])
+        return requests
+
+    def _encode(self, prompt: Any, chat: bool) -> list[int]:
+        if not (chat or isinstance(prompt, str)):
+            return prompt
+        characters = sum(len(message["content"]) for message in prompt) if chat else len(prompt)
+        if self.context and characters > self.context * self._longest_token:  # not worth tokenising
+            raise self._too_long(f"{characters:,} characters", chat)
+        return encode_prompt(self.tokenizer, prompt)
+
+    def _too_long(self, size: str, chat: bool) -> ApiError:
+        message = (
+            f"a prompt of {size} is past the context length of {self.context:,} tokens; shorten the prompt "
+            "or ask for fewer tokens"
+        )
+        return ApiError(400, message, "messages" if chat else "prompt", "context_length_exceeded")
+
+    def _publish(self, events: Events) -> None:
+        def deliver() -> None:
+            for row, event in events:
+                row.listener(event)
+
+        with suppress(RuntimeError):  # the loop has closed, and nobody listens
+            self._loop.call_soon_threadsafe(deliver)

@@ -1,0 +1,72 @@
+"""A row's text, piece by piece. The pieces join to the library's text, cut at the first stop string."""
+
+import re
+from collections.abc import Collection, Sequence
+
+from selfcond.generation.request import Request
+from selfcond.generation.text import decode_after
+from selfcond.model.anatomy import Tokenizer
+
+INCOMPLETE = "\ufffd"  # what the bytes of an unfinished character decode to
+
+
+def open_ended_tokens(tokenizer: Tokenizer) -> frozenset[int]:
+    """Tokens after which the text may still change.
+
+    SentencePiece decodes a run of byte tokens as a whole, and a special token does not end the run.
+    """
+    single_bytes = [i for token, i in tokenizer.get_vocab().items() if re.fullmatch("<0x[0-9A-F]{2}>", token)]
+    specials = [i for i, token in tokenizer.added_tokens_decoder.items() if token.special]
+    return frozenset(single_bytes + specials)
+
+
+class Transcript:
+    """Decodes only the newest tokens, so a step costs the same however long the text is."""
+
+    def __init__(
+        self, tokenizer: Tokenizer, open_ended: Collection[int], request: Request, stops: Sequence[str]
+    ) -> None:
+        self.tokenizer, self.open_ended, self.request = tokenizer, open_ended, request
+        self.stops = [stop for stop in stops if stop]
+        self.tokens = 0  # read so far
+        self.finish: str | None = None
+        self._before = [] if request.chat else request.prompt  # the tokens of the last settled text
+        self._unsettled: list[int] = []
+        self._held = ""  # settled, but perhaps the start of a stop string
+        self._ready: list[str] = []
+
+    def advance(self) -> None:
+        """Read the new tokens one by one, so that a stop string always ends the row at the same token."""
+        for token in self.request.tokens[self.tokens :]:
+            self.tokens += 1
+            self._unsettled.append(token)
+            text = decode_after(self.tokenizer, self._before, self._unsettled)
+            if self._stops_in(text.rstrip(INCOMPLETE)):
+                return
+            if text and not text.endswith(INCOMPLETE) and token not in self.open_ended:
+                self._settle(text)
+        if self.request.finish:
+            rest = decode_after(self.tokenizer, self._before, self._unsettled)
+            if not self._stops_in(rest):
+                self._ready.append(self._held + rest)
+                self.finish = self.request.finish
+
+    def take(self) -> str:
+        """The text that has become certain since the last call."""
+        text, self._ready = "".join(self._ready), []
+        return text
+
+    def _stops_in(self, text: str) -> bool:
+        text = self._held + text
+        if starts := [text.index(stop) for stop in self.stops if stop in text]:
+            self._ready.append(text[: min(starts)])
+            self.finish = "stop"
+        return bool(starts)
+
+    def _settle(self, text: str) -> None:
+        self._before, self._unsettled = self._unsettled, []
+        text = self._held + text
+        doubtful = (i for i in range(len(text)) for stop in self.stops if stop.startswith(text[i:]))
+        end = next(doubtful, len(text))
+        self._ready.append(text[:end])
+        self._held = text[end:]

@@ -1,0 +1,122 @@
+"""A folder of tables that changes while it is served."""
+
+import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+
+import selfcond
+from selfcond.conditions.bank import Fit
+from selfcond.serve import catalog
+from selfcond.serve.protocol import ConditionSpec
+from tests.models import PETS, tiny_model
+from tests.serve.harness import PATIENCE, answer, wait_until
+
+PATH = "/v1/completions"
+
+
+def body(concept):
+    return {"prompt": "The cat", "temperature": 0, "condition": {"concept": concept, "k": 20}}
+
+
+@pytest.fixture(scope="module")
+def expected(library, tables):
+    texts = {name: library("The cat", experts.top(20), 16, 0)[0] for name, experts in tables.items()}
+    assert texts["pets"] != texts["rain"]
+    return texts
+
+
+def test_tables_come_change_and_go_without_a_restart(serve, tmp_path, tables, expected):
+    name = "mes chats, été.v2"
+    path = tmp_path / f"{name}.parquet"
+    with serve(tmp_path) as server:
+        assert server.ask(PATH, body(name))[1]["error"]["code"] == "concept_not_found"
+        for concept, experts in tables.items():
+            experts.save(path)
+            assert server.text(**body(name)) == expected[concept]
+        path.unlink()
+        assert server.ask(PATH, body(name))[0] == 400 and server.ask("/v1/concepts")[1]["data"] == []
+        tables["pets"].save(tmp_path / "sheet.csv")
+        assert server.text(**body("sheet")) == expected["pets"]
+
+
+@pytest.mark.filterwarnings("ignore::selfcond.SelfcondWarning")
+def test_a_bad_table_harms_no_other(serve, tmp_path, folder, tables, expected, bos_tokenizer):
+    whole = (folder / "pets.parquet").read_bytes()
+    (tmp_path / "good.parquet").write_bytes(whole)
+    (tmp_path / "half.parquet").write_bytes(whole[: len(whole) // 2])
+    (tmp_path / "damaged.parquet").write_bytes(whole[:2000] + bytes(500) + whole[2500:])
+    (tmp_path / "empty.csv").touch()
+    selfcond.find_experts(tiny_model(seed=1), bos_tokenizer, PETS).save(tmp_path / "foreign.parquet")
+    replace(tables["pets"], tuned={"chat": None}).save(tmp_path / "odd.parquet")
+    (tmp_path / "._good.parquet").touch()
+    (tmp_path / "notes.txt").touch()
+    (tmp_path / "folder.parquet").mkdir()
+    os.mkfifo(tmp_path / "pipe.parquet")
+    (tmp_path / "link.parquet").symlink_to("nowhere")
+    with serve(tmp_path) as server:
+        listing = server.ask("/v1/concepts")[1]
+        problems = {summary["id"]: summary["problem"] for summary in listing["unusable"]}
+        assert [summary["id"] for summary in listing["data"]] == ["good"]
+        assert list(problems) == ["damaged", "empty", "foreign", "half", "odd"]
+        assert "different model" in problems["foreign"] and str(tmp_path) not in str(problems)
+        for name, problem in problems.items():
+            status, reply = server.ask(PATH, body(name))
+            assert (status, reply["error"]["message"]) == (400, problem)
+        assert server.text(**body("good")) == expected["pets"]
+        with (tmp_path / "half.parquet").open("ab") as file:
+            file.write(whole[len(whole) // 2 :])
+        assert server.text(**body("half")) == expected["pets"]
+    with serve(tmp_path, any_model=True) as server:
+        assert server.ask(PATH, body("foreign"))[0] == 200
+
+
+def test_a_concept_name_is_never_a_path(serve, tmp_path, tables):
+    for path in ("outside", "served/below/inner", "served/pets"):
+        tables["pets"].save(tmp_path / f"{path}.parquet")
+    names = [
+        "../outside",
+        str(tmp_path / "outside"),
+        "below/inner",
+        "./pets",
+        "pets.parquet",
+        "pets\0",
+        "*",
+        "",
+    ]
+    with serve(tmp_path / "served") as server:
+        assert {server.ask(PATH, body(name))[1]["error"]["code"] for name in names} == {"concept_not_found"}
+
+
+def test_a_slow_table_holds_up_nobody_else(serve, monkeypatch, expected):
+    reading, release = threading.Event(), threading.Event()
+
+    def slow(path):
+        if path.stem == "rain":
+            reading.set()
+            release.wait(PATIENCE)
+        return selfcond.load_experts(path)
+
+    monkeypatch.setattr(catalog, "load_experts", slow)
+    with serve() as server:
+        waiting = [server.send(PATH, body("rain")) for _ in range(40)]
+        wait_until(lambda: reading.is_set() and len(server.service._jobs) == 40)
+        assert server.ask(PATH, {"prompt": "a"})[0] == 200 and server.text(**body("pets")) == expected["pets"]
+        assert len(server.service._jobs) >= 40
+        release.set()
+        assert {answer(connection)[1]["choices"][0]["text"] for connection in waiting} == {expected["rain"]}
+
+
+def test_equal_conditions_are_one_object_in_a_bounded_cache(folder, monkeypatch):
+    monkeypatch.setattr(catalog, "MOST_CONDITIONS", 4)
+    tables = catalog.Catalog(folder, Fit(tiny_model()))
+
+    def made(k):
+        return tables.condition([ConditionSpec(concept="pets", k=k)], chat=False)
+
+    with ThreadPoolExecutor(8) as pool:
+        first, *others = pool.map(made, [12, None] * 8)  # 12 is the tuned k
+    assert all(other is first for other in others)
+    assert len({made(k) for k in range(4)}) == 4 and made(12) is not first

@@ -1,0 +1,86 @@
+"""Streamed text against the library's decoding of the same tokens."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tokenizers import Tokenizer, decoders, models
+from transformers import PreTrainedTokenizerFast
+
+from selfcond.generation.request import Request
+from selfcond.generation.text import continuation
+from selfcond.serve.transcript import Transcript, open_ended_tokens
+from tests.models import tiny_tokenizer
+
+WORDS = ["a", "b", "ab", " ", " a", "\n", "é", "語", "🙂", "<s>"]
+
+
+def sentencepiece_like():
+    """As Llama 2's: a token for each byte that it lacks, and no space at the start of a text."""
+    pieces = ["<s>", "a", "b", "ab", "▁", "▁a", *(f"<0x{byte:02X}>" for byte in range(256))]
+    core = Tokenizer(
+        models.BPE({p: i for i, p in enumerate(pieces)}, [("▁", "a"), ("a", "b")], byte_fallback=True)
+    )
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    core.decoder = decoders.Sequence(steps)
+    return PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>"), "▁"
+
+
+@pytest.fixture(
+    scope="module", params=[lambda: (tiny_tokenizer(), " "), sentencepiece_like], ids=["bytes", "spm"]
+)
+def kit(request):
+    tokenizer, space = request.param()
+    spelled = {word: tokenizer(word.replace(" ", space))["input_ids"] for word in WORDS}
+    return tokenizer, open_ended_tokens(tokenizer), spelled
+
+
+def stream(kit, tokens, stops=(), chat=False):
+    """The pieces, a step at a time, and the transcript."""
+    tokenizer, open_ended, spelled = kit
+    request = Request(spelled["a"], len(tokens), chat=chat)
+    transcript, pieces = Transcript(tokenizer, open_ended, request, stops), []
+    for token in tokens:
+        if not transcript.finish:
+            request.accept(token)
+            transcript.advance()
+            pieces.append(transcript.take())
+    return pieces, transcript
+
+
+@settings(max_examples=300)
+@given(
+    words=st.lists(
+        st.tuples(st.sampled_from(WORDS), st.sampled_from([4, 4, 4, 1, 2])), min_size=1, max_size=12
+    ),
+    stops=st.lists(st.text("ab \n語", min_size=1, max_size=3), max_size=2),
+    chat=st.booleans(),
+)
+def test_pieces_join_to_the_librarys_text_up_to_the_first_stop(kit, words, stops, chat):
+    tokenizer, _, spelled = kit
+    tokens = [token for word, kept in words for token in spelled[word][:kept]]  # some characters are cut
+    request = Request(spelled["a"], len(tokens), chat=chat)
+    for token in tokens:
+        request.accept(token)
+        text = continuation(tokenizer, request)
+        if found := [text.index(stop) for stop in stops if stop in text]:
+            text, request.finish = text[: min(found)], "stop"
+            break
+    pieces, transcript = stream(kit, tokens, stops, chat)
+    assert ("".join(pieces), transcript.finish, transcript.tokens) == (
+        text,
+        request.finish,
+        len(request.tokens),
+    )
+
+
+def test_no_character_is_split(kit):
+    words = ["é", "a", "🙂", "語", "b", "語", "a"]
+    pieces, _ = stream(kit, [token for word in words for token in kit[2][word]])
+    assert "".join(pieces) == "".join(words) and len(list(filter(None, pieces))) >= 3
+
+
+def test_only_a_possible_stop_is_held_back(kit):
+    pieces, transcript = stream(kit, [kit[2][letter][0] for letter in "baaabb"], ["aab"])
+    assert (pieces, transcript.finish) == (["b", "", "", "a", ""], "stop")
+    pieces, transcript = stream(kit, [kit[2][letter][0] for letter in "abaa"], ["aab"])
+    assert (pieces, transcript.finish) == (["", "ab", "", "aa"], "length")
