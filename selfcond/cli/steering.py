@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from selfcond.cli import options
 from selfcond.concepts import Concept, load_concept
 from selfcond.errors import SelfcondError, check_number
+from selfcond.tuning.setting import Setting
 
 if TYPE_CHECKING:
     import torch
@@ -17,6 +19,7 @@ if TYPE_CHECKING:
     from selfcond.conditions.condition import Condition
     from selfcond.experts.table import Experts
     from selfcond.model.anatomy import Tokenizer
+    from selfcond.tuning.record import CachedK
 
 
 def add_steering_options(parser: ArgumentParser) -> None:
@@ -51,6 +54,8 @@ def add_steering_options(parser: ArgumentParser) -> None:
 def read_sources(args: Namespace) -> list[Concept | Experts]:
     """Read the concepts or tables, which needs no model."""
     check_number("--strength", args.strength)
+    if args.value and args.kind in ("det0", "aura"):
+        raise SelfcondError(f"{args.kind} suppresses units and forces no value; leave --value out")
     if args.concept:
         return [load_concept(source) for source in args.concept]
     from selfcond.experts.files import load_experts
@@ -67,18 +72,47 @@ def find_tables(
     largest_k: int,
     needs_tuned: bool = False,
 ) -> list[Experts]:
-    """A table for each source, running the model on those that are concepts."""
+    """A table for each source, running the model on those that are concepts.
+
+    With `needs_tuned`, each table's `tuned_k` is the k that was tuned for these very options.
+    """
     from selfcond.experts.finding import count_units, find_all_experts
 
-    concepts = [source for source in sources if isinstance(source, Concept)]
-    if not concepts:
-        return [source for source in sources if not isinstance(source, Concept)]
-    if needs_tuned:
-        raise SelfcondError("give -k, or use --experts with a table that `selfcond tune` has recorded k in")
-    if largest_k > (units := count_units(model, args.sites)):
-        raise SelfcondError(f"k is {largest_k:,}, but the model has {units:,} units; give a smaller k")
-    return list(find_all_experts(model, tokenizer, concepts, **options.response_settings(args)))
+    ks = [_tuned_k(args, model, source) for source in sources] if needs_tuned else []
+    tables = [source for source in sources if not isinstance(source, Concept)]
+    if concepts := [source for source in sources if isinstance(source, Concept)]:
+        if largest_k > (units := count_units(model, args.sites)):
+            raise SelfcondError(f"k is {largest_k:,}, but the model has {units:,} units; give a smaller k")
+        tables = list(find_all_experts(model, tokenizer, concepts, **options.response_settings(args)))
+    if not needs_tuned:
+        return tables
+    return [replace(table, tuned={setting(args).mode: k}) for table, k in zip(tables, ks, strict=True)]
 
 
 def make_condition(args: Namespace, experts: Experts, k: int | None, seed: int = 0) -> Condition:
     return experts.condition(args.kind, k, args.value, strength=args.strength, seed=seed)
+
+
+def setting(args: Namespace) -> Setting:
+    """For a command that also has --chat and --positions."""
+    return Setting(args.chat, args.kind, args.value, args.strength, args.positions)
+
+
+def cached_k(args: Namespace, model: torch.nn.Module, source: Concept | Experts) -> CachedK:
+    from selfcond.tuning.record import CachedK
+
+    return CachedK.of(model, source, setting(args), args.sites, args.pool)
+
+
+def _tuned_k(args: Namespace, model: torch.nn.Module, source: Concept | Experts) -> int:
+    wanted = setting(args)
+    if wanted.is_control:
+        raise SelfcondError(f"--kind {args.kind} is a control and has no tuned k; give -k")
+    name, in_table = (source.name, {}) if isinstance(source, Concept) else (source.concept, source.tuned)
+    # The cache comes first: recording a k in a table removes the cached one.
+    if k := cached_k(args, model, source).read() or in_table.get(wanted.key):
+        return k
+    raise SelfcondError(
+        f"{name} has no tuned k for {wanted.key}; give -k, or first run `{wanted.command}` with the same "
+        f"model and {'concept' if isinstance(source, Concept) else 'table'}"
+    )

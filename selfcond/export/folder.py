@@ -1,0 +1,21 @@
+"""Where an export may go. This needs no torch, so that a mistyped path is refused at once."""
+
+import os
+from pathlib import Path
+
+from selfcond.errors import SelfcondError
+from selfcond.files import check_writable
+
+
+def check_folder(folder: Path, size: int = 0) -> None:
+    """Refuse a folder that holds anything, or that a finished export of `size` bytes could not replace."""
+    check_writable(folder, folder=True)
+    target = folder.resolve()
+    if target.is_dir() and any(target.iterdir()):
+        raise SelfcondError(f"{folder} is not empty, and an export overwrites nothing; give a new folder")
+    if os.path.ismount(target) or target == Path.cwd():
+        raise SelfcondError(
+            f"{folder} is a mount point or the current folder, which an export cannot take the place of; "
+            f"give a new folder inside it, such as {folder / 'model'}"
+        )
+    check_writable(target.parent, size, folder=True)  # the export is built beside its final place

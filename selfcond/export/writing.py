@@ -1,0 +1,107 @@
+"""`export`: an ordinary model folder that computes what the conditioned model does."""
+
+import copy
+import os
+import shutil
+from contextlib import ExitStack
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from torch import Tensor
+from transformers import GenerationConfig, PreTrainedModel
+
+from selfcond.conditions.condition import Condition
+from selfcond.conditions.conditioned import conditioned
+from selfcond.errors import SelfcondError
+from selfcond.export.biases import stock_shapes
+from selfcond.export.chat import check_chat
+from selfcond.export.folder import check_folder
+from selfcond.export.folding import Folding
+from selfcond.files import atomic_write
+from selfcond.model.anatomy import Tokenizer, embedding_weight, input_device
+from selfcond.model.patching import claimed, inference, patch, prepare_inference
+
+PROBE_TOKENS = 8
+# Bytes per weight -> how far, in relative norm, rounding may move the logits.
+TOLERANCE = {2: 0.1, 4: 2e-3, 8: 2e-3}
+
+
+def export(
+    model: torch.nn.Module,
+    tokenizer: Tokenizer,
+    condition: Condition,
+    folder: str | os.PathLike[str],
+    *,
+    plain_completion: bool = False,
+) -> None:
+    """Write the model, in its present dtype, with `condition` folded in. The model itself ends unchanged.
+
+    A condition that breaks a chat model's replies is refused, unless the export is for `plain_completion`.
+    """
+    folder = Path(folder)
+    folding = Folding(model, condition)
+    model = folding.model
+    check_folder(folder, sum(weight.nbytes for weight in model.parameters()))
+    if tokenizer.chat_template and not plain_completion:
+        check_chat(model, tokenizer, condition)
+    with conditioned(model, condition):
+        hooked = _probe(model)
+    with claimed(model, "export"), ExitStack() as undo:
+        biases = folding.apply(undo)
+        _check_logits(model, _probe(model), hooked)
+        _check_loadable(model, biases)
+        with atomic_write(folder) as partial:
+            try:
+                _save_model(model, biases, partial)
+            except SafetensorError as error:
+                raise SelfcondError(f"cannot write {folder}: {error}; mend that or choose another") from error
+            _save_tokenizer(tokenizer, partial)
+
+
+def _probe(model: PreTrainedModel) -> Tensor:
+    ids = torch.arange(1, PROBE_TOKENS + 1, device=input_device(model)) * 37 % len(embedding_weight(model))
+    with ExitStack() as stack, inference(model):
+        prepare_inference(stack, model, [])
+        return model(input_ids=ids[None], use_cache=False).logits.float()
+
+
+def _check_logits(model: PreTrainedModel, folded: Tensor, hooked: Tensor) -> None:
+    if not hooked.isfinite().all():
+        raise SelfcondError(
+            "the conditioned model's logits are not finite; lower k or the strength, or use bf16 or fp32"
+        )
+    if not (folded - hooked).norm() <= TOLERANCE[model.dtype.itemsize] * hooked.norm():
+        raise SelfcondError(
+            f"folding gives {type(model).__name__} other logits than forcing does: a site is more than its "
+            "weight and bias; remove any hooks, or find the experts at other sites"
+        )
+
+
+def _check_loadable(model: PreTrainedModel, biases: dict[str, Tensor]) -> None:
+    """transformers only warns of a weight that the config has no place for, and drops it."""
+    stock = stock_shapes(model)
+    if dropped := [name for name in biases if name not in stock]:
+        raise SelfcondError(
+            f"the model's config has no place for {dropped[0]}, so loading would drop it; export from a "
+            "model as from_pretrained gives it"
+        )
+
+
+def _save_model(model: PreTrainedModel, biases: dict[str, Tensor], folder: Path) -> None:
+    generation = model.generation_config
+    with ExitStack() as stack:
+        # save_pretrained edits the config, and refuses some generation configs that it loads.
+        patch(stack, model, "config", copy.deepcopy(model.config))
+        patch(stack, model, "generation_config", GenerationConfig())
+        # The forced values stay in fp32, so that a 16-bit checkpoint loaded in fp32 has them unrounded.
+        model.save_pretrained(folder, state_dict=model.state_dict() | biases)
+    generation.to_json_file(folder / "generation_config.json", keys_to_pop=["compile_config"])
+
+
+def _save_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
+    tokenizer.save_pretrained(folder)
+    # llama.cpp's converter reads the SentencePiece model, which transformers does not write again.
+    source = Path(str(getattr(tokenizer, "vocab_file", None) or tokenizer.init_kwargs.get("vocab_file")))
+    if source.suffix == ".model" and source.is_file():
+        shutil.copyfile(source, folder / source.name)

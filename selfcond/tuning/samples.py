@@ -1,0 +1,63 @@
+"""Texts under several conditions, from one batched run."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import torch
+
+from selfcond.conditions.condition import Condition
+from selfcond.generation.generate import complete
+from selfcond.generation.request import Request, Sampling
+from selfcond.generation.text import continuation, encode_prompt, end_tokens
+from selfcond.model.anatomy import Tokenizer
+
+
+@dataclass(frozen=True)
+class Sample:
+    prompt: str
+    text: str  # the continuation or reply
+    prompt_ids: Sequence[int]
+    ids: Sequence[int]
+
+    @property
+    def is_empty(self) -> bool:
+        return not self.text.strip()
+
+    @property
+    def repetition(self) -> float:
+        """The share of its pairs of adjacent tokens that have come before in it."""
+        pairs = list(pairwise(self.ids))
+        return 1 - len(set(pairs)) / len(pairs) if pairs else 0.0
+
+
+def draw_samples(
+    model: torch.nn.Module,
+    tokenizer: Tokenizer,
+    conditions: Sequence[Condition | None],
+    prompts: Sequence[str],
+    *,
+    chat: bool,
+    max_new_tokens: int,
+    sampling: Sampling,
+    seed: int = 0,
+    progress: bool | None = False,
+) -> list[list[Sample]]:
+    """[conditions][prompts]. Prompt i has seed + i under every condition, so that only conditions differ."""
+    stops = end_tokens(model, tokenizer)
+    encoded = [encode_prompt(tokenizer, prompt, chat) for prompt in prompts]
+    groups = [
+        [
+            Request(ids, max_new_tokens, condition, sampling, seed + i, stops, chat)
+            for i, ids in enumerate(encoded)
+        ]
+        for condition in conditions
+    ]
+    complete(model, [request for group in groups for request in group], progress=progress)
+    return [
+        [
+            Sample(p, continuation(tokenizer, r), r.prompt, r.tokens)
+            for p, r in zip(prompts, group, strict=True)
+        ]
+        for group in groups
+    ]
