@@ -8,6 +8,7 @@ import argparse
 import functools
 import os
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -70,7 +71,14 @@ def measure(weights: Tensor, tokens: int, forced: int, tune: bool) -> dict[str, 
         return z
 
     layers: dict[str, Layer] = {"sparse": sparse}
-    arguments = {"bias": None, "slots": slots, "spans": spans, "units": units, "scale": scale, "shift": shift}
+    arguments: dict[str, Any] = {
+        "bias": None,
+        "slots": slots,
+        "spans": spans,
+        "units": units,
+        "scale": scale,
+        "shift": shift,
+    }
     if x.is_cuda or os.environ.get("TRITON_INTERPRET") == "1":
         layers["fused"] = functools.partial(linear_overwrite, x, backend="triton", **arguments)
     tiles = tiles_for(x.element_size())

@@ -2,6 +2,8 @@
 
 import functools
 import importlib
+import importlib.util
+import os
 from types import ModuleType
 
 import torch
@@ -10,15 +12,20 @@ from torch import Tensor
 # The kernels' float types, with the code by which the CPU kernels know them.
 FLOATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 _MODULES = {"triton": "gpu", "numba": "cpu", "reference": "reference"}
+_ON_CUDA = "triton" if importlib.util.find_spec("triton") else "reference"  # Triton is for Linux only
 
 
 def choose(backend: str | None, tensor: Tensor) -> str:
     if backend is None:
-        return "numba" if tensor.is_cpu else "triton" if tensor.is_cuda else "reference"
+        return "numba" if tensor.is_cpu else _ON_CUDA if tensor.is_cuda else "reference"
     if backend not in _MODULES:
         raise ValueError(f"unknown backend {backend!r}: use one of {', '.join(_MODULES)}")
     if backend == "numba" and not tensor.is_cpu:
         raise ValueError(f"the numba backend takes CPU tensors, not {tensor.device}: leave backend unset")
+    if backend == "triton" and not tensor.is_cuda and os.environ.get("TRITON_INTERPRET") != "1":
+        raise ValueError(
+            f"Triton takes CUDA tensors, not {tensor.device}: move them or set TRITON_INTERPRET=1"
+        )
     return backend
 
 

@@ -172,6 +172,20 @@ def widen(address: int, first: int, count: int, dtype: int, scratch: int) -> int
     return scratch
 
 
+@helper
+def narrow(values: Any, divisor: float, count: int, address: int, first: int, dtype: int) -> None:
+    """`write` of values[:count] / divisor from index `first`, in loops that vectorise."""
+    if dtype == FP32:
+        for i in range(count):
+            floats(address)[first + i] = values[i] / divisor
+    elif dtype == BF16:
+        for i in range(count):
+            halves(address)[first + i] = _to_bf16(values[i] / divisor)
+    else:
+        for i in range(count):
+            halves(address)[first + i] = _to_fp16(values[i] / divisor)
+
+
 @summing_helper
 def exp(x: Any) -> Any:
     """e**x in fp32 for x <= 0, and 0 below -87. Unlike a call to libm, it vectorises."""

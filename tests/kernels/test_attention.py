@@ -150,12 +150,14 @@ def test_a_graph_follows_new_lengths():
 
 def launches():
     """Each padded head size. A small cache is attended to whole, and a large one is split."""
+    from selfcond_kernels.attention import gpu
+
     modes = [(torch.bfloat16, 64, 0.0), (torch.float16, 1024, 30.0), (torch.float32, 1024, 0.0)]
     modes += [(torch.bfloat16, 1024, 0.0), (torch.float16, 64, 0.0), (torch.float32, 64, 30.0)]
     for dim, (dtype, capacity, softcap) in variants([128, 256, 64, 80, 32, 16], modes):
         q, keys, values, starts, ends = problem([(0, capacity)], 4, 2, dim, capacity, dtype)
-        attend(q, keys, values, starts, ends, 1.0, softcap, backend="triton")
-        append(keys, values, q[:, :2], q[:, :2], starts, backend="triton")
+        gpu.attend(q, keys, values, starts, ends, 1.0, softcap, q.contiguous())
+        gpu.append(keys, values, q[:, :2], q[:, :2], starts)
 
 
 @needs_triton

@@ -25,6 +25,15 @@ pytestmark = non_finite
 TILES = [(torch.bfloat16, tile) for tile in HALF_TILES] + [(torch.float32, tile) for tile in FP32_TILES]
 
 
+@pytest.fixture(autouse=True)
+def cublas_sums_in_fp32():
+    matmul = torch.backends.cuda.matmul
+    before = matmul.allow_bf16_reduced_precision_reduction
+    matmul.allow_bf16_reduced_precision_reduction = False
+    yield
+    matmul.allow_bf16_reduced_precision_reduction = before
+
+
 def layer(tokens, features, width, dtype=torch.float32, device="cpu", conv1d=False):
     """Small integers, whose products sum exactly in any order."""
     shapes = [(tokens, features), (width, features), (width,)]
@@ -162,16 +171,23 @@ LAYERS = [
 ]
 
 
+SHARED_MEMORY = {80: 163 * 1024, 90: 227 * 1024}
+
+
 def launches():
+    import triton
+
     from selfcond_kernels.overwrite import gpu
 
+    shared_memory = SHARED_MEMORY[triton.runtime.driver.active.get_current_target().arch]
     for (dtype, tile), (conv1d, half, features) in variants(TILES, LAYERS):
         x, weight, bias = layer(8, features, 256, half if dtype.itemsize == 2 else dtype, conv1d=conv1d)
-        gpu.linear_overwrite(x, weight, bias if conv1d else None, *conditions(8, 256), tile)
+        fitted = tile.fitted(dtype.itemsize, shared_memory)
+        gpu.linear_overwrite(x, weight, bias if conv1d else None, *conditions(8, 256), fitted)
 
 
 @needs_triton
 def test_every_tile_compiles_without_spills():
     kernels = compile_launches(launches)
     assert len(kernels) >= 2 * len(TILES) and not [k for k in kernels if k.spilled_bytes]
-    assert all(k.shared_bytes <= 227 * 1024 and "cp.async" in k.ptx for k in kernels)
+    assert all(k.shared_bytes <= SHARED_MEMORY[k.architecture] and "cp.async" in k.ptx for k in kernels)

@@ -190,8 +190,10 @@ def test_a_graph_follows_new_conditions():
 
 
 def launches():
+    from selfcond_kernels.overwrite import gpu
+
     for dtype in (torch.float32, torch.float16, torch.bfloat16):
-        overwrite_(torch.empty(8, 4096, dtype=dtype), *conditions(8, 4096), backend="triton")
+        gpu.overwrite_(torch.empty(8, 4096, dtype=dtype), *conditions(8, 4096))
 
 
 @needs_triton

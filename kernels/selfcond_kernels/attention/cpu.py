@@ -18,11 +18,10 @@ from selfcond_kernels.numba_support import (
     halves,
     helper,
     ints,
-    read,
+    narrow,
     refuse,
     summing_helper,
     widen,
-    write,
 )
 
 TILE = 64  # cache positions, read from memory once for all the heads that share them
@@ -101,8 +100,9 @@ def _attend(frame: Any) -> None:
         for head in range(group):
             peaks[head], totals[head] = -np.inf, 0
             source = token * token_stride + (kv_head * group + head) * head_stride
+            query = floats(widen(q, source, dim, dtype, key_scratch))
             for i in range(dim):
-                floats(queries)[head * dim + i] = scale * read(q, source + i, dtype)
+                floats(queries)[head * dim + i] = scale * query[i]
                 floats(mixed)[head * dim + i] = 0
 
         for position in range(start, end, TILE):
@@ -122,9 +122,7 @@ def _attend(frame: Any) -> None:
 
         for head in range(group):
             target = ((token * kv_heads + kv_head) * group + head) * dim
-            total = totals[head]
-            for i in range(dim):
-                write(out, target + i, dtype, floats(mixed)[head * dim + i] / total)
+            narrow(floats(mixed + 4 * head * dim), totals[head], dim, out, target, dtype)
 
 
 def attend(

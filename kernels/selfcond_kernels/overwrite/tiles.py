@@ -13,15 +13,17 @@ class Tile(NamedTuple):
     stages: int
 
     def fitted(self, element_size: int, shared_memory: int) -> "Tile":
-        """With no more pipeline stages than a device's shared memory holds."""
-        stage = (self.rows + self.columns) * self.depth * element_size
-        return self._replace(stages=max(1, min(self.stages, (shared_memory - 1024) // stage)))
+        """Made shallower until its pipeline fits a device's shared memory."""
+        depth = self.depth
+        while self.stages * (self.rows + self.columns) * depth * element_size >= shared_memory:
+            depth //= 2
+        return self._replace(depth=depth)
 
 
 # Smallest first. Few tokens are bound by reading the weights, so their tiles are deep and keep many loads
 # in flight; many tokens are bound by the tensor cores, so theirs are large.
 HALF_TILES = (
-    Tile(16, 16, 256, 2, 6),
+    Tile(16, 16, 128, 2, 8),
     Tile(32, 32, 256, 4, 5),
     Tile(32, 64, 128, 4, 6),
     Tile(32, 128, 128, 4, 4),
