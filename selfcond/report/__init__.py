@@ -1,0 +1,1 @@
+"""The atlas: one HTML page about many concepts' experts."""

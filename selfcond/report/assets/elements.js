@@ -1,0 +1,34 @@
+// The data, and the only two ways in which elements are made. Strings become text nodes, never markup.
+
+const atlas = JSON.parse(document.getElementById("atlas").textContent);
+
+function fill(element, attributes, children) {
+  for (const [name, value] of Object.entries(attributes)) {
+    if (name === "level") element.style.setProperty("--level", `${(100 * value).toFixed(1)}%`);
+    else if (name === "onclick") element.addEventListener("click", value);
+    else element.setAttribute(name, value);
+  }
+  for (const child of children.flat(Infinity)) if (child !== null && child !== false) element.append(child);
+  return element;
+}
+
+const html = (tag, attributes = {}, ...children) => fill(document.createElement(tag), attributes, children);
+const svg = (tag, attributes = {}, ...children) =>
+  fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
+
+const fixed = (value, digits = 2) => (value === null ? "–" : value.toFixed(digits));
+const short = (value) => (value === null ? "–" : String(Number(value.toPrecision(3))));
+const whole = (value) => value.toLocaleString("en");
+const counted = (count, noun) => `${whole(count)} ${noun}${count === 1 ? "" : "s"}`;
+
+function median(values) {
+  const sorted = values.filter((value) => value !== null).sort((a, b) => a - b);
+  const middle = (sorted.length - 1) / 2;
+  return sorted.length ? (sorted[Math.floor(middle)] + sorted[Math.ceil(middle)]) / 2 : null;
+}
+
+const bestAp = (concept) => concept.units[0]?.ap ?? null;
+const heldOutAp = (concept) => concept.held_out?.ap[0] ?? null;
+const atChance = (concept) => heldOutAp(concept) !== null && heldOutAp(concept) <= concept.held_out.bound;
+const address = (concept) => `#${encodeURIComponent(concept.name)}`;
+const link = (concept) => html("a", { href: address(concept) }, html("bdi", {}, concept.name));

@@ -1,0 +1,36 @@
+"""One file that holds the atlas's data, script and style, and may load nothing else."""
+
+import base64
+import hashlib
+import json
+from importlib.resources import files
+from pathlib import Path
+from string import Template
+from typing import Any
+
+from selfcond.files import atomic_write
+from selfcond.reading import PathLike
+
+SCRIPTS = ("elements.js", "charts.js", "views.js", "list.js")
+
+
+def write_page(atlas: dict[str, Any], path: PathLike) -> None:
+    style = _asset("page.css")
+    script = '"use strict";\n' + "\n".join(map(_asset, SCRIPTS))
+    policy = (
+        f"default-src 'none'; script-src {_hash(script)}; style-src {_hash(style)}; img-src data:; "
+        "base-uri 'none'; form-action 'none'"
+    )
+    # Without a "<", no text can end the element that holds it.
+    data = json.dumps(atlas, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
+    page = Template(_asset("page.html")).substitute(policy=policy, style=style, data=data, script=script)
+    with atomic_write(Path(path)) as partial:
+        partial.write_bytes(page.encode())
+
+
+def _asset(name: str) -> str:
+    return (files("selfcond.report") / "assets" / name).read_text(encoding="utf-8")
+
+
+def _hash(text: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
