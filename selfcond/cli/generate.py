@@ -3,19 +3,26 @@
 from __future__ import annotations
 
 import json
+import sys
 from argparse import Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from selfcond.cli import options, steering
+from selfcond.cli.parity import predictor_cache, words
 from selfcond.cli.printing import print_columns, printable
-from selfcond.errors import SelfcondError
+from selfcond.concepts import load_concept
+from selfcond.errors import SelfcondError, check_number
 from selfcond.files import atomic_write
 from selfcond.reading import read_lines
+from selfcond.study.design import BASELINES, STRENGTH_NAMES, check_corpus, keyword
 
 if TYPE_CHECKING:
+    import torch
+
     from selfcond.conditions.condition import Condition
     from selfcond.experts.table import Experts
+    from selfcond.model.anatomy import Tokenizer
 
 MAX_TEXTS = 1_000_000
 
@@ -47,29 +54,36 @@ def add_parser(commands: options.Commands) -> None:
     )
     group.add_argument("--backend", choices=["sparse", "fused"], help="how to force units (default: sparse)")
     steering.add_steering_options(parser)
+    group = parser.add_argument_group("baselines")
+    group.add_argument(
+        "--method",
+        choices=["selfcond", *BASELINES],
+        default="selfcond",
+        help="fudge and pplm take no -k; their --strength is λ (default: {fudge:g}) and the step size "
+        "(default: {pplm:g})".format(**BASELINES),
+    )
+    group.add_argument(
+        "--targets", type=words, metavar="A,B", help="words to steer to (default: the concept's name)"
+    )
+    group.add_argument(
+        "--corpus", type=Path, metavar="FILE", help="text to train FUDGE on (default: the concept)"
+    )
+    parser.set_defaults(strength=None)  # it depends on the method
     options.add_model_options(parser)
 
 
 def run(args: Namespace) -> None:
     prompts = args.prompt or read_lines(args.prompts)
+    args.strength = BASELINES.get(args.method, 1.0) if args.strength is None else args.strength
+    _check_method(args)
+    if args.method in BASELINES:
+        return _run_baseline(args, prompts)
     sources = steering.read_sources(args)
     ks = options.k_list(args)
-    if (count := len(prompts) * len(sources) * max(1, len(ks)) * args.n) > MAX_TEXTS:
-        raise SelfcondError(f"that makes {count:,} texts, past the limit of {MAX_TEXTS:,}; split the run")
-    if args.out:
-        options.check_output(args.out, [args.prompts, *(args.concept or args.experts)])
+    model, tokenizer = _open(args, prompts, len(sources) * max(1, len(ks)))
 
-    from selfcond.generation.engine import check_prompt
     from selfcond.generation.generate import generate
-    from selfcond.generation.request import Request, Sampling
-    from selfcond.generation.text import encode_prompt
-    from selfcond.model.anatomy import unwrap
 
-    Sampling(args.temperature, args.top_k, args.top_p)
-    model, tokenizer = options.open_model(args)
-    for prompt in prompts:  # before any responses are computed
-        ids = encode_prompt(tokenizer, prompt, args.chat)
-        check_prompt(unwrap(model), Request(ids, args.max_new_tokens, seed=args.seed + count))
     needs_tuned = not ks and args.kind != "aura"
     tables = steering.find_tables(args, sources, model, tokenizer, max(ks, default=0), needs_tuned)
     rows = [
@@ -100,6 +114,81 @@ def run(args: Namespace) -> None:
     _report(args, results, len(prompts) * args.n)
 
 
+def _open(args: Namespace, prompts: list[str], settings: int) -> tuple[torch.nn.Module, Tokenizer]:
+    """The model, once all is checked that can be before slow work."""
+    if (count := len(prompts) * settings * args.n) > MAX_TEXTS:
+        raise SelfcondError(f"that makes {count:,} texts, past the limit of {MAX_TEXTS:,}; split the run")
+    if args.out:
+        options.check_output(args.out, [args.prompts, args.corpus, *(args.concept or args.experts)])
+
+    from selfcond.generation.engine import check_prompt
+    from selfcond.generation.request import Request, Sampling
+    from selfcond.generation.text import encode_prompt
+    from selfcond.model.anatomy import unwrap
+
+    Sampling(args.temperature, args.top_k, args.top_p)
+    model, tokenizer = options.open_model(args)
+    for prompt in prompts:
+        ids = encode_prompt(tokenizer, prompt, args.chat)
+        check_prompt(unwrap(model), Request(ids, args.max_new_tokens, seed=args.seed + count))
+    return model, tokenizer
+
+
+def _check_method(args: Namespace) -> None:
+    """Refuse options that the method would ignore."""
+    foreign = {"--corpus": args.corpus and args.method != "fudge"}
+    if args.method in BASELINES:
+        check_number("--strength", args.strength, 0)
+        names = ("experts", "value", "positions", "combine", "backend", "sites")
+        foreign |= {f"--{name}": getattr(args, name) for name in names}
+        foreign |= {"-k": args.k, "--kind": args.kind != "top"}
+    else:
+        foreign["--targets"] = args.targets is not None
+    for option in (option for option, given in foreign.items() if given):
+        mend = "give --concept" if option == "--experts" else "leave it out, or choose another --method"
+        raise SelfcondError(f"the method {args.method} does not take {option}; {mend}")
+    if args.targets == []:
+        raise SelfcondError("the list of target words is empty; give one or more")
+
+
+def _run_baseline(args: Namespace, prompts: list[str]) -> None:
+    concepts = [load_concept(source) for source in args.concept]
+    targets = [args.targets or [keyword(concept)] for concept in concepts]
+    corpus = read_lines(args.corpus) if args.corpus else None
+    if corpus is not None:
+        for own in targets:
+            check_corpus(corpus, own)
+    model, tokenizer = _open(args, prompts, len(concepts))
+
+    from selfcond.generation.request import Sampling
+    from selfcond.study.methods.building import Baselines
+
+    baselines = Baselines(model, tokenizer, corpus, predictor_cache(args), False if args.quiet else None)
+    sampling = Sampling(args.temperature, args.top_k, args.top_p)
+    rows = [prompt for prompt in prompts for _ in range(args.n)]
+    results: list[dict[str, Any]] = []
+    for concept, own in zip(concepts, targets, strict=True):
+        method, seed = baselines.make(args.method, concept, own), args.seed + len(results)
+        if method.report and not args.quiet:
+            print(printable(f"{concept.name}: {method.report}"), file=sys.stderr)
+        texts = baselines.generate(
+            method,
+            rows,
+            args.strength,
+            args.max_new_tokens,
+            sampling,
+            seed,
+            chat=args.chat,
+            max_rows=args.max_rows,
+        )
+        setting = {"concept": concept.name, "k": None, "method": args.method, "strength": args.strength}
+        results += [
+            {"prompt": prompt, "text": text, **setting, "seed": seed + i}
+            for i, (prompt, text) in enumerate(zip(rows, texts, strict=True))
+        ]
+    _report(args, results, len(rows))
+
+
 def _settings(args: Namespace, tables: list[Experts], ks: list[int]) -> list[tuple[Condition, int]]:
     """Each condition to run, with the k to report for it."""
     from selfcond.conditions.condition import combine
@@ -116,6 +205,8 @@ def _settings(args: Namespace, tables: list[Experts], ks: list[int]) -> list[tup
 
 def _report(args: Namespace, results: list[dict[str, Any]], per_condition: int) -> None:
     def title(row: dict[str, Any]) -> str:
+        if args.method in BASELINES:
+            return f"{row['concept']}, {args.method}, {STRENGTH_NAMES[args.method]} = {args.strength:g}"
         return f"{row['concept']}, k = {row['k']}" if row["k"] else "plain, k = 0"
 
     def text(row: dict[str, Any]) -> str:

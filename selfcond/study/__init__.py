@@ -1,0 +1,1 @@
+"""The parity study, and the baselines that it sets beside self-conditioning."""

@@ -1,0 +1,88 @@
+"""What a study is to measure. It is checked when it is made, which needs no model."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from selfcond.concepts import Concept
+from selfcond.errors import SelfcondError, check_choice, check_number, check_whole
+from selfcond.study.prompts import Prompt
+
+GRIDS: dict[str, Sequence[float]] = {
+    "selfcond": (0, 1, 3, 10, 30, 60, 100, 300),
+    "fudge": (0, 1, 2, 4, 8, 12),
+    "pplm": (0, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1),
+}
+BASELINES = {"fudge": 4.0, "pplm": 0.03}  # with a strength that steers GPT-2 and leaves its text readable
+STRENGTH_NAMES = {"selfcond": "k", "fudge": "λ", "pplm": "step size"}
+MAX_TEXTS = 100_000
+
+
+def keyword(concept: Concept) -> str:
+    """The concept's name, less a WordNet sense such as -1_18_00__ or %1:18:00::."""
+    return re.sub(r"[-%]\d[_:]\d\d[_:]\d\d[_:].*", "", concept.name).replace("_", " ")
+
+
+def target_pattern(targets: Sequence[str]) -> re.Pattern[str]:
+    """Finds the targets as whole words, in any case, and their plurals in -s or -men."""
+    forms = [form for word in targets for form in (word, f"{word}s", re.sub("man$", "men", word))]
+    return re.compile(rf"(?<!\w)({'|'.join(map(re.escape, forms))})(?!\w)", re.IGNORECASE)
+
+
+def check_corpus(corpus: Sequence[str], targets: Sequence[str]) -> None:
+    if not any(map(target_pattern(targets).search, corpus)):
+        raise SelfcondError(f"the corpus never has the word {' or '.join(targets)}; give one that does")
+
+
+@dataclass(frozen=True)
+class Side:
+    """A concept, and the words that it should make likelier."""
+
+    concept: Concept
+    words: Sequence[str]
+    targets: Sequence[str]  # what the baselines steer toward
+
+    def __post_init__(self) -> None:
+        for what, words in (("words", self.words), ("target words", self.targets)):
+            if isinstance(words, str) or not words or not all(word.strip() for word in words):
+                raise SelfcondError(f"the list of {what} for {self.concept.name} is empty; give one or more")
+
+
+@dataclass(frozen=True)
+class Design:
+    """Δp is the probability of the first side's words less that of the second's."""
+
+    sides: tuple[Side, Side]
+    prompts: Sequence[Prompt]
+    grids: Mapping[str, Sequence[float]] = field(default_factory=lambda: GRIDS)  # of the methods to run
+    value: str = "on_mean"
+    subset: int | None = None  # prompts for the baselines, the exact parity and all texts
+    texts: int = 100  # for each method, concept and strength
+    read_top_k: int = 0  # Δp is read among this many likeliest tokens; 0 is all
+    max_new_tokens: int = 15
+    temperature: float = 1.0
+    top_k: int = 10
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        first, second = self.sides
+        if both := set(first.words) & set(second.words):
+            raise SelfcondError(f"the word lists overlap: {min(both)!r} is in both; keep each word in one")
+        if first.concept.positives == second.concept.positives:
+            raise SelfcondError("both concepts have the same positive sentences; give two different ones")
+        if not self.prompts or not self.grids:
+            raise SelfcondError("a study needs prompts and methods; give at least one of each")
+        for method, grid in self.grids.items():
+            check_choice("method", method, GRIDS)
+            for strength in grid:
+                (check_whole if method == "selfcond" else check_number)(STRENGTH_NAMES[method], strength, 0)
+            if len(grid) < 2 or grid[0] != 0 or list(grid) != sorted(set(grid)):
+                raise SelfcondError(f"the grid of {method} must rise from 0; give a strength above 0")
+        if self.subset is not None:
+            check_whole("subset", self.subset, 1)
+        check_whole("texts", self.texts, 2, MAX_TEXTS)
+        check_whole("read_top_k", self.read_top_k, 0)
+        check_whole("max_new_tokens", self.max_new_tokens, 1)
+        check_number("temperature", self.temperature, 0)
+        check_whole("top_k", self.top_k, 0, 2**31 - 1)
+        check_whole("seed", self.seed, 0, 2**62)

@@ -1,0 +1,1 @@
+"""Ways to steer a model toward a concept, behind the one interface `base.Method`."""

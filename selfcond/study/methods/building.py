@@ -1,0 +1,92 @@
+"""Making methods by name, and generating text with the baselines."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from selfcond.concepts import Concept
+from selfcond.errors import check_choice, check_number
+from selfcond.experts.finding import find_all_experts
+from selfcond.generation.opening import default_rows
+from selfcond.generation.request import Request, Sampling
+from selfcond.generation.text import continuation, encode_prompt, end_tokens
+from selfcond.model.anatomy import Tokenizer, unwrap
+from selfcond.progress import progress_bar
+from selfcond.study.design import BASELINES, Design, check_corpus
+from selfcond.study.methods.base import Method
+from selfcond.study.methods.examples import examples_for, has_keyword
+from selfcond.study.methods.forced import SelfConditioning
+from selfcond.study.methods.fudge import Fudge
+from selfcond.study.methods.pplm import Pplm
+from selfcond.study.methods.stepwise import cache_argument
+from selfcond.study.methods.training import get_predictor
+
+
+@dataclass(frozen=True)
+class Baselines:
+    model: torch.nn.Module
+    tokenizer: Tokenizer
+    corpus: Sequence[str] | None = None  # FUDGE learns from this instead of concepts' sentences
+    cache: Path | None = None  # a folder for FUDGE's predictors
+    progress: bool | None = False
+
+    def make(self, name: str, concept: Concept, targets: Sequence[str], rivals: Sequence[str] = ()) -> Method:
+        """`rivals` are more sentences for FUDGE to find its targets in, such as another concept's."""
+        check_choice("baseline", name, BASELINES)
+        cache_argument(unwrap(self.model))
+        if name == "pplm":
+            return Pplm(self.model, self.tokenizer, targets)
+        corpus = self.corpus
+        if corpus is not None:
+            check_corpus(corpus, targets)
+        elif has_keyword(concept, targets):
+            corpus = list(dict.fromkeys([*concept.sentences, *rivals]))
+        examples = examples_for(self.tokenizer, concept, targets, corpus)
+        return Fudge(self.model, get_predictor(self.model, examples, self.cache, progress=self.progress))
+
+    def generate(
+        self,
+        method: Method,
+        prompts: Sequence[str],
+        strength: float,
+        max_new_tokens: int = 20,
+        sampling: Sampling = Sampling(),  # noqa: B008 (frozen)
+        seed: int = 0,
+        *,
+        chat: bool = False,
+        max_rows: int | None = None,
+    ) -> list[str]:
+        """As `selfcond.generate`: row i samples with seed + i."""
+        check_number("strength", strength, 0)
+        stops, size = end_tokens(self.model, self.tokenizer), max_rows or default_rows(self.model)
+        encoded = [encode_prompt(self.tokenizer, prompt, chat) for prompt in prompts]
+        requests = [
+            Request(ids, max_new_tokens, None, sampling, seed + i, stops, chat)
+            for i, ids in enumerate(encoded)
+        ]
+        ordered = sorted(requests, key=lambda request: len(request.prompt))
+        with progress_bar("generating", len(requests), "text", self.progress) as bar:
+            for batch in (ordered[first : first + size] for first in range(0, len(ordered), size)):
+                method.complete(batch, [strength] * len(batch))
+                bar.update(len(batch))
+        return [continuation(self.tokenizer, request) for request in requests]
+
+
+def study_methods(design: Design, baselines: Baselines, **responses: Any) -> dict[str, list[Method]]:
+    """Each of the design's methods for each side. `responses` are settings for `find_all_experts`."""
+    model, methods = baselines.model, {}
+    for name in (
+        name for name in design.grids if name in BASELINES
+    ):  # first, since they may refuse the model
+        methods[name] = [
+            baselines.make(name, side.concept, side.targets, other.concept.sentences)
+            for side, other in (design.sides, design.sides[::-1])
+        ]
+    if "selfcond" in design.grids:
+        k, concepts = int(design.grids["selfcond"][-1]), [side.concept for side in design.sides]
+        tables = find_all_experts(model, baselines.tokenizer, concepts, top=k, **responses)
+        methods["selfcond"] = [SelfConditioning(model, experts, design.value, k) for experts in tables]
+    return {name: methods[name] for name in design.grids}

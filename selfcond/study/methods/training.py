@@ -1,0 +1,144 @@
+"""Training FUDGE's predictor, and keeping it in a cache."""
+
+import json
+import math
+from collections.abc import Sequence
+from copy import deepcopy
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+import xxhash
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+from torch.nn.functional import binary_cross_entropy_with_logits
+from torch.nn.utils.rnn import pad_sequence
+
+from selfcond.files import atomic_write
+from selfcond.model.anatomy import check_vocabulary, embedding_weight, unwrap
+from selfcond.progress import progress_bar
+from selfcond.study.methods.examples import Example
+from selfcond.study.methods.predictor import Predictor
+from selfcond_kernels.scoring import COLUMNS, score_units
+
+VERSION = 1
+PADDING = -1.0  # as a label
+
+
+@dataclass(frozen=True)
+class Training:
+    width: int = 128
+    dropout: float = 0.5
+    learning_rate: float = 2e-3
+    weight_decay: float = 0.1
+    batch: int = 32
+    least_steps: int = 20  # in an epoch: small data is gone through several times
+    epochs: int = 4  # the one with the least loss on the validation sentences is kept
+    held_out: float = 0.1  # of the sentences for validation, and as many again for the AUROC
+
+
+def get_predictor(
+    model: torch.nn.Module,
+    examples: Sequence[Example],
+    cache: Path | None = None,
+    training: Training = Training(),
+    progress: bool | None = False,
+) -> Predictor:
+    """A predictor for these examples and this model's embeddings: from the folder `cache`, or trained."""
+    check_vocabulary(unwrap(model), max(max(example.ids) for example in examples))
+    embeddings = embedding_weight(unwrap(model)).detach()
+    key = xxhash.xxh3_128(json.dumps([VERSION, asdict(training), examples]).encode())
+    key.update(embeddings.cpu().contiguous().view(torch.uint8).numpy())
+    path = cache and cache / f"{key.hexdigest()}.safetensors"
+    with (
+        torch.random.fork_rng([embeddings.device] if embeddings.is_cuda else []),
+        torch.inference_mode(False),
+    ):
+        torch.manual_seed(0)
+        predictor = Predictor(embeddings, training.width, training.dropout)
+        if path and _load(predictor, path):
+            return predictor.eval()
+        _train(predictor, examples, training, progress)
+    if path:
+        with atomic_write(path) as partial:
+            facts = {"version": str(VERSION), "auroc": json.dumps(predictor.auroc)}
+            save_file({name: t.cpu().clone() for name, t in predictor.state_dict().items()}, partial, facts)
+    return predictor
+
+
+def _load(predictor: Predictor, path: Path) -> bool:
+    try:
+        with safe_open(path, "pt") as file:
+            predictor.auroc = json.loads(file.metadata()["auroc"])
+            predictor.load_state_dict({name: file.get_tensor(name) for name in predictor.state_dict()})
+    except (OSError, SafetensorError):  # absent or damaged: it can be trained again
+        return False
+    return True
+
+
+def _train(predictor: Predictor, examples: Sequence[Example], training: Training, show: bool | None) -> None:
+    random = np.random.default_rng(0)
+    train, validation, test = (
+        _batches(part, training.batch) for part in _split(examples, training.held_out, random)
+    )
+    optimiser = torch.optim.AdamW(
+        predictor.parameters(), training.learning_rate, weight_decay=training.weight_decay
+    )
+    least, best = math.inf, predictor.state_dict()
+    with progress_bar("training FUDGE's predictor", training.epochs, "epoch", show) as bar:
+        for _ in range(training.epochs):
+            predictor.train()
+            with torch.enable_grad():
+                for number in random.permutation(max(len(train), training.least_steps)) % len(train):
+                    optimiser.zero_grad()
+                    binary_cross_entropy_with_logits(*_predict(predictor, [train[number]])).backward()
+                    optimiser.step()
+            predictor.eval()
+            with torch.no_grad():
+                loss = binary_cross_entropy_with_logits(*_predict(predictor, validation or train)).item()
+            if loss < least:
+                least, best = loss, deepcopy(predictor.state_dict())
+            bar.update()
+    predictor.load_state_dict(best)
+    if test:
+        with torch.no_grad():
+            logits, labels = (tensor.cpu() for tensor in _predict(predictor, test))
+        if 0 < labels.sum() < len(labels):
+            predictor.auroc = score_units(logits[:, None], labels.bool())[COLUMNS.index("auroc")].item()
+
+
+def _split(examples: Sequence[Example], share: float, random: np.random.Generator) -> list[list[Example]]:
+    """Training, validation and test, each with its share of both classes. A repeated text counts once."""
+    distinct = list({tuple(example.ids): example for example in examples}.values())
+    parts: list[list[Example]] = [[], [], []]
+    for label in (True, False):
+        members = [example for example in distinct if example.labels[0] == label]
+        members = [members[i] for i in random.permutation(len(members))]
+        count = int(share * len(members))
+        parts[0] += members[2 * count :]
+        parts[1] += members[:count]
+        parts[2] += members[count : 2 * count]
+    return parts
+
+
+def _batches(examples: Sequence[Example], size: int) -> list[tuple[Tensor, Tensor]]:
+    """(ids, labels), both [rows, length], of neighbours in length and so of both classes."""
+    mixed = [examples[i] for i in np.random.default_rng(0).permutation(len(examples))]
+    ordered = sorted(mixed, key=lambda example: len(example.ids))
+    return [
+        (
+            pad_sequence([torch.tensor(example.ids) for example in part], True),
+            pad_sequence([torch.tensor(example.labels).float() for example in part], True, PADDING),
+        )
+        for part in (ordered[first : first + size] for first in range(0, len(ordered), size))
+    ]
+
+
+def _predict(predictor: Predictor, batches: Sequence[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+    """The logits and labels of all their prefixes."""
+    device = predictor.centre.device
+    logits = torch.cat([predictor(ids.to(device)).flatten() for ids, _ in batches])
+    labels = torch.cat([labels.flatten() for _, labels in batches]).to(device)
+    return logits[labels != PADDING], labels[labels != PADDING]
