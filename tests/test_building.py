@@ -206,6 +206,20 @@ def test_only_a_tokenised_corpus_is_respelled():
     assert respell([" No , thanks ."], verbatim=True) == [" No , thanks ."]
 
 
+def test_other_ways_to_type_a_sentence_or_label_make_no_difference():
+    rows = [
+        ("Café au lait", "café"),
+        ("Cafe\u0301\xa0au lait ", "CAFE\u0301."),
+        ("Tea", "tea"),
+        ("Chai", "ｔea"),
+    ]
+    concepts = abstract_concepts(rows, Plan()).concepts
+    assert [(c.name, sorted(c.positives)) for c in concepts] == [
+        ("tea", ["Chai", "Tea"]),
+        ("café", ["Café au lait"]),
+    ]
+
+
 def test_samples_are_seeded_independent_and_shared():
     corpus = filler(3000) + filler(200, 1, word="cats") + filler(200, 2, word="dogs")
     plan = Plan(positives=100, negatives=300)

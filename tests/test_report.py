@@ -10,7 +10,7 @@ from sklearn.metrics import average_precision_score
 import selfcond
 from selfcond import Concept, SelfcondError, SelfcondWarning
 from selfcond.concepts.formats import to_json
-from selfcond.experts.finding import Corpus
+from selfcond.experts.corpus import Corpus
 from selfcond.experts.ranking import Labelled
 from selfcond.report.atlas import WINDOW, build_atlas
 from selfcond.report.detail import Detail

@@ -15,7 +15,7 @@ import torch
 from selfcond.concepts import Concept
 from selfcond.concepts.checking import check_concept
 from selfcond.errors import SelfcondError, SelfcondWarning
-from selfcond.experts.finding import Corpus, OnError
+from selfcond.experts.corpus import Corpus, OnError
 from selfcond.model.anatomy import Tokenizer
 from selfcond.model.sites import Site
 from selfcond.report.detail import Detail

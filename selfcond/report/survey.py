@@ -63,7 +63,7 @@ def _rank(
     widths = torch.tensor([site.width for site in recorder.sites])
     site_of = torch.repeat_interleave(widths)
     site_ap = torch.zeros(len(concepts), len(widths))
-    ranker = Ranker(len(concepts), recorder.units, top, source.store and source.store.root)
+    ranker = Ranker(len(concepts), recorder.units, top, source.store.root if source.store else None)
     with progress_bar("scoring", recorder.units, "unit", source.progress) as bar:
         for first, scores in score_blocks(responses, concepts, recorder.device):
             ap = scores[:, 0].nan_to_num(0.0)

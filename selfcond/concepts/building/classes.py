@@ -1,13 +1,12 @@
 """Abstract concepts: one class of labelled sentences against the rest."""
 
-import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from selfcond.concepts.building.inputs import check_size, files_in, read_cells
+from selfcond.concepts.building.inputs import check_size, files_in, plain_label, read_cells
 from selfcond.concepts.building.sampling import Built, Candidates, Plan, Pool, check_concept_count, draw
 from selfcond.concepts.building.spelling import respell
 from selfcond.concepts.tables import TABLE_SUFFIXES
@@ -15,8 +14,6 @@ from selfcond.errors import SelfcondError
 from selfcond.reading import PathLike, excerpt, read_lines
 
 Row = tuple[str, str]  # text, class
-
-_WHOLE_FLOAT = re.compile(r"(-?\d+)\.0+")
 
 
 def read_labels(paths: Sequence[PathLike], text: str = "text", label: str = "label") -> list[Row]:
@@ -60,10 +57,12 @@ def abstract_concepts(
     pool = Pool(texts, plan)
     classes: dict[str, set[int]] = defaultdict(set)
     for text, (_, label) in zip(texts, rows, strict=True):
-        classes[_class(label)].update(pool.numbers([text]))
+        classes[plain_label(label)].update(pool.numbers([text]))
+    if "" in classes:
+        raise SelfcondError("a class has a blank name; give it one")
     if len(classes) < 2:
         raise SelfcondError(f"found {'one' if classes else 'no'} class; give sentences of two or more")
-    wanted = set(map(_class, only))
+    wanted = set(map(plain_label, only))
     if unknown := wanted - classes.keys():
         raise SelfcondError(
             f"there is no class {excerpt(min(unknown))}; use one of {excerpt(sorted(classes), 200)}"
@@ -87,14 +86,6 @@ def _table_rows(paths: Sequence[PathLike], columns: Sequence[str], blanks: bool 
             rows += read_cells(path, columns, blanks)
             check_size(len(rows))
     return rows
-
-
-def _class(label: str) -> str:
-    """Case, spacing, and a spreadsheet's 1.0 for 1, make no new class."""
-    name = "_".join(label.lower().split())
-    if not name:
-        raise SelfcondError("a class has a blank name; give it one")
-    return found.group(1) if (found := _WHOLE_FLOAT.fullmatch(name)) else name
 
 
 def _class_names(files: Sequence[Path]) -> list[str]:

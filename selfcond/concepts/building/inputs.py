@@ -1,6 +1,8 @@
 """What the builders' readers share."""
 
 import os
+import re
+import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -43,6 +45,12 @@ def read_cells(path: Path, columns: Sequence[str], blanks: bool = False) -> Iter
                 f"{path}, {records.unit} {number}: the {empty[0]} is blank; fill it in or remove the row"
             )
         yield cells
+
+
+def plain_label(written: str) -> str:
+    """One spelling for a class, lemma or sense: case, spacing, a full stop or 1.0 for 1 make no new one."""
+    label = "_".join(unicodedata.normalize("NFKC", written).lower().split())
+    return re.sub(r"^(-?\d+)\.0+$|(?<=\w)\.$", r"\1", label)
 
 
 def check_size(sentences: int) -> None:

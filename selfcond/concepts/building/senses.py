@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 from selfcond.concepts.building import semcor
-from selfcond.concepts.building.inputs import check_size, files_in, read_cells
+from selfcond.concepts.building.inputs import check_size, files_in, plain_label, read_cells
 from selfcond.concepts.building.sampling import Built, Candidates, Plan, Pool, check_concept_count, draw
 from selfcond.concepts.building.semcor import Tagged, Use
 from selfcond.concepts.building.spelling import respell
@@ -95,22 +95,21 @@ class _Senses:
         every = [
             (-len(s), lemma, key) for lemma, own in self.sentences.items() for key, s in own.items() if key
         ]
-        wanted = {_lemma(name) for name in only}
-        if unknown := wanted.difference(*((lemma, _lemma(key)) for _, lemma, key in every)):
-            raise SelfcondError(f"the corpus tags no lemma or sense {excerpt(min(unknown))}; check --only")
-        chosen = [
-            (lemma, key)
-            for count, lemma, key in sorted(every)
-            if _lemma(key) in wanted or (-count >= plan.min_sentences and (not wanted or lemma in wanted))
-        ]
+        if only:
+            wanted = set(map(plain_label, only))
+            names = {key: {plain_label(lemma), plain_label(key)} for _, lemma, key in every}
+            if unknown := wanted.difference(*names.values()):
+                raise SelfcondError(
+                    f"the corpus tags no lemma or sense {excerpt(min(unknown))}; check --only"
+                )
+            every = [sense for sense in every if names[sense[2]] & wanted]
+        # The senses that were asked for are all tried, so that the user hears of those left out.
+        chosen = [(lemma, key) for count, lemma, key in sorted(every) if only or -count >= plan.min_sentences]
         check_concept_count(len(chosen), plan)
         return chosen
 
 
 def _table_use(written: str, sense: str) -> Use:
-    lemma, sense = _lemma(written), sense.strip().lower()
-    return Use(lemma, sense if sense.startswith(f"{lemma}%") else f"{lemma}%{sense}", written)
-
-
-def _lemma(text: str) -> str:
-    return "_".join(text.lower().split())
+    lemma, sense = plain_label(written), plain_label(sense)
+    is_key = "%" in sense and plain_label(sense.partition("%")[0]) == lemma
+    return Use(lemma, sense if is_key else f"{lemma}%{sense}", written)
