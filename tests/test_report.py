@@ -219,6 +219,8 @@ def test_overview_leads_to_a_concept_and_back(page, atlas):
     assert page.locator("h1").inner_text() == concept["name"]
     cells = [float(text) for text in page.locator(".heat tbody td").all_inner_texts()]
     assert cells == pytest.approx(np.reshape(concept["site_ap"], (2, 4)).T.ravel(), abs=0.0051)
+    widths = [cell.bounding_box()["width"] for cell in page.locator(".heat tbody td").all()]
+    assert max(widths) - min(widths) < 2
     examples = ["".join(example["tokens"]) for unit in concept["units"] for example in unit["examples"]]
     assert page.locator(".sentence").all_text_contents() == examples
     page.go_back()
