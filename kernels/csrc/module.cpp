@@ -2,6 +2,7 @@
 
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -9,6 +10,7 @@
 #include <atomic>
 #include <future>
 #include <memory>
+#include <optional>
 #include <stdexcept>
 #include <string>
 #include <vector>
@@ -21,7 +23,6 @@ using namespace nb::literals;
 namespace selfcond {
 namespace {
 
-constexpr int64_t kMaxSentences = 1 << 21;       // a thread's keys take 64 bytes a sentence
 constexpr int64_t kResponsesPerThread = 1 << 16;  // less work does not repay starting a thread
 
 struct Build {
@@ -57,11 +58,11 @@ int64_t run(const Kernel& kernel, const Job& job, int64_t threads) {
   struct alignas(64) Line {
     char bytes[64];
   };
-  const int64_t panel = kernel.panel_units(job.sentences), panels = (job.units + panel - 1) / panel;
-  threads = std::min({threads, panels, job.sentences * job.units / kResponsesPerThread});
+  const int64_t panel = kernel.panel_units(job), panels = (job.units + panel - 1) / panel;
+  threads = std::min({threads, panels, job.members * job.units / kResponsesPerThread});
   std::atomic<int64_t> next{0};
   const auto work = [&] {
-    const std::unique_ptr<Line[]> scratch(new Line[kernel.scratch_bytes(job.sentences) / sizeof(Line) + 1]);
+    const std::unique_ptr<Line[]> scratch(new Line[kernel.scratch_bytes(job) / sizeof(Line) + 1]);
     int64_t declined = 0;
     for (int64_t first; (first = next.fetch_add(panel)) < job.units;)
       declined += kernel.score_panel(job, first, scratch.get());
@@ -74,20 +75,59 @@ int64_t run(const Kernel& kernel, const Job& job, int64_t threads) {
   return declined;
 }
 
-using Bytes = nb::ndarray<const uint8_t, nb::ndim<2>, nb::device::cpu>;
-using Order = nb::ndarray<const int64_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
-using Scores = nb::ndarray<float, nb::shape<kColumns, -1>, nb::c_contig, nb::device::cpu>;
+template <class T, size_t Dimensions = 1>
+using Array = nb::ndarray<T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu>;
+using Piece = nb::ndarray<const uint8_t, nb::ndim<2>, nb::device::cpu>;
 
-int64_t score(Bytes responses, Dtype dtype, Order order, int64_t positives, Scores out, const std::string& isa,
+void require(bool holds, const char* message) {
+  if (!holds) throw std::invalid_argument(message);
+}
+
+// The address of each entry's row among the pieces, laid end to end. `sentences` ascends.
+std::vector<const char*> find_rows(const std::vector<Piece>& pieces, const Array<const int64_t>& sentences,
+                                   size_t row_bytes) {
+  std::vector<const char*> rows(sentences.size());
+  size_t entry = 0;
+  int64_t first = 0;
+  for (const Piece& piece : pieces) {
+    if (piece.shape(0) == 0) continue;
+    require(piece.shape(1) == row_bytes && piece.stride(1) == 1, "a piece has the wrong width or stride");
+    const int64_t end = first + piece.shape(0);
+    for (; entry < rows.size() && first <= sentences(entry) && sentences(entry) < end; ++entry)
+      rows[entry] = reinterpret_cast<const char*>(piece.data()) + (sentences(entry) - first) * piece.stride(0);
+    first = end;
+  }
+  require(entry == rows.size(), "a sentence is not among the rows");
+  return rows;
+}
+
+int64_t score(const std::vector<Piece>& pieces, Dtype dtype, Array<const int64_t> sentences,
+              Array<const int32_t> members, Array<const int64_t, 2> sizes,
+              std::optional<Array<const uint32_t, 2>> masks, Array<float, 3> out, const std::string& isa,
               int64_t threads) {
-  const int64_t sentences = order.shape(0), units = out.shape(1);
-  const auto in_range = [&](int64_t sentence) { return 0 <= sentence && sentence < sentences; };
-  if (responses.shape(0) != order.shape(0) || responses.stride(1) != 1 ||
-      responses.shape(1) != out.shape(1) * (dtype == Dtype::float32 ? 4 : 2) || sentences > kMaxSentences ||
-      positives < 1 || positives >= sentences || !std::all_of(order.data(), order.data() + sentences, in_range))
-    throw std::invalid_argument("responses, order, positives and out do not agree");
-  const char* data = reinterpret_cast<const char*>(responses.data());
-  const Job job{data, dtype, responses.stride(0), sentences, units, order.data(), positives, out.data()};
+  const size_t count = sizes.shape(0), units = out.shape(2);
+  require(sizes.shape(1) == 2 && out.shape(0) == count && out.shape(1) == kColumns, "out has the wrong shape");
+  const std::vector<const char*> rows = find_rows(pieces, sentences, units * item_bytes(dtype));
+  Job job{rows.data(), dtype, int64_t(rows.size()), int64_t(units), out.data()};
+  std::vector<Concept> concepts;
+  for (size_t i = 0; i < count; ++i) {
+    const int64_t positives = sizes(i, 0), negatives = sizes(i, 1), size = positives + negatives;
+    require(positives > 0 && negatives > 0 && size <= int64_t(members.size()) - job.members, "bad sizes");
+    concepts.push_back({members.data() + job.members, size, positives});
+    job.members += size;
+    job.longest = std::max(job.longest, size);
+  }
+  uint32_t last = 0;
+  for (int64_t i = 0; i < job.members; ++i) last = std::max<uint32_t>(last, members.data()[i]);
+  require(count > 0 && last < rows.size(), "a member is not among the entries");
+  job.concepts = concepts.data();
+  job.concept_count = count;
+  if (masks) {
+    require(masks->shape(0) == (count + kGroup - 1) / kGroup && masks->shape(1) == rows.size() &&
+                job.longest <= kMaxSharing && job.entries <= kMaxSentences,
+            "these concepts cannot share a sort");
+    job.masks = masks->data();
+  }
   const Kernel& kernel = kernel_for(isa);
   nb::gil_scoped_release released;
   return run(kernel, job, threads);
@@ -104,7 +144,8 @@ NB_MODULE(_scoring, module) {
       .value("bfloat16", Dtype::bfloat16);
   module.attr("DECLINED") = kDeclined;
   module.attr("MAX_SENTENCES") = kMaxSentences;
+  module.attr("MAX_SHARING") = kMaxSharing;
   module.def("isas", &isas);
-  module.def("score", &score, "responses"_a.noconvert(), "dtype"_a, "order"_a, "positives"_a,
-             "out"_a.noconvert(), "isa"_a, "threads"_a);
+  module.def("score", &score, "pieces"_a.noconvert(), "dtype"_a, "sentences"_a, "members"_a, "sizes"_a,
+             "masks"_a.none(), "out"_a.noconvert(), "isa"_a, "threads"_a);
 }

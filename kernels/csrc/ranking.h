@@ -1,15 +1,16 @@
 // One pass up the sorted keys gives the AP, the AUROC and the place of any percentile of the positives.
 #pragma once
 
+#include "columns.h"
 #include "sort.h"
 
 namespace selfcond {
 namespace {
 
-constexpr int kStretch = kBlock;  // rows summed in 32 bits before the sums move to doubles
+static_assert(kStretch == kBlock);  // no gap of slot() falls inside a stretch
 
 struct Ranking {
-  Totals precisions;  // over the positives
+  Totals precisions;  // over the positives, in steps of 1 / kWhole
   Totals pairs;       // twice the (positive, negative) pairs in the right order; a tie is worth half
 };
 
@@ -17,22 +18,21 @@ struct Ranking {
 inline Ranking rank(const Ints* rows, int64_t sentences, int64_t positives, Ints* positives_before) {
   Ranking ranking;
   // Counts are floats, which are exact below 2^24. A tie is a run of equal responses, its negatives first.
-  Floats hits = Floats{} + float(positives), precision{};
-  Ints negatives{}, negatives_below_tie{}, previous = ~rows[0];
+  Floats hits = Floats{} + float(positives) * kWhole;
+  Ints precision{}, negatives{}, negatives_below_tie{}, previous = ~rows[0];
   for (int64_t first = 0; first < sentences; first += kStretch) {
     positives_before[first / kStretch] = int32_t(first) - negatives;
     const Ints* stretch = rows + slot(first);
     const int count = min<int64_t>(kStretch, sentences - first);
-    Floats precisions{};
-    Ints pairs{};
+    Ints precisions{}, pairs{};
     for (int i = 0; i < count; ++i) {
       const Ints key = stretch[i], response = key | 1;
-      const float share = 1.0f / float(sentences - first - i);
-      precision = response != previous ? hits * share : precision;
+      const Floats retrieved = Floats{} + float(sentences - first - i);
+      precision = response != previous ? precision_of(hits, retrieved) : precision;
       negatives_below_tie = response != previous ? negatives : negatives_below_tie;
       precisions = response == key ? precisions + precision : precisions;
       pairs = response == key ? pairs + (negatives + negatives_below_tie) : pairs;
-      hits = response == key ? hits - 1 : hits;
+      hits = response == key ? hits - kWhole : hits;
       negatives += response - key;
       previous = response;
     }

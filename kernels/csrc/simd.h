@@ -1,4 +1,4 @@
-// Vectors as wide as this build's instruction set. A lane is a unit, so no operation ever crosses lanes.
+// Vectors as wide as this build's instruction set. No operation ever crosses lanes.
 //
 // Everything in these headers has internal linkage and uses no templates of the standard library: the
 // linker would otherwise be free to hand the portable build a copy compiled for AVX-512.

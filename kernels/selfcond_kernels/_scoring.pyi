@@ -4,6 +4,7 @@ import numpy as np
 
 DECLINED: float
 MAX_SENTENCES: int
+MAX_SHARING: int
 
 class Dtype(enum.Enum):
     float32 = 0
@@ -14,12 +15,14 @@ def isas() -> list[str]:
     """The builds that this processor runs, fastest first."""
 
 def score(
-    responses: np.ndarray,  # uint8 [sentences, units * item size]
+    pieces: list[np.ndarray],  # uint8 [rows, units * item size]
     dtype: Dtype,
-    order: np.ndarray,  # int64 [sentences], the positives first
-    positives: int,
-    out: np.ndarray,  # float32 [6, units]
+    sentences: np.ndarray,  # these four as in scoring.concepts.Concepts
+    members: np.ndarray,
+    sizes: np.ndarray,
+    masks: np.ndarray | None,  # None scores each concept alone
+    out: np.ndarray,  # float32 [concepts, 6, units]
     isa: str,
     threads: int,
 ) -> int:
-    """Fill `out`, and return how many units got DECLINED as their AP."""
+    """Fill `out`, and return how many scores got DECLINED as their AP."""

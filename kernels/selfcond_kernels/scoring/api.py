@@ -3,10 +3,12 @@
 import functools
 import importlib
 import importlib.util
+from types import ModuleType
 
 import torch
 
 from selfcond_kernels.scoring.columns import COLUMNS, Classes, split_classes
+from selfcond_kernels.scoring.concepts import Concepts
 
 BACKENDS = ("cpp", "numba", "triton", "reference")
 _KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -19,9 +21,26 @@ def score_units(responses: torch.Tensor, labels: torch.Tensor, *, backend: str |
     call does not wait for the device.
     """
     backend, classes = _check(responses, labels, backend)
-    if responses.dtype not in _KERNEL_DTYPES:
-        raise ValueError(f"responses must be float32, float16 or bfloat16, not {responses.dtype}")
+    _check_dtype(responses)
     return _run(backend, responses.detach(), classes)
+
+
+def score_concepts(
+    responses: torch.Tensor, concepts: Concepts, *, share: bool | None = None, backend: str | None = None
+) -> torch.Tensor:
+    """`score_units` for each concept on its own rows of responses: float32 [concepts, 6, units].
+
+    Where that is cheaper, each unit is sorted once for all concepts. `share` overrides the choice.
+    """
+    if not isinstance(responses, torch.Tensor) or responses.ndim != 2:
+        raise ValueError("responses must be a tensor [sentences, units]")
+    if concepts.sentences[-1] >= len(responses):
+        raise ValueError(f"a concept holds sentence {concepts.sentences[-1]} of only {len(responses)}")
+    _check_dtype(responses)
+    backend, device = _choose(backend, responses.device), responses.device
+    if responses.shape[1] == 0:
+        return torch.empty(len(concepts), len(COLUMNS), 0, dtype=torch.float32, device=device)
+    return _module(backend).score_concepts(_placed(backend, responses.detach()), concepts, share).to(device)
 
 
 def average_precision(
@@ -59,27 +78,44 @@ def _check(responses: torch.Tensor, labels: torch.Tensor, backend: str | None) -
             "expected scores [sentences, units] and labels [sentences], "
             f"but got {list(responses.shape)} and {list(labels.shape)}"
         )
+    return _choose(backend, responses.device), split_classes(labels)
+
+
+def _check_dtype(responses: torch.Tensor) -> None:
+    if responses.dtype not in _KERNEL_DTYPES:
+        raise ValueError(f"responses must be float32, float16 or bfloat16, not {responses.dtype}")
+
+
+def _choose(backend: str | None, device: torch.device) -> str:
     if backend is None:
-        backend = default_backend(responses.device)
+        backend = default_backend(device)
     elif backend not in BACKENDS:
         raise ValueError(f"unknown backend {backend!r}; choose from {', '.join(BACKENDS)}")
     elif backend == "cpp" and not _installed("selfcond_kernels._scoring"):
         raise ValueError("the C++ extension is not built; reinstall with a C++ compiler, or use 'numba'")
     elif backend == "triton" and not _installed("triton"):
         raise ValueError("backend 'triton' needs the triton package, which is not installed")
-    return backend, split_classes(labels)
+    return backend
 
 
 def _run(backend: str, responses: torch.Tensor, classes: Classes) -> torch.Tensor:
     device = responses.device
     if responses.shape[1] == 0:
         return torch.empty(len(COLUMNS), 0, dtype=torch.float32, device=device)
+    return _module(backend).score(_placed(backend, responses), classes).to(device)
+
+
+def _module(backend: str) -> ModuleType:
+    return importlib.import_module(f"{__package__}.{backend}_backend")
+
+
+def _placed(backend: str, responses: torch.Tensor) -> torch.Tensor:
+    """On the backend's device, with each row contiguous."""
     if backend in ("cpp", "numba"):
         responses = responses.cpu()
     if responses.stride(1) != 1:
         responses = responses.clone(memory_format=torch.contiguous_format)
-    module = importlib.import_module(f"{__package__}.{backend}_backend")
-    return module.score(responses, classes).to(device)
+    return responses
 
 
 def _in_kernel_dtype(scores: torch.Tensor) -> torch.Tensor:

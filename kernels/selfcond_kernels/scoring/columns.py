@@ -1,6 +1,7 @@
 """What every backend computes, and the form in which it gets the labels.
 
-A backend is a module with `score(responses, classes)`, which returns float32 [6, units].
+A backend is a module with `score(responses, classes)`, which returns float32 [6, units], and
+`score_concepts(responses, concepts, share)`, which returns float32 [concepts, 6, units].
 """
 
 from typing import NamedTuple

@@ -1,13 +1,17 @@
 """The C++ SIMD kernel of kernels/csrc."""
 
 import os
+from collections.abc import Iterable, Sequence
 
+import numpy as np
 import torch
 
 from selfcond_kernels import _scoring
 from selfcond_kernels.scoring.columns import COLUMNS, Classes
+from selfcond_kernels.scoring.concepts import Concepts, Costs
 
 ISAS = tuple(_scoring.isas())  # the builds that this processor runs, fastest first
+COSTS = Costs(sort=4.5, walk=0.17, longest=_scoring.MAX_SHARING)
 
 _DTYPES = {
     torch.float32: _scoring.Dtype.float32,
@@ -25,20 +29,59 @@ def isa() -> str:
 
 
 def score(responses: torch.Tensor, classes: Classes) -> torch.Tensor:
-    if len(responses) > _scoring.MAX_SENTENCES:
-        return _score_with_numba(responses, classes)
-    out = torch.empty(len(COLUMNS), responses.shape[1], dtype=torch.float32, device="cpu")
-    raw, dtype = responses.view(torch.uint8).numpy(), _DTYPES[responses.dtype]
-    if _scoring.score(
-        raw, dtype, classes.order, classes.positives, out.numpy(), isa(), torch.get_num_threads()
-    ):
-        # These units hold a magnitude too large or too small to share 32 bits with the label.
-        declined = out[0] == _scoring.DECLINED
-        out[:, declined] = _score_with_numba(responses[:, declined], classes)
-    return out
+    sizes = np.array([[classes.positives, classes.negatives]], np.int64)
+    rows, members = np.arange(len(responses), dtype=np.int64), classes.order.astype(np.int32)
+    return _score([_bytes(responses)], responses.dtype, rows, members, sizes, None, [classes])[0]
 
 
-def _score_with_numba(responses: torch.Tensor, classes: Classes) -> torch.Tensor:
+def score_concepts(responses: torch.Tensor, concepts: Concepts, share: bool | None) -> torch.Tensor:
+    return score_pieces([_bytes(responses)], responses.dtype, concepts, share)
+
+
+def score_pieces(
+    pieces: Sequence[np.ndarray], dtype: torch.dtype, concepts: Concepts, share: bool | None = None
+) -> torch.Tensor:
+    """`score_concepts` on responses that lie in pieces, such as read-only mappings of files, in place.
+
+    A piece is uint8 [rows, units * item size], and row numbers run on from one piece to the next.
+    """
+    shares = concepts.shares(COSTS, share) and len(concepts.sentences) <= _scoring.MAX_SENTENCES
+    masks = concepts.masks if shares else None
+    return _score(pieces, dtype, concepts.sentences, concepts.members, concepts.sizes, masks, concepts)
+
+
+def _bytes(responses: torch.Tensor) -> np.ndarray:
+    return responses.view(torch.uint8).numpy()
+
+
+def _score(
+    pieces: Sequence[np.ndarray],
+    dtype: torch.dtype,
+    sentences: np.ndarray,
+    members: np.ndarray,
+    sizes: np.ndarray,
+    masks: np.ndarray | None,
+    classes: Iterable[Classes],
+) -> torch.Tensor:
+    if dtype not in _DTYPES:
+        raise ValueError(f"responses must be float32, float16 or bfloat16, not {dtype}")
+    units, threads = pieces[0].shape[1] // dtype.itemsize, torch.get_num_threads()
+    out = np.empty((len(sizes), len(COLUMNS), units), np.float32)
+    if _scoring.score(list(pieces), _DTYPES[dtype], sentences, members, sizes, masks, out, isa(), threads):
+        _score_declined(pieces, dtype, classes, out)
+    return torch.from_numpy(out)
+
+
+def _score_declined(
+    pieces: Sequence[np.ndarray], dtype: torch.dtype, concepts: Iterable[Classes], out: np.ndarray
+) -> None:
+    """The concept is too long, or these units hold a magnitude that leaves no bit for the label."""
     from selfcond_kernels.scoring import numba_backend
 
-    return numba_backend.score(responses, classes)
+    declined = out[:, 0] == _scoring.DECLINED
+    units = np.flatnonzero(declined.any(0))
+    columns = np.concatenate([piece.view(f"u{dtype.itemsize}").take(units, 1) for piece in pieces])
+    responses = torch.from_numpy(columns).view(dtype)
+    for scores, own, classes in zip(out, declined, concepts, strict=True):
+        if own.any():
+            scores[:, own] = numba_backend.score(responses, classes).numpy()[:, own[units]]

@@ -1,5 +1,6 @@
 """NumPy's vectorised sort on each class, then a Numba merge: the CPU path without the extension."""
 
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 import numba
@@ -7,24 +8,46 @@ import numpy as np
 import torch
 
 from selfcond_kernels.scoring.columns import COLUMNS, Classes
+from selfcond_kernels.scoring.concepts import GROUP, Concepts, Costs
 
+COSTS = Costs(sort=1.5, walk=0.4, longest=2**31)
 _BLOCK_UNITS = 64  # a block of a typical concept stays in the L2 cache
 
 
 def score(responses: torch.Tensor, classes: Classes) -> torch.Tensor:
+    return _by_blocks(responses, 1, lambda block: _score_alone(block, classes))[0]
+
+
+def score_concepts(responses: torch.Tensor, concepts: Concepts, share: bool | None) -> torch.Tensor:
+    if not concepts.shares(COSTS, share):
+        return _by_blocks(responses, len(concepts), lambda block: [_score_alone(block, c) for c in concepts])
+    masks = concepts.masks
+
+    def score_shared(block: np.ndarray) -> np.ndarray:
+        values = _gather(block, concepts.sentences)
+        return _deal_and_merge(values, values.argsort(), masks, concepts.sizes)
+
+    return _by_blocks(responses, len(concepts), score_shared)
+
+
+def _by_blocks(responses: torch.Tensor, concepts: int, work: Callable[[np.ndarray], object]) -> torch.Tensor:
     units = responses.shape[1]
-    out = np.empty((len(COLUMNS), units), np.float32)
+    out = np.empty((concepts, len(COLUMNS), units), np.float32)
 
     def score_block(start: int) -> None:
-        block = responses[:, start : start + _BLOCK_UNITS].float().numpy()
-        values = _gather(block, classes.order)
-        values[:, : classes.positives].sort()
-        values[:, classes.positives :].sort()
-        out[:, start : start + _BLOCK_UNITS] = _merge(values, classes.positives)
+        block = slice(start, start + _BLOCK_UNITS)
+        out[:, :, block] = work(responses[:, block].float().numpy())
 
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         list(pool.map(score_block, range(0, units, _BLOCK_UNITS)))
     return torch.from_numpy(out)
+
+
+def _score_alone(block: np.ndarray, classes: Classes) -> np.ndarray:
+    values = _gather(block, classes.order)
+    values[:, : classes.positives].sort()
+    values[:, classes.positives :].sort()
+    return _merge(values, classes.positives)
 
 
 @numba.njit(nogil=True, cache=True)
@@ -78,4 +101,29 @@ def _merge(values: np.ndarray, positives: int) -> np.ndarray:
         out[3, unit] = _percentile(on, 0.5)
         out[4, unit] = _percentile(on, 0.9)
         out[5, unit] = off_sum / negatives
+    return out
+
+
+@numba.njit(nogil=True, cache=True)
+def _deal_and_merge(
+    values: np.ndarray, order: np.ndarray, masks: np.ndarray, sizes: np.ndarray
+) -> np.ndarray:
+    """Values [units, entries] and their ascending order -> [concepts, 6, units].
+
+    Dealt out in that order, a concept's entries make the very row that it would sort alone.
+    """
+    out = np.empty((len(sizes), 6, len(values)), np.float32)
+    on, off = np.empty(values.shape[1] + 1, np.float32), np.empty(values.shape[1] + 1, np.float32)
+    for unit in range(len(values)):
+        ascending = values[unit][order[unit]]
+        for group in range(len(masks)):
+            held = masks[group][order[unit]]
+            for bit in range(min(GROUP, len(sizes) - group * GROUP)):
+                positives = negatives = np.uint64(0)  # unsigned, so that indexing tests no sign
+                for place, value in enumerate(ascending):
+                    on[positives] = off[negatives] = value
+                    positives += np.uint64(held[place] >> GROUP + bit & 1)
+                    negatives += np.uint64(held[place] >> bit & 1)
+                row = np.concatenate((on[:positives], off[:negatives])).reshape(1, -1)
+                out[group * GROUP + bit, :, unit] = _merge(row, np.int64(positives))[:, 0]
     return out

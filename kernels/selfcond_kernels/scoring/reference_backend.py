@@ -3,6 +3,7 @@
 import torch
 
 from selfcond_kernels.scoring.columns import Classes
+from selfcond_kernels.scoring.concepts import Concepts
 
 _BLOCK_ELEMENTS = 1 << 22  # bounds the float64 and int64 temporaries
 
@@ -11,6 +12,11 @@ def score(responses: torch.Tensor, classes: Classes) -> torch.Tensor:
     order = torch.from_numpy(classes.order).to(responses.device)
     blocks = responses.split(max(1, _BLOCK_ELEMENTS // len(order)), dim=1)
     return torch.cat([_score_block(block[order], classes) for block in blocks], dim=1)
+
+
+def score_concepts(responses: torch.Tensor, concepts: Concepts, share: bool | None) -> torch.Tensor:
+    """Each concept alone, which is what a shared sort has to equal."""
+    return torch.stack([score(responses, classes) for classes in concepts])
 
 
 def _score_block(responses: torch.Tensor, classes: Classes) -> torch.Tensor:
