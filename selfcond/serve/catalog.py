@@ -16,6 +16,7 @@ from selfcond.experts.files import load_experts
 from selfcond.experts.table import Experts
 from selfcond.serve.errors import ApiError
 from selfcond.serve.protocol import ConditionSpec
+from selfcond.tuning.setting import Setting
 
 TABLE_BYTES = 1 << 30
 CONDITION_BYTES = 1 << 28
@@ -55,7 +56,7 @@ class Catalog:
             for spec in specs:
                 file = self._usable(entries, spec.concept)
                 if spec.k is None and spec.kind != "aura":
-                    spec = spec.model_copy(update={"k": self._table(file).tuned_k(chat)})
+                    spec = spec.model_copy(update={"k": self._tuned_k(file, spec, chat)})
                 parts.append((file, spec))
             return self._condition(tuple(parts))
         except SelfcondError as error:
@@ -83,6 +84,14 @@ class Catalog:
         if problem := self._summary(file).get("problem"):
             raise ApiError(400, problem, "condition", "concept_unusable")
         return file
+
+    def _tuned_k(self, file: _File, spec: ConditionSpec, chat: bool) -> int:
+        setting = Setting(chat, spec.kind, spec.value, spec.strength, spec.positions)
+        if (k := self._summary(file)["tuned"].get(setting.key)) is not None:
+            return k
+        self._build(((file, spec.model_copy(update={"k": 0})),))  # a mistake in another field comes first
+        mend = "give k" if setting.is_control else f"give k, or run `{setting.command}` on its table"
+        raise SelfcondError(f"{spec.concept} has no tuned k for {setting.key}; {mend}")
 
     def _read(self, file: _File) -> Experts:
         experts = load_experts(file.path)

@@ -1,6 +1,8 @@
 """Prometheus metrics. Every label takes its values from a fixed set: none comes from a request."""
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+import uuid
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Info, ProcessCollector
 
 SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 
@@ -9,6 +11,8 @@ class Metrics:
     def __init__(self) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
+        server = Info("selfcond_server", "Tells replicas behind one address apart", registry=registry)
+        server.info({"replica": uuid.uuid4().hex[:12]})
 
         def counter(name: str, about: str, *labels: str) -> Counter:
             return Counter(name, about, labels, namespace="selfcond", registry=registry)

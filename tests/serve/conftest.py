@@ -26,7 +26,10 @@ def tables(bos_tokenizer):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", selfcond.SelfcondWarning)
         pets, rain = (selfcond.find_experts(tiny_model(), bos_tokenizer, c) for c in (PETS, opposite))
-    return {"pets": replace(pets, tuned={"completion": 12, "chat": 7}), "rain": rain}
+    return {
+        "pets": replace(pets, tuned={"completion": 12, "chat": 7, "completion,kind=det0": 90}),
+        "rain": rain,
+    }
 
 
 @pytest.fixture(scope="package")

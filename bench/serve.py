@@ -1,0 +1,296 @@
+"""Load on `selfcond serve` over loopback: its speed beside the library's, and a soak with bad requests.
+
+python -m bench.serve speed
+python -m bench.serve soak
+"""
+
+import argparse
+import asyncio
+import json
+import random
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+
+import selfcond
+from bench.timing import machine, print_table, seconds
+from selfcond.serve.settings import key_from_environment
+
+HOST = "127.0.0.1"
+PATIENCE = 600  # seconds for one load
+SAMPLING: dict[str, Any] = {"temperature": 0.8, "top_k": 10}
+SUBJECTS = ["The teacher", "My neighbour", "A young doctor", "The old man", "Her sister", "Our guide"]
+VERBS = ["said that", "wrote that", "knew that", "went to", "looked at", "asked for", "dreamed of"]
+MALFORMED = [
+    b'{"prompt": "cut sho',
+    b'{"prompt": [99999999]}',
+    b'{"prompt": "a", "max_tokens": 100000}',
+    b'{"prompt": "a", "temperature": NaN}',
+    b'{"prompt": "a", "frequency_penalty": 1}',
+    b'{"prompt": "a", "condition": {"concept": "unknown", "k": 3}}',
+    b'{"prompt": "a", "condition": {"concept": "football", "k": -3}}',
+]
+
+
+@dataclass
+class Answer:
+    status: int
+    text: str = ""
+    tokens: int = 0
+    first_token: float = 0.0  # seconds
+
+
+class Connection:
+    """Just enough HTTP for our server. A full client would take a share of the cores from the model."""
+
+    def __init__(self, port: int) -> None:
+        self.port = port
+        self.streams: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
+
+    async def post(self, body: dict[str, Any] | bytes, drop: bool = False) -> Answer:
+        """With `drop`, hang up after the first token of the stream."""
+        start = time.perf_counter()
+        reader, writer = self.streams = self.streams or await asyncio.open_connection(HOST, self.port)
+        data = body if isinstance(body, bytes) else json.dumps(body).encode()
+        head = f"POST /v1/completions HTTP/1.1\r\nhost: {HOST}\r\ncontent-type: application/json\r\n"
+        head += f"authorization: Bearer {key_from_environment()}\r\ncontent-length: {len(data)}\r\n\r\n"
+        writer.write(head.encode() + data)
+        headers = await reader.readuntil(b"\r\n\r\n")
+        answer = Answer(int(headers.split()[1]))
+        if length := re.search(rb"content-length: (\d+)", headers):
+            replies = [await reader.readexactly(int(length[1]))]
+        else:
+            chunks = []
+            while size := int(await reader.readline(), 16):
+                chunks.append((await reader.readexactly(size + 2))[:-2])
+                answer.first_token = answer.first_token or time.perf_counter() - start
+                if drop:
+                    self.close()
+                    return answer
+            await reader.readline()
+            replies = re.findall(rb"data: (\{.*)", b"".join(chunks))
+        for reply in map(json.loads, replies):
+            answer.text += "".join(choice["text"] for choice in reply.get("choices", []))
+            answer.tokens += (reply.get("usage") or {}).get("completion_tokens", 0)
+        return answer
+
+    def close(self) -> None:
+        if self.streams:
+            self.streams[1].close()
+            self.streams = None
+
+
+def load(
+    port: int, clients: int, total: int, ask: Callable[[Connection, int], Awaitable[Answer]]
+) -> list[Answer]:
+    """Each client sends the next request as soon as its last is answered."""
+    numbers, answers = iter(range(total)), {}
+
+    async def client() -> None:
+        connection = Connection(port)
+        for number in numbers:
+            answers[number] = await ask(connection, number)
+        connection.close()
+
+    async def run() -> None:
+        await asyncio.wait_for(asyncio.gather(*(client() for _ in range(clients))), PATIENCE)
+
+    asyncio.run(run())
+    return [answers[number] for number in range(total)]
+
+
+@contextmanager
+def server(model: str, experts: selfcond.Experts) -> Iterator[tuple[int, psutil.Process]]:
+    """The command with its defaults, in a process of its own."""
+    with tempfile.TemporaryDirectory() as folder:
+        experts.save(Path(folder) / "football.parquet")
+        command = [
+            sys.executable,
+            "-m",
+            "selfcond",
+            "serve",
+            "--model",
+            model,
+            "--experts",
+            folder,
+            "--port",
+            "0",
+        ]
+        with (Path(folder) / "log").open("w") as log, subprocess.Popen(command, stderr=log) as process:
+            try:
+                while not (
+                    ready := re.search(r" at http://[\d.]+:(\d+)\n", said := Path(log.name).read_text())
+                ):
+                    if process.poll() is not None:
+                        sys.exit(said)
+                    time.sleep(0.1)
+                yield int(ready[1]), psutil.Process(process.pid)
+            finally:
+                process.terminate()
+                print(Path(log.name).read_text(), end="", file=sys.stderr)
+
+
+def prompt(number: int) -> str:
+    return f"{SUBJECTS[number % len(SUBJECTS)]} {VERBS[number % len(VERBS)]}"
+
+
+def speed(
+    args: argparse.Namespace, port: int, generate: Callable[..., list[str]], experts: selfcond.Experts
+) -> bool:
+    total = 2 * args.clients
+    prompts = list(map(prompt, range(total)))
+    streamed = {
+        "stream": True,
+        "stream_options": {"include_usage": True},
+        "max_tokens": args.tokens,
+    } | SAMPLING
+    unseen = count()
+
+    async def ask(conditioned: bool, connection: Connection, number: int) -> Answer:
+        # A condition's seed leaves `top` as it is, but the server must build each one anew.
+        condition = {"concept": "football", "k": 10 + number, "seed": next(unseen)} if conditioned else None
+        return await connection.post(
+            streamed | {"prompt": prompts[number], "seed": number, "condition": condition}
+        )
+
+    library = partial(generate, prompts, max_new_tokens=args.tokens, max_rows=args.clients, **SAMPLING)
+    expected = {False: library(None), True: library([experts.top(10 + number) for number in range(total)])}
+    rates: dict[bool | None, list[float]] = {None: [], False: [], True: []}  # None is the library
+    waits: dict[bool, list[float]] = {False: [], True: []}
+    tokens, wrong = {}, 0
+    for turn in range(args.rounds + 1):  # the first warms up
+        for conditioned in (False, True) if turn % 2 else (True, False):
+            start = time.perf_counter()
+            answers = load(port, args.clients, total, partial(ask, conditioned))
+            elapsed, tokens[conditioned] = time.perf_counter() - start, sum(a.tokens for a in answers)
+            wrong += sum(a.text != text for a, text in zip(answers, expected[conditioned], strict=True))
+            if turn:
+                rates[conditioned].append(tokens[conditioned] / elapsed)
+                waits[conditioned] += [1000 * answer.first_token for answer in answers]
+        if turn:
+            rates[None].append(tokens[False] / seconds(partial(library, None)))
+
+    def ratio(one: bool | None, other: bool | None) -> str:
+        ratios = [a / b for a, b in zip(rates[one], rates[other], strict=True)]
+        return (
+            ""
+            if one is other
+            else f"{statistics.median(ratios):.3f} ({min(ratios):.2f} to {max(ratios):.2f})"
+        )
+
+    names = {None: "selfcond.generate", False: "server, no conditions", True: "server, all different"}
+    rows = [
+        {
+            "": name,
+            "tokens/s": round(statistics.median(rates[way])),
+            "of the library": ratio(way, None),
+            "of no conditions": ratio(way, False) if way else "",
+            **{
+                f"first token p{p}, ms": "" if way is None else round(np.percentile(waits[way], p))
+                for p in (50, 99)
+            },
+        }
+        for way, name in names.items()
+    ]
+    print_table(
+        f"{args.clients} clients, {total} requests of {args.tokens} tokens, {args.rounds} rounds", rows
+    )
+    print(f"\ntexts that differ from the library's: {wrong}")
+    return not wrong
+
+
+def soak(
+    args: argparse.Namespace,
+    port: int,
+    generate: Callable[..., list[str]],
+    experts: selfcond.Experts,
+    process: psutil.Process,
+) -> bool:
+    draw, numbers = random.Random(0), range(args.requests)
+    kinds = ["good" if number % 10 else ("malformed", "dropped")[number // 10 % 2] for number in numbers]
+    lengths = [draw.randint(1, 4) for _ in numbers]
+    forced = [(draw.randrange(200), draw.randint(1, 10) / 10) for _ in numbers]  # more than the server keeps
+    memory = {}
+
+    async def ask(connection: Connection, number: int) -> Answer:
+        if (number + 1) % max(1, args.requests // 10) == 0:
+            memory[f"{number + 1:,}"] = round(process.memory_info().rss / 1e6)
+        if kinds[number] == "malformed":
+            return await connection.post(MALFORMED[number // 20 % len(MALFORMED)])
+        k, strength = forced[number]
+        body = SAMPLING | {"prompt": prompt(number), "seed": number, "max_tokens": lengths[number]}
+        body |= {
+            "condition": {"concept": "football", "k": k, "strength": strength},
+            "stream": number % 2 == 0,
+        }
+        if kinds[number] == "dropped":
+            return await connection.post(body | {"stream": True, "max_tokens": 200}, drop=True)
+        return await connection.post(body)
+
+    start = time.perf_counter()
+    answers = load(port, args.clients, args.requests, ask)
+    elapsed = time.perf_counter() - start
+    good = [number for number in numbers if kinds[number] == "good"]
+
+    def of_good(values: Sequence[Any]) -> list[Any]:
+        return [values[number] for number in good]
+
+    conditions = [experts.top(k, strength=strength) for k, strength in of_good(forced)]
+    texts = generate(list(map(prompt, good)), conditions, of_good(lengths), seed=good, **SAMPLING)
+    expected = dict(zip(good, texts, strict=True))
+    right = Counter(
+        kind
+        for number, (kind, answer) in enumerate(zip(kinds, answers, strict=True))
+        if (answer.status, answer.text) == (400 if kind == "malformed" else 200, expected.get(number, ""))
+    )
+    rows = [
+        {"": kind, "sent": sent, "answered rightly": right[kind]} for kind, sent in Counter(kinds).items()
+    ]
+    print_table(f"{args.clients} clients, {args.requests:,} requests in {elapsed:.0f} s", rows)
+    print_table("The server's resident MB after so many requests", [memory])
+    return right.total() == args.requests
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("what", choices=["speed", "soak"])
+    parser.add_argument("--model", default="openai-community/gpt2")
+    parser.add_argument("--experts", type=Path, help="a table (default: find the bundled football's)")
+    parser.add_argument("--clients", type=int, default=32)
+    parser.add_argument("--tokens", type=int, default=32, help="of each request, for speed")
+    parser.add_argument("--rounds", type=int, default=9, help="for speed")
+    parser.add_argument("--requests", type=int, default=5000, help="for soak")
+    args = parser.parse_args()
+    model, tokenizer = selfcond.load_model(args.model)
+    if args.experts:
+        experts = selfcond.load_experts(args.experts)
+    else:
+        experts = selfcond.find_experts(model, tokenizer, selfcond.load_concept("football"))
+    print(f"{args.model} on {machine(next(model.parameters()).device)}")
+    generate = partial(selfcond.generate, model, tokenizer)
+    with server(args.model, experts) as (port, process):
+        if args.what == "speed":
+            right = speed(args, port, generate, experts)
+        else:
+            right = soak(args, port, generate, experts, process)
+    sys.exit(not right)
+
+
+if __name__ == "__main__":
+    main()
