@@ -119,6 +119,10 @@ def test_pickles_remote_code_and_missing_weights_are_refused(tokenizer, tmp_path
         selfcond.load_model(str(tmp_path))
 
 
-def test_help_needs_no_torch():
-    code = "import sys, selfcond.cli; selfcond.cli.main(['store']); assert 'torch' not in sys.modules"
+def test_torch_and_ray_are_imported_only_where_needed(pets, tiny_folder, tmp_path):
+    experts = ["experts", str(pets), "--model", str(tiny_folder), "--out", str(tmp_path / "t.csv")]
+    code = (
+        "import sys; from selfcond.cli import main; main(['store']); assert 'torch' not in sys.modules; "
+        f"assert main({experts}) == 0; assert 'ray' not in sys.modules"
+    )
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

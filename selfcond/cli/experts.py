@@ -1,14 +1,22 @@
 """selfcond experts"""
 
+from __future__ import annotations
+
 import sys
 from argparse import Namespace
+from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from selfcond.cli import options
 from selfcond.cli.printing import print_table
 from selfcond.concepts import Concept, concept_sources, load_concept
 from selfcond.errors import SelfcondError
 from selfcond.files import check_writable
+
+if TYPE_CHECKING:
+    from selfcond.experts.corpus import OnError
+    from selfcond.experts.table import Experts
 
 SHOWN = 10
 TABLE_SUFFIXES = (".parquet", ".csv")
@@ -31,6 +39,16 @@ def add_parser(commands: options.Commands) -> None:
     parser.add_argument("--top", type=options.whole(1), metavar="N", help="keep only the best N units")
     options.add_model_options(parser)
     options.add_response_options(parser)
+    group = parser.add_argument_group("on a Ray cluster")
+    group.add_argument(
+        "--ray", metavar="ADDRESS", help="HOST:PORT or auto; the store must be on a shared file system"
+    )
+    group.add_argument(
+        "--ray-workers", type=options.whole(1), metavar="N", help="default: one per GPU, or per node"
+    )
+    group.add_argument(
+        "--ray-gpus", type=options.whole(1), metavar="N", help="GPUs that each worker spreads the model over"
+    )
 
 
 def run(args: Namespace) -> int:
@@ -60,22 +78,7 @@ def run(args: Namespace) -> int:
             fail(source, error)
     if not concepts:
         raise SelfcondError("none of the concepts could be read; mend the faults above")
-    settings = options.response_settings(args)
-    model, tokenizer = options.open_model(args)
-
-    from selfcond.experts.files import table_bytes
-    from selfcond.experts.finding import count_units, find_all_experts
-
-    rows = min(count_units(model, args.sites), args.top or sys.maxsize) * len(concepts)
-    check_writable(args.out, table_bytes(rows, args.out), folder=not to_file)
-    found = find_all_experts(
-        model,
-        tokenizer,
-        list(concepts.values()),
-        top=args.top,
-        on_error=lambda c, e: fail(c.name, e),
-        **settings,
-    )
+    found = _find(args, list(concepts.values()), to_file, lambda concept, error: fail(concept.name, error))
     best = []
     for experts in found:
         experts.save(target(concepts[experts.concept.casefold()]))
@@ -88,6 +91,27 @@ def run(args: Namespace) -> int:
             f"{failures} of {len(sources)} concepts failed, as said above; the rest are saved"
         )
     return 0
+
+
+def _find(args: Namespace, concepts: list[Concept], to_file: bool, on_error: OnError) -> Iterator[Experts]:
+    settings = options.response_settings(args) | {"top": args.top, "on_error": on_error}
+    if args.ray:
+        from selfcond.distributed.finding import find_experts_on_ray
+
+        workers = {"workers": args.ray_workers, "gpus_per_worker": args.ray_gpus}
+        return find_experts_on_ray(
+            args.ray, args.model, concepts, **workers, **settings, **options.model_settings(args)
+        )
+    if args.ray_workers or args.ray_gpus:
+        raise SelfcondError("--ray-workers and --ray-gpus need a cluster; give its address with --ray")
+    model, tokenizer = options.open_model(args)
+
+    from selfcond.experts.files import table_bytes
+    from selfcond.experts.finding import count_units, find_all_experts
+
+    rows = min(count_units(model, args.sites), args.top or sys.maxsize) * len(concepts)
+    check_writable(args.out, table_bytes(rows, args.out), folder=not to_file)
+    return find_all_experts(model, tokenizer, concepts, **settings)
 
 
 def _is_one_file(out: Path, count: int) -> bool:

@@ -70,13 +70,12 @@ def open_model(args: Namespace) -> tuple[torch.nn.Module, Tokenizer]:
     logging.set_verbosity_error()
     if args.quiet or not sys.stderr.isatty():
         logging.disable_progress_bar()
-    return load_model(
-        args.model,
-        device=args.device,
-        dtype=args.dtype,
-        device_map=args.device_map,
-        trust_remote_code=args.trust_remote_code,
-    )
+    return load_model(args.model, **model_settings(args))
+
+
+def model_settings(args: Namespace) -> dict[str, Any]:
+    """Keyword arguments for `load_model`."""
+    return {name: getattr(args, name) for name in ("device", "dtype", "device_map", "trust_remote_code")}
 
 
 def add_response_options(parser: ArgumentParser) -> None:

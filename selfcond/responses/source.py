@@ -9,15 +9,14 @@ from typing import TypeVar
 import numpy as np
 import torch
 
-from selfcond.errors import SelfcondError, SelfcondWarning
+from selfcond.errors import SelfcondWarning
 from selfcond.progress import progress_bar
 from selfcond.responses.blocks import HeldResponses, Responses
 from selfcond.responses.recorder import Recorder
 from selfcond.responses.sentences import Sentence
 from selfcond.store.folder import Entry, Store
 from selfcond.store.key import response_key
-from selfcond.store.shard import DamagedShard
-from selfcond.store.stored import discard, ensure_stored, write_batches
+from selfcond.store.stored import use_stored, write_batches
 
 StoreLike = Store | str | os.PathLike[str] | None
 T = TypeVar("T")
@@ -41,26 +40,12 @@ class ResponseSource:
             return work(
                 HeldResponses(self._record(sentences), len(sentences), recorder.units, recorder.dtype)
             )
-        entry = self.store.entry(response_key(recorder))
-        ours: set[Path] = set()
-
-        def compute(entry: Entry, missing: Sequence[Sentence]) -> None:
-            before = set(entry.shards())
-            self.compute(entry, missing)
-            ours.update(entry.shards().keys() - before)
-
-        while True:
-            try:
-                return work(ensure_stored(self.store, entry, recorder, sentences, compute))
-            except DamagedShard as damaged:
-                discard(damaged.path)
-                if damaged.path in ours:
-                    raise SelfcondError(
-                        f"{damaged.path} is damaged though just written; check the disk"
-                    ) from None
+        return use_stored(
+            self.store, response_key(recorder), recorder.survey(), sentences, self.compute, work
+        )
 
     def compute(self, entry: Entry, sentences: Sequence[Sentence]) -> None:
-        """Write the responses to `sentences` into the entry, which is locked."""
+        """Write the responses to `sentences` into an entry."""
         write_batches(entry, sentences, self._record(sentences))
 
     def _record(self, sentences: Sequence[Sentence]) -> Iterator[tuple[np.ndarray, torch.Tensor]]:

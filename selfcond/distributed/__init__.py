@@ -1,0 +1,1 @@
+"""Finding experts on a Ray cluster. Nothing else imports this package, or Ray."""

@@ -1,0 +1,153 @@
+"""Experts over Ray: workers that hold the model share the sentences, then the blocks of units."""
+
+import logging
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from selfcond.concepts import Concept
+from selfcond.errors import SelfcondError, SelfcondWarning, check_whole
+
+try:
+    import ray
+except ImportError:
+    raise SelfcondError("--ray needs Ray; install selfcond with the extra `ray`") from None
+
+from selfcond.distributed.crew import Crew
+from selfcond.distributed.worker import Worker
+from selfcond.experts.corpus import Corpus, OnError
+from selfcond.experts.finding import make_tables
+from selfcond.experts.ranking import Ranker
+from selfcond.experts.table import Experts
+from selfcond.progress import progress_bar
+from selfcond.responses.recorder import Survey
+from selfcond.responses.sentences import Sentence
+from selfcond.responses.source import StoreLike
+from selfcond.store.folder import Entry, Store
+from selfcond.store.shard import BLOCK
+from selfcond.store.stored import SHARD_BYTES, StoredResponses, use_stored
+
+TASKS_PER_WORKER = 4  # so that the workers end together, and a death costs little
+RESULT_BYTES = 256 << 20  # of scores from one task
+
+
+def find_experts_on_ray(
+    address: str,
+    model: str,
+    concepts: Sequence[Concept],
+    *,
+    store: StoreLike,
+    workers: int | None = None,
+    gpus_per_worker: int | None = None,
+    sites: str | Sequence[str] | None = None,
+    pool: str = "max",
+    top: int | None = None,
+    truncate: bool = False,
+    progress: bool | None = None,
+    on_error: OnError = None,
+    **loading: Any,
+) -> Iterator[Experts]:
+    """`model` is a name or folder that each worker opens with `load_model(model, **loading)`."""
+    if store is None:
+        raise SelfcondError("Ray's workers meet in a store; give --store on a file system that all share")
+    for name, value in {"top": top, "workers": workers, "gpus_per_worker": gpus_per_worker}.items():
+        check_whole(name, 1 if value is None else value, 1)
+    store = store if isinstance(store, Store) else Store(Path(store))
+    store = replace(store, root=Path(store.root).resolve())  # workers have other working directories
+    model = str(Path(model).resolve()) if Path(model).is_dir() else model
+    if (gpus_per_worker or 1) > 1:
+        loading["device_map"] = loading.get("device_map") or "auto"
+    with _connected(address):
+        size, cpus, gpus = _share(workers, gpus_per_worker, loading.get("device"))
+        spawn = ray.remote(num_cpus=cpus, num_gpus=gpus)(Worker).remote
+        with closing(Crew(spawn, size, ("start", model, loading, sites, pool, cpus))) as crew:
+            key, survey = crew.greeting()
+            if survey.skipped:
+                message = f"skipped {len(survey.skipped)} layers: {', '.join(survey.skipped)}"
+                warnings.warn(message, SelfcondWarning, stacklevel=2)
+            corpus = Corpus.tokenised_by(partial(_tokenise, crew, truncate), concepts, on_error)
+            if not corpus.concepts:
+                return iter(())
+            compute = partial(_compute, crew, survey, progress)
+            rank = partial(_rank, crew, corpus, top, store.root, progress)
+            ranker = use_stored(store, key, survey, corpus.sentences, compute, rank)
+    return make_tables(survey, corpus.concepts, ranker, on_error)
+
+
+@contextmanager
+def _connected(address: str) -> Iterator[None]:
+    if address == "local":
+        raise SelfcondError("--ray needs a running cluster; start one with `ray start --head`, and give auto")
+    if ray.is_initialized():  # the caller's connection, and the caller's to end
+        yield
+        return
+    try:
+        ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+    except Exception as error:  # Ray raises many kinds, by the form of the address
+        cause = str(error).strip().splitlines()[0]
+        raise SelfcondError(f"cannot reach a Ray cluster at {address}: {cause}; check the address") from error
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+def _share(workers: int | None, gpus: int | None, device: str | None) -> tuple[int, int, int]:
+    """(workers, CPUs of each, GPUs of each)."""
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
+    if gpus is None:
+        gpus = int(device != "cpu" and any(node.get("GPU") for node in nodes))
+    room = [int(node.get("GPU", 0) // gpus if gpus else node["CPU"]) for node in nodes]
+    workers = workers or (sum(room) if gpus else len(nodes))
+    if not 0 < workers <= sum(room):
+        each = f"{gpus} GPU(s)" if gpus else "a CPU"
+        raise SelfcondError(f"the cluster has room for {sum(room)} workers with {each} each; ask for less")
+    per_node = room if gpus else [-(-workers // len(nodes))] * len(nodes)
+    cpus = min(node["CPU"] // count for node, count in zip(nodes, per_node, strict=True) if count)
+    return workers, max(1, int(cpus)), gpus
+
+
+def _tokenise(crew: Crew, truncate: bool, texts: list[str]) -> list[Sentence]:
+    ((_, (sentences, messages)),) = crew.run([("tokenise", texts, truncate)])
+    for message in messages:
+        warnings.warn(message, stacklevel=2)
+    return sentences
+
+
+def _compute(
+    crew: Crew, survey: Survey, progress: bool | None, entry: Entry, missing: Sequence[Sentence]
+) -> None:
+    longest_first = sorted(missing, key=lambda sentence: -len(sentence.ids))  # like lengths pad least
+    fill_a_shard = SHARD_BYTES // (survey.units * survey.dtype.itemsize)
+    count = max(1, min(fill_a_shard, len(missing) // (TASKS_PER_WORKER * crew.size)))
+    parts = [longest_first[first : first + count] for first in range(0, len(missing), count)]
+    with progress_bar("responses", len(missing), "sentence", progress) as bar:
+        for number, _ in crew.run([("compute", entry, part) for part in parts]):
+            bar.update(len(parts[number]))
+
+
+def _rank(
+    crew: Crew, corpus: Corpus, top: int | None, scratch: Path, progress: bool | None, stored: StoredResponses
+) -> Ranker:
+    ranker = Ranker(len(corpus.concepts), stored.units, top, scratch)
+    job = ray.put((stored.paths, [sentence.digest for sentence in corpus.sentences], corpus.labelled))
+    span = stored.units // (TASKS_PER_WORKER * crew.size)
+    if not ranker.prunes:
+        span = min(span, RESULT_BYTES // (24 * len(corpus.concepts)))
+    span = max(1, span // BLOCK) * BLOCK
+    parts = [range(first, min(first + span, stored.units)) for first in range(0, stored.units, span)]
+    with progress_bar("scoring", stored.units, "unit", progress) as bar:
+        for number, result in crew.run(
+            [("score", job, part, top if ranker.prunes else None) for part in parts]
+        ):
+            if isinstance(result, Ranker):
+                ranker.merge(result)
+            else:
+                for first, scores in result:
+                    ranker.add(first, scores)
+            bar.update(len(parts[number]))
+    return ranker
