@@ -8,8 +8,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import platformdirs
-
 from selfcond.errors import SelfcondError
 
 PARTIAL = ".partial"
@@ -17,7 +15,11 @@ PARTIAL = ".partial"
 
 def cache_folder() -> Path:
     """Where the command line keeps what it can compute again."""
-    return Path(os.environ.get("SELFCOND_CACHE") or platformdirs.user_cache_path("selfcond"))
+    if chosen := os.environ.get("SELFCOND_CACHE"):
+        return Path(chosen)
+    from platformdirs import user_cache_path  # here, so that `make gpu-check` runs without it
+
+    return user_cache_path("selfcond")
 
 
 @contextmanager

@@ -202,3 +202,11 @@ def test_half_precision_runs_on_the_loop(dtype, model, experts):
     with plain_hooks(model, request.condition):
         logits = model(torch.tensor([request.prompt], device=model.device)).logits[0, -1]
     assert logits[request.tokens[0]] > logits.max() - 0.1
+
+
+@pytest.mark.filterwarnings("ignore::selfcond.SelfcondWarning")
+def test_a_float64_model_works_too(model, tokenizer):
+    condition = find(model.double(), tokenizer).top(30)
+    request = Request(ids(9), 4, condition, GREEDY)
+    complete(model, [request])
+    assert request.tokens == plain_greedy(model, request.prompt, 4, condition)

@@ -8,10 +8,10 @@ import warnings
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from selfcond.cli import experts, generate, store
+from selfcond.cli import concepts, experts, export, generate, parity, report, serve, store, tune
 from selfcond.errors import SelfcondError, SelfcondWarning
 
-COMMANDS = (experts, generate, store)
+COMMANDS = (experts, generate, tune, export, serve, concepts, report, parity, store)
 
 
 class _Parser(argparse.ArgumentParser):

@@ -7,12 +7,14 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor
+from torch.compiler import is_compiling
 from transformers.pytorch_utils import Conv1D
 
 from selfcond.conditions.bank import Bank
 from selfcond.errors import SelfcondError, check_choice
 from selfcond.model.patching import wrap_method
-from selfcond_kernels.overwrite import linear_overwrite, overwrite_
+from selfcond_kernels.overwrite import linear_overwrite, overwrite_, overwrite_reference
+from selfcond_kernels.dispatch import FLOATS, load
 
 # sparse: the layer's own matmul, then a write to the forced units. fused: one Triton kernel for both.
 # triton and reference are `sparse` with that implementation of the write.
@@ -34,10 +36,16 @@ class Forcing:
         # Quantised, LoRA and offloaded layers keep their own matmul.
         self._fusable = {n for n, site in enumerate(bank.sites) if backend == "fused" and site.is_plain}
         self._patched: set[int] = set()
+        self._writers: dict[int, Callable[[Tensor, Tensor], None]] = {}  # for sites on the CPU
+        self._version: int | None = None
 
     def refresh(self) -> None:
         """Bring the model up to date with the bank. A site that was never in use is left alone."""
         self.bank.upload()
+        if self._version == self.bank.version:
+            return
+        self._version = self.bank.version
+        self._writers.clear()
         for number in self.bank.in_use - self._patched:
             site = self.bank.sites[number]
             if number in self._fusable:
@@ -49,15 +57,26 @@ class Forcing:
 
     def _sparse(self, number: int, forward: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
         z = forward(*args, **kwargs).contiguous()
-        overwrite_(z.view(-1, z.shape[-1]), *self._arguments(number, z), backend=self._write)
+        slots = self.slots_for(z)
+        if z.dtype not in FLOATS:  # no kernel takes float64
+            return overwrite_reference(z.flatten(0, -2), *self._arguments(number, slots, z)).view_as(z)
+        if is_compiling() or self._write or z.requires_grad or not (z.is_cpu and slots.is_cpu):
+            overwrite_(z.view(-1, z.shape[-1]), *self._arguments(number, slots, z), backend=self._write)
+            return z
+        if number not in self._writers:
+            self._writers[number] = load("overwrite", "numba").Writer(*self._arguments(number, slots, z)[1:])
+        self._writers[number](z, slots)
         return z
 
     def _fused(self, number: int, module: Any, transposed: bool, replaced: object, x: Tensor) -> Tensor:
         weight = module.weight.t() if transposed else module.weight
         rows = x.reshape(-1, x.shape[-1])
-        z = linear_overwrite(rows, weight, module.bias, *self._arguments(number, x), backend="triton")
+        arguments = self._arguments(number, self.slots_for(x), x)
+        z = linear_overwrite(rows, weight, module.bias, *arguments, backend="triton")
         return z.view(*x.shape[:-1], -1)
 
-    def _arguments(self, number: int, rows: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    def _arguments(
+        self, number: int, slots: Tensor, rows: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
         spans, units, scale, shift = self.bank.on(rows.device)
-        return self.slots_for(rows).to(rows.device), spans[number], units, scale, shift
+        return slots.to(rows.device), spans[number], units, scale, shift

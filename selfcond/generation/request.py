@@ -74,4 +74,5 @@ def draw_settings(requests: Sequence[Request]) -> tuple[Tensor, Tensor]:
 def draw(logits: Tensor, wholes: Tensor, reals: Tensor) -> Tensor:
     """Sample int64 [rows] from logits [rows, vocabulary] with the settings of `draw_settings`."""
     (top_k, seeds, steps), (temperature, top_p) = wholes.to(logits.device), reals.to(logits.device)
+    logits = logits.float() if logits.dtype == torch.float64 else logits
     return sample(logits.contiguous(), temperature, top_k.int(), top_p, seeds, steps.int())

@@ -36,15 +36,36 @@ def _overwrite(frame: Any) -> None:
                 write(z, index, dtype, value)
 
 
+class Writer:
+    """`overwrite_` for one site, with all that does not change worked out once.
+
+    Between matmuls, which empty the caches, each line of Python costs microseconds.
+    """
+
+    def __init__(self, spans: Tensor, units: Tensor, scale: Tensor, shift: Tensor) -> None:
+        self._tables = spans, units, scale, shift  # keeps the addresses valid
+        self._arguments = spans.data_ptr(), len(spans), *(t.data_ptr() for t in self._tables[1:]), len(units)
+
+    def __call__(self, z: Tensor, slots: Tensor, stride: int | None = None) -> None:
+        """z is [..., width], contiguous unless its rows' `stride` is given; slots is contiguous int32."""
+        tokens, width = slots.numel(), z.size(-1)
+        if z.numel() != tokens * width:
+            raise ValueError(f"there are {tokens} slots for z of shape {list(z.shape)}")
+        if not _overwrite(
+            z.data_ptr(),
+            width if stride is None else stride,
+            tokens,
+            width,
+            FLOATS[z.dtype],
+            slots.data_ptr(),
+            *self._arguments,
+            work=tokens * 128,  # span lengths are unknown here; this keeps a decode step on one thread
+        ):
+            raise ValueError(
+                f"a condition is out of range: there are {self._arguments[1]} slots, "
+                f"{self._arguments[-1]} entries and {width} units"
+            )
+
+
 def overwrite_(z: Tensor, slots: Tensor, spans: Tensor, units: Tensor, scale: Tensor, shift: Tensor) -> None:
-    tokens, width = z.shape
-    if not _overwrite(
-        *(z.data_ptr(), z.stride(0), tokens, width, FLOATS[z.dtype]),
-        *(slots.data_ptr(), spans.data_ptr(), spans.shape[0]),
-        *(units.data_ptr(), scale.data_ptr(), shift.data_ptr(), units.shape[0]),
-        work=tokens * 128,  # span lengths are unknown here; this keeps a decode step on one thread
-    ):
-        raise ValueError(
-            f"a condition is out of range: there are {spans.shape[0]} slots, "
-            f"{units.shape[0]} entries and {width} units"
-        )
+    Writer(spans, units, scale, shift)(z, slots, z.stride(0))

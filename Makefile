@@ -1,0 +1,32 @@
+VENV ?= .venv
+PYTHON := $(VENV)/bin/python
+READY := $(VENV)/.ready
+GPU_PYTHON ?= python3
+
+.PHONY: demo test lint bench gpu-check
+
+demo: $(READY)
+	$(VENV)/bin/selfcond generate --model openai-community/gpt2 --concept football -k 0 50 \
+		--prompt "Once upon a time" --prompt "The best thing about Saturday is" -n 2 \
+		--max-new-tokens 30 --top-k 10 --side-by-side
+
+# One process a core: most of the time goes to Python and compilers, which threads do not speed up.
+test: $(READY)
+	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -n auto --maxprocesses 8 --dist loadfile $(ARGS)
+
+lint: $(READY)
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m ruff format --check .
+	$(PYTHON) -m mypy
+
+bench: $(READY)
+	for name in average_precision find_experts store overhead; do $(PYTHON) -m bench.$$name || exit; done
+
+# Offline and from the source tree: it needs a Python that has the dependencies, and installs nothing.
+gpu-check:
+	PYTHONPATH=.:kernels HF_HUB_OFFLINE=1 $(GPU_PYTHON) -u -m bench.gpu_check $(ARGS)
+
+$(READY): pyproject.toml CMakeLists.txt $(wildcard kernels/csrc/*)
+	test -x $(PYTHON) || python3 -m venv $(VENV)
+	$(PYTHON) -m pip install --quiet torch==2.13.0 --editable ".[dev]"
+	touch $@
