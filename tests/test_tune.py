@@ -63,7 +63,7 @@ def least_k_wins(monkeypatch):
     monkeypatch.setattr(Tuning, "best", property(lambda tuning: tuning.trials[1]))
 
 
-def trial(k, hits, perplexity=10.0, looping=0, empty=0):
+def trial(k, hits, perplexity=100.0, looping=0, empty=0):
     ids = [[1] * 11] * looping + [[]] * empty + [[1, 2, 3]] * (32 - looping - empty)
     samples = [Sample("p", "x" * len(tokens), [0], tokens) for tokens in ids]
     perplexities = np.array([perplexity if tokens else np.nan for tokens in ids])
@@ -78,10 +78,10 @@ def test_the_strongest_fluent_k_is_chosen():
     tuning = choose(
         trial(0, 1),
         trial(10, 12),
-        trial(20, 24, perplexity=20),
+        trial(20, 24, perplexity=200),
         trial(30, 24),
         trial(40, 20),
-        trial(50, 32, perplexity=21),
+        trial(50, 32, perplexity=201),
         trial(60, 32, looping=4),
         trial(70, 28, empty=4),
         trial(80, 0, empty=32),
@@ -89,6 +89,12 @@ def test_the_strongest_fluent_k_is_chosen():
     assert tuning.k == 20
     faults = [tuning.faults(trial) for trial in tuning.trials[5:]]
     assert faults == [["perplexity"], ["repetition"], ["empty"], ["perplexity", "empty"]]
+
+
+def test_a_low_perplexity_passes_however_sure_the_plain_model_is():
+    trials = trial(0, 0, perplexity=3), trial(10, 12, perplexity=39), trial(20, 30, perplexity=41)
+    assert choose(*trials).k == 10
+    assert Tuning("pets", Setting(), Limits(fluent_below=0), trials).k is None
 
 
 def test_suppression_seeks_the_least_presence():
@@ -101,8 +107,8 @@ def test_suppression_seeks_the_least_presence():
     [
         ([trial(0, 0), trial(5, 0)], "by more than chance"),
         ([trial(0, 10), trial(5, 15)], "by more than chance"),
-        ([trial(0, 0), trial(5, 30, perplexity=99)], "no k stays fluent"),
-        ([trial(0, 0), trial(5, 1), trial(9, 30, perplexity=99)], "more values below 9"),
+        ([trial(0, 0), trial(5, 30, perplexity=999)], "no k stays fluent"),
+        ([trial(0, 0), trial(5, 1), trial(9, 30, perplexity=999)], "more values below 9"),
     ],
 )
 def test_no_k_is_chosen_without_a_fluent_effect(trials, why):

@@ -60,11 +60,16 @@ def run(args: Namespace) -> None:
 
 def _check_model(args: Namespace, model: torch.nn.Module) -> None:
     """Refuse what can be known before any experts are found."""
+    from selfcond.export.biases import check_some_bias
     from selfcond.export.folding import check_foldable
     from selfcond.model.anatomy import unwrap
-    from selfcond.model.sites import find_sites
+    from selfcond.model.sites import find_sites, select_sites
 
-    check_foldable(unwrap(model), find_sites(unwrap(model)))
+    layout = find_sites(inner := unwrap(model))
+    check_foldable(inner, layout)
+    if args.concept and args.k and args.strength and args.kind != "det0":
+        sites = select_sites(list(layout.sites.values()), args.sites)
+        check_some_bias(inner, layout, [site.name for site in sites])
     check_folder(args.out, sum(weight.nbytes for weight in model.parameters()))
 
 

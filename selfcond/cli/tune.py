@@ -56,6 +56,13 @@ def add_parser(commands: options.Commands) -> None:
         group.add_argument(
             f"--max-{name}", type=float, default=default, metavar="X", help=f"{about} (default: {default})"
         )
+    group.add_argument(
+        "--fluent-below",
+        type=float,
+        default=Limits.fluent_below,
+        metavar="X",
+        help=f"a perplexity that always passes (default: {Limits.fluent_below})",
+    )
     group = parser.add_argument_group("output")
     plot = group.add_mutually_exclusive_group()
     plot.add_argument("--plot", type=Path, metavar="FILE", help="default: NAME-tune.png, beside the table")
@@ -77,7 +84,7 @@ def run(args: Namespace) -> None:
         raise SelfcondError("tune takes one concept or table; run it once for each")
     if args.kind == "aura":
         raise SelfcondError("aura has no k to tune; use it as it is, or soften it with --strength")
-    limits = Limits(args.max_perplexity, args.max_repetition, args.max_empty)
+    limits = Limits(args.max_perplexity, args.max_repetition, args.max_empty, args.fluent_below)
     prompts = read_lines(args.prompts) if args.prompts else args.prompt
     words = _words(args)
     (source,) = sources = steering.read_sources(args)

@@ -30,12 +30,22 @@ def plan_biases(model: PreTrainedModel, layout: Layout, needed: Collection[str])
     if not lacking:
         return {}
     offered = _bias_flags(model)
-    possible = {name for added in offered.values() for name in added}
-    if not lacking <= possible:
-        sites = layout.sites.items()
-        able = [name for name, site in sites if site.module.bias is not None or f"{name}.bias" in possible]
-        raise SelfcondError(_refusal(model, layout, [name for name in needed if name not in able], able))
+    able = _able_sites(layout, offered)
+    if unable := [name for name in needed if name not in able]:
+        raise SelfcondError(_refusal(model, layout, unable, able))
     return {flag: added for flag, added in offered.items() if lacking & added.keys()}
+
+
+def check_some_bias(model: PreTrainedModel, layout: Layout, names: list[str]) -> None:
+    """Refuse sites of which none can hold a bias, before the work of finding experts in them."""
+    able = _able_sites(layout, _bias_flags(model))
+    if not set(names) & set(able):
+        raise SelfcondError(_refusal(model, layout, names, able))
+
+
+def _able_sites(layout: Layout, offered: dict[str, Shapes]) -> list[str]:
+    possible = {name.removesuffix(".bias") for added in offered.values() for name in added}
+    return [name for name, site in layout.sites.items() if site.module.bias is not None or name in possible]
 
 
 def _bias_flags(model: PreTrainedModel) -> dict[str, Shapes]:

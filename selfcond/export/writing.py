@@ -97,6 +97,8 @@ def _save_model(model: PreTrainedModel, biases: dict[str, Tensor], folder: Path)
         # The forced values stay in fp32, so that a 16-bit checkpoint loaded in fp32 has them unrounded.
         model.save_pretrained(folder, state_dict=model.state_dict() | biases)
     generation.to_json_file(folder / "generation_config.json", keys_to_pop=["compile_config"])
+    for shard in folder.glob("*.safetensors"):  # written for their owner alone, whatever the umask
+        shutil.copymode(folder / "config.json", shard)
 
 
 def _save_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:

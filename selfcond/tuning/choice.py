@@ -9,7 +9,7 @@ import numpy as np
 from selfcond.tuning.samples import Sample
 from selfcond.tuning.setting import Limits, Setting
 
-# Standard errors by which presence must move. Chance passes this at one of ten k in about 5% of sweeps.
+# Standard errors by which presence must move. It is more than 2 because a sweep tries about ten k.
 LEAST_EFFECT = 2.5
 
 
@@ -60,7 +60,7 @@ class Tuning:
     def bounds(self) -> dict[str, float]:
         """The most of each measure that a fluent trial has."""
         return {
-            "perplexity": self.plain.perplexity * self.limits.perplexity,
+            "perplexity": max(self.plain.perplexity * self.limits.perplexity, self.limits.fluent_below),
             "repetition": self.plain.repetition + self.limits.repetition,
             "empty": self.plain.empty + self.limits.empty,
         }
@@ -92,7 +92,7 @@ class Tuning:
     def why_no_k(self) -> str:
         moves = f"{'lowers' if self.setting.suppresses else 'raises'} the presence of {self.concept}"
         if all(self.faults(trial) for trial in self.trials[1:]):
-            return "no k stays fluent; try smaller k, or a lower strength"
+            return "no k stays fluent; try smaller k, a lower strength or a lower temperature"
         if effective := [trial.k for trial in self.trials if self.is_effective(trial)]:
             return f"no fluent k {moves}; try more values below {effective[0]}, more texts, or wider limits"
         return f"no k {moves} by more than chance; try other k, more texts, or other prompts or words"

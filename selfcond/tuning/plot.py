@@ -22,7 +22,7 @@ def plot_tuning(tuning: Tuning, path: str | os.PathLike[str]) -> None:
     if broken.any():
         style = {"color": RED, "markersize": 10, "zorder": 3}
         presence.plot(x[broken], columns["presence"][broken], "X", label="not fluent", **style)
-    presence.set(ylabel="presence ± standard error", ylim=(-0.05, 1.05))
+    presence.set(ylabel="presence ± s.e.", ylim=(-0.05, 1.05))
 
     for panel, name, colour in [
         (perplexity, "perplexity", BLUE),
