@@ -151,7 +151,7 @@ def prompt(number: int) -> str:
 def speed(
     args: argparse.Namespace, port: int, generate: Callable[..., list[str]], experts: selfcond.Experts
 ) -> bool:
-    total = 2 * args.clients
+    total = args.each * args.clients
     prompts = list(map(prompt, range(total)))
     streamed = {
         "stream": True,
@@ -185,17 +185,15 @@ def speed(
             rates[None].append(tokens[False] / seconds(partial(library, None)))
 
     def ratio(one: bool | None, other: bool | None) -> str:
-        ratios = [a / b for a, b in zip(rates[one], rates[other], strict=True)]
-        return (
-            ""
-            if one is other
-            else f"{statistics.median(ratios):.3f} ({min(ratios):.2f} to {max(ratios):.2f})"
-        )
+        """The median and quartiles over the rounds."""
+        low, median, high = np.percentile(np.divide(rates[one], rates[other]), [25, 50, 75])
+        return "" if one is other else f"{median:.3f} ({low:.2f} to {high:.2f})"
 
     names = {None: "selfcond.generate", False: "server, no conditions", True: "server, all different"}
     rows = [
         {
             "": name,
+            "tokens": tokens[bool(way)],
             "tokens/s": round(statistics.median(rates[way])),
             "of the library": ratio(way, None),
             "of no conditions": ratio(way, False) if way else "",
@@ -274,7 +272,8 @@ def main() -> None:
     parser.add_argument("--experts", type=Path, help="a table (default: find the bundled football's)")
     parser.add_argument("--clients", type=int, default=32)
     parser.add_argument("--tokens", type=int, default=32, help="of each request, for speed")
-    parser.add_argument("--rounds", type=int, default=9, help="for speed")
+    parser.add_argument("--each", type=int, default=1, help="requests of a client in a round, for speed")
+    parser.add_argument("--rounds", type=int, default=15, help="for speed")
     parser.add_argument("--requests", type=int, default=5000, help="for soak")
     args = parser.parse_args()
     model, tokenizer = selfcond.load_model(args.model)

@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import NamedTuple
 
 from selfcond.conditions.condition import Condition
@@ -19,6 +19,9 @@ from selfcond.serve.errors import ApiError
 from selfcond.serve.metrics import Metrics
 from selfcond.serve.transcript import Transcript
 
+# A step for one row costs nearly as much as one for many, so an empty batch waits for the rest of a burst:
+# while requests are being prepared or follow each other within the gap, up to a limit.
+BURST_GAP, BURST_SECONDS = 0.004, 0.05
 NOT_FINITE = "the model's logits are not finite under this condition; lower k or the strength"
 
 log = logging.getLogger(__name__)
@@ -62,6 +65,7 @@ class Batcher:
         self._opener, self._publish, self._metrics = opener, publish, metrics
         self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()  # None ends the thread
         self._rows: dict[Request, Row] = {}
+        self.preparing = 0  # requests that its owner is about to submit
         self.failure: Exception | None = None  # why it can generate no more
         self.engine: Engine  # other threads only check requests with it
         self._started: Future[None] = Future()
@@ -121,13 +125,22 @@ class Batcher:
         return True
 
     def _take_orders(self) -> bool:
+        """Returns once there is a step to make, or False when closed."""
+        burst_ends = 0.0
         while True:
             self._metrics.running.set(self.engine.running)
             self._metrics.waiting.set(len(self.engine.waiting))
-            if self._inbox.empty() and not self.engine.idle:
+            idle, patience = self.engine.idle, max(0.0, min(BURST_GAP, burst_ends - time.monotonic()))
+            try:
+                order = self._inbox.get(timeout=None if idle else patience)
+            except Empty:
+                if patience and self.preparing:
+                    continue
                 return True
-            if (order := self._inbox.get()) is None:
+            if order is None:
                 return False
+            if idle:
+                burst_ends = time.monotonic() + BURST_SECONDS
             order()
 
     def _join(self, rows: Sequence[Row]) -> None:

@@ -14,7 +14,6 @@ from weakref import WeakValueDictionary
 import torch
 
 from selfcond.conditions.bank import Capacity
-from selfcond.conditions.condition import Condition
 from selfcond.errors import SelfcondError
 from selfcond.generation.loop import Loop
 from selfcond.generation.opening import open_engine
@@ -30,6 +29,7 @@ from selfcond.serve.settings import Settings, check_folder
 from selfcond.serve.transcript import Transcript, open_ended_tokens
 
 DEFAULT_TOKENS = 16  # of a completion, as in OpenAI's API; a chat reply runs to its end
+THREADS_PER_CONCEPT = 2  # of the event loop's pool, which has at least 5
 RESERVED_UNITS = 1 << 20  # on CUDA, so that conditions come and go without a new graph
 
 
@@ -80,7 +80,7 @@ class Service:
         self._longest_token = max(map(len, tokenizer.get_vocab()))
         encode_prompt(tokenizer, "")  # the first call changes the tokenizer's state, so it must run alone
         self._jobs: set[Job] = set()
-        self._turns: WeakValueDictionary[frozenset[str], asyncio.Lock] = WeakValueDictionary()
+        self._turns: WeakValueDictionary[frozenset[str], asyncio.Semaphore] = WeakValueDictionary()
         self._loop: asyncio.AbstractEventLoop
         lengths = list(filter(None, [context_length(inner), self.settings.max_context]))
         opener = partial(
@@ -137,11 +137,16 @@ class Service:
 
     async def start(self, job: Job) -> None:
         """Tokenising and making a condition can be slow, so neither runs on the loop or in the batch."""
-        condition = await self._condition(job.body) if job.body.condition else None
+        # Requests for the same tables take turns, or those that wait for a slow one would take every thread.
+        concepts = frozenset(spec.concept for spec in job.body.condition)
+        self.batcher.preparing += 1
         try:
-            requests = await asyncio.to_thread(self._requests, job.body, condition, job.seed)
+            async with self._turns.setdefault(concepts, asyncio.Semaphore(THREADS_PER_CONCEPT)):
+                requests = await asyncio.to_thread(self._requests, job.body, job.seed)
         except SelfcondError as error:
             raise ApiError(400, str(error)) from None
+        finally:
+            self.batcher.preparing -= 1
         for index, request in enumerate(requests):
             transcript = Transcript(self.tokenizer, self._open_ended, request, job.body.stop)
             job.rows.append(Row(index, transcript, job.body.stream, job.arrived, job.hear))
@@ -153,17 +158,13 @@ class Service:
         for job in self._jobs:
             job.hear(ApiError(503, "the server is shutting down; try again", code="shutting_down"))
 
-    async def _condition(self, body: Body) -> Condition | None:
-        # Requests for a concept take turns, or those that wait for one slow table would take every thread.
-        async with self._turns.setdefault(frozenset(spec.concept for spec in body.condition), asyncio.Lock()):
-            return await asyncio.to_thread(self.catalog.condition, body.condition, isinstance(body, ChatBody))
-
-    def _requests(self, body: Body, condition: Condition | None, seed: int) -> list[Request]:
+    def _requests(self, body: Body, seed: int) -> list[Request]:
         chat, asked, most = isinstance(body, ChatBody), body.new_tokens, self.settings.max_tokens
         if asked and asked > most:
             message = f"max_tokens is past this server's limit of {most:,}; ask for fewer"
             raise ApiError(400, message, "max_tokens")
         sampling = Sampling(body.temperature, max(body.top_k, 0), body.top_p)
+        condition = self.catalog.condition(body.condition, chat)
         requests: list[Request] = []
         for prompt in body.prompts:
             ids = self._encode(prompt, chat)
