@@ -39,7 +39,7 @@ def perplexities(
     lengths = np.array([len(ids) for ids in token_id_lists], int)
     firsts = _firsts(first_scored, len(lengths))
     scored = np.flatnonzero(lengths > firsts)
-    _check_texts(inner, [token_id_lists[i] for i in scored])
+    _check_texts(inner, [token_id_lists[i] for i in scored.tolist()])
     result = np.full(len(lengths), np.nan)
     max_tokens, overhead = BATCHING.get(input_device(inner).type, BATCHING["cpu"])
     with claimed(inner, "perplexities"), ExitStack() as stack:
