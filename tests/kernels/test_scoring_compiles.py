@@ -5,6 +5,7 @@ import re
 import pytest
 import torch
 
+from selfcond_kernels.scoring import Concepts
 from selfcond_kernels.scoring.columns import split_classes
 from tests.kernels.aot import ARCHITECTURES, compile_launches
 
@@ -12,8 +13,8 @@ pytest.importorskip("triton")
 
 
 def launches():
-    """The shortest row, the longest of one warp, the longest of all, and one too long for the registers."""
-    from selfcond_kernels.scoring.triton_backend import launch
+    """The shortest row, the longest of one warp and of all, one past the registers, and a shared sort."""
+    from selfcond_kernels.scoring.triton_backend import launch, launch_shared
 
     for sentences, units, dtype in [
         (256, 1, torch.float16),
@@ -22,6 +23,7 @@ def launches():
         (20_000, 2, torch.float32),
     ]:
         launch(torch.zeros(sentences, units, dtype=dtype), split_classes(torch.arange(sentences) < 100))
+    launch_shared(torch.zeros(3000, 64), Concepts([(torch.arange(3000), torch.arange(3000) < 100)] * 20))
 
 
 @pytest.fixture(scope="module")
@@ -30,13 +32,15 @@ def kernels():
 
 
 def test_no_kernel_spills(kernels):
-    names = ("keys_kernel", "score_rows_kernel", "score_sorted_kernel")
+    names = ("keys_kernel", "score_rows_kernel", "score_sorted_kernel", "score_shared_kernel")
     assert {(k.name, k.architecture) for k in kernels} == {(n, a) for n in names for a in ARCHITECTURES}
     assert [kernel for kernel in kernels if kernel.spilled_bytes] == []
 
 
-def test_a_warp_sorts_its_row_without_shared_memory(kernels):
-    sorts = [kernel for kernel in kernels if kernel.name == "score_rows_kernel" and kernel.warps == 1]
+def test_a_warp_sorts_its_row_and_a_thread_walks_it_without_shared_memory(kernels):
+    sorts = [
+        k for k in kernels if k.name == "score_shared_kernel" or (k.name, k.warps) == ("score_rows_kernel", 1)
+    ]
     assert sorts
     assert [kernel for kernel in sorts if kernel.shared_bytes] == []
 

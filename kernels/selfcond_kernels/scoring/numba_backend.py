@@ -25,7 +25,8 @@ def score_concepts(responses: torch.Tensor, concepts: Concepts, share: bool | No
 
     def score_shared(block: np.ndarray) -> np.ndarray:
         values = _gather(block, concepts.sentences)
-        return _deal_and_merge(values, values.argsort(), masks, concepts.sizes)
+        order = values.argsort()
+        return _deal_and_merge(np.take_along_axis(values, order, 1), order, masks, len(concepts))
 
     return _by_blocks(responses, len(concepts), score_shared)
 
@@ -47,7 +48,7 @@ def _score_alone(block: np.ndarray, classes: Classes) -> np.ndarray:
     values = _gather(block, classes.order)
     values[:, : classes.positives].sort()
     values[:, classes.positives :].sort()
-    return _merge(values, classes.positives)
+    return _merge_rows(values, classes.positives)
 
 
 @numba.njit(nogil=True, cache=True)
@@ -69,61 +70,64 @@ def _percentile(ascending: np.ndarray, fraction: float) -> float:
 
 
 @numba.njit(nogil=True, cache=True, error_model="numpy")
-def _merge(values: np.ndarray, positives: int) -> np.ndarray:
+def _merge(on: np.ndarray, off: np.ndarray, out: np.ndarray) -> None:
+    """A unit's sorted positives and sorted negatives -> out [6]."""
+    positives, negatives = len(on), len(off)
+    on_sum = off_sum = 0.0
+    for value in on:
+        on_sum += value
+    for value in off:
+        off_sum += value
+    if not np.isfinite(on_sum + off_sum):
+        out[:] = np.nan
+        return
+    precisions = 0.0
+    on_below = off_below = off_up_to = pairs = 0
+    for place, value in enumerate(on):
+        if place == 0 or value != on[place - 1]:
+            on_below, off_below = place, off_up_to
+            while off_below < negatives and off[off_below] < value:
+                off_below += 1
+            off_up_to = off_below
+            while off_up_to < negatives and off[off_up_to] == value:
+                off_up_to += 1
+        hits = positives - on_below
+        precisions += hits / (hits + negatives - off_below)
+        pairs += off_below + off_up_to  # twice the pairs won, since a tie is worth half
+    out[0] = precisions / positives
+    out[1] = pairs / (2.0 * positives * negatives)
+    out[2] = on_sum / positives
+    out[3] = _percentile(on, 0.5)
+    out[4] = _percentile(on, 0.9)
+    out[5] = off_sum / negatives
+
+
+@numba.njit(nogil=True, cache=True)
+def _merge_rows(values: np.ndarray, positives: int) -> np.ndarray:
     """Rows that hold the sorted positives and then the sorted negatives -> [6, units]."""
-    negatives = values.shape[1] - positives
-    out = np.full((6, len(values)), np.nan, np.float32)
+    out = np.empty((6, len(values)), np.float32)
     for unit in range(len(values)):
-        on, off = values[unit, :positives], values[unit, positives:]
-        on_sum = off_sum = 0.0
-        for value in on:
-            on_sum += value
-        for value in off:
-            off_sum += value
-        if not np.isfinite(on_sum + off_sum):
-            continue
-        precisions = 0.0
-        on_below = off_below = off_up_to = pairs = 0
-        for place, value in enumerate(on):
-            if place == 0 or value != on[place - 1]:
-                on_below, off_below = place, off_up_to
-                while off_below < negatives and off[off_below] < value:
-                    off_below += 1
-                off_up_to = off_below
-                while off_up_to < negatives and off[off_up_to] == value:
-                    off_up_to += 1
-            hits = positives - on_below
-            precisions += hits / (hits + negatives - off_below)
-            pairs += off_below + off_up_to  # twice the pairs won, since a tie is worth half
-        out[0, unit] = precisions / positives
-        out[1, unit] = pairs / (2.0 * positives * negatives)
-        out[2, unit] = on_sum / positives
-        out[3, unit] = _percentile(on, 0.5)
-        out[4, unit] = _percentile(on, 0.9)
-        out[5, unit] = off_sum / negatives
+        _merge(values[unit, :positives], values[unit, positives:], out[:, unit])
     return out
 
 
 @numba.njit(nogil=True, cache=True)
-def _deal_and_merge(
-    values: np.ndarray, order: np.ndarray, masks: np.ndarray, sizes: np.ndarray
-) -> np.ndarray:
-    """Values [units, entries] and their ascending order -> [concepts, 6, units].
+def _deal_and_merge(ascending: np.ndarray, order: np.ndarray, masks: np.ndarray, concepts: int) -> np.ndarray:
+    """Sorted values [units, entries] and the entry at each place -> [concepts, 6, units].
 
-    Dealt out in that order, a concept's entries make the very row that it would sort alone.
+    Dealt out in that order, a concept's entries make the very rows that it would sort alone.
     """
-    out = np.empty((len(sizes), 6, len(values)), np.float32)
-    on, off = np.empty(values.shape[1] + 1, np.float32), np.empty(values.shape[1] + 1, np.float32)
-    for unit in range(len(values)):
-        ascending = values[unit][order[unit]]
-        for group in range(len(masks)):
-            held = masks[group][order[unit]]
-            for bit in range(min(GROUP, len(sizes) - group * GROUP)):
-                positives = negatives = np.uint64(0)  # unsigned, so that indexing tests no sign
-                for place, value in enumerate(ascending):
-                    on[positives] = off[negatives] = value
-                    positives += np.uint64(held[place] >> GROUP + bit & 1)
-                    negatives += np.uint64(held[place] >> bit & 1)
-                row = np.concatenate((on[:positives], off[:negatives])).reshape(1, -1)
-                out[group * GROUP + bit, :, unit] = _merge(row, np.int64(positives))[:, 0]
+    units, entries = ascending.shape
+    out = np.empty((concepts, 6, units), np.float32)
+    on, off = np.empty(entries + 1, np.float32), np.empty(entries + 1, np.float32)
+    for unit in range(units):
+        for concept in range(concepts):
+            group, bit = masks[concept // GROUP], np.uint64(concept % GROUP)
+            positives = negatives = np.uint64(0)  # unsigned, so that indexing tests no sign
+            for place in range(entries):
+                held = group[np.uint64(order[unit, place])] >> bit
+                on[positives] = off[negatives] = ascending[unit, place]
+                positives += np.uint64(held >> GROUP & 1)
+                negatives += np.uint64(held & 1)
+            _merge(on[:positives], off[:negatives], out[concept, :, unit])
     return out

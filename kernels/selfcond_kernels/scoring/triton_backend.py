@@ -5,30 +5,62 @@ import torch
 import triton
 
 from selfcond_kernels.scoring.columns import COLUMNS, Classes
+from selfcond_kernels.scoring.concepts import GROUP, Concepts, Costs
 from selfcond_kernels.scoring.triton_keys import TILE, keys_kernel
 from selfcond_kernels.scoring.triton_rank import score_rows_kernel
 from selfcond_kernels.scoring.triton_search import score_sorted_kernel
+from selfcond_kernels.scoring.triton_shared import score_shared_kernel
 
 MAX_IN_REGISTERS = 16_384  # sentences; beyond them torch sorts
 SCRATCH_KEYS = 1 << 25  # the units go through in blocks of about this many responses
+COSTS = Costs(sort=8.0, walk=0.4, longest=MAX_IN_REGISTERS)  # estimated from instruction counts
+_WALKERS = 128  # one for each thread of a program
 
 
 def score(responses: torch.Tensor, classes: Classes) -> torch.Tensor:
-    if responses.is_cuda:
-        with torch.cuda.device(responses.device):
-            return launch(responses, classes)
-    if not triton.knobs.runtime.interpret:
-        raise ValueError("backend 'triton' needs CUDA tensors, or TRITON_INTERPRET=1 for CPU ones")
-    with np.errstate(all="ignore"):  # the interpreter computes with NumPy, which warns of every inf
+    with _launching(responses):
         return launch(responses, classes)
 
 
-def launch(responses: torch.Tensor, classes: Classes) -> torch.Tensor:
-    sentences, units = responses.shape
-    order = torch.from_numpy(classes.order)
+def score_concepts(responses: torch.Tensor, concepts: Concepts, share: bool | None) -> torch.Tensor:
+    with _launching(responses):
+        if concepts.shares(COSTS, share):
+            return launch_shared(responses, concepts)
+        return torch.stack([launch(responses, classes) for classes in concepts])
+
+
+def _launching(responses: torch.Tensor) -> torch.cuda.device | np.errstate:
     if responses.is_cuda:
-        # A copy from pageable memory would wait for the stream.
-        order = order.pin_memory().to(responses.device, non_blocking=True)
+        return torch.cuda.device(responses.device)
+    if not triton.knobs.runtime.interpret:
+        raise ValueError("backend 'triton' needs CUDA tensors, or TRITON_INTERPRET=1 for CPU ones")
+    return np.errstate(all="ignore")  # the interpreter computes with NumPy, which warns of every inf
+
+
+def _upload(array: np.ndarray, device: torch.device) -> torch.Tensor:
+    tensor = torch.from_numpy(array)
+    # A copy from pageable memory would wait for the stream.
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+def launch_shared(responses: torch.Tensor, concepts: Concepts) -> torch.Tensor:
+    arrays = concepts.sentences, concepts.masks.view(np.int32), concepts.sizes
+    sentences, masks, sizes = (_upload(array, responses.device) for array in arrays)
+    out = responses.new_empty(len(concepts), len(COLUMNS), responses.shape[1], dtype=torch.float32)
+    step = max(1, SCRATCH_KEYS // len(sentences))
+    for first in range(0, responses.shape[1], step):
+        block = responses[:, first : first + step].index_select(0, sentences)
+        ascending, order = block.T.contiguous().float().sort()
+        units, entries = ascending.shape
+        programs = triton.cdiv(units * GROUP, _WALKERS) * len(masks)
+        counts = entries, units, len(concepts), out.shape[2]
+        score_shared_kernel[(programs,)](ascending, order, masks, sizes, out[:, :, first:], *counts, _WALKERS)
+    return out
+
+
+def launch(responses: torch.Tensor, classes: Classes) -> torch.Tensor:
+    order, units = _upload(classes.order, responses.device), responses.shape[1]
+    sentences = len(order)
     out = torch.empty(len(COLUMNS), units, dtype=torch.float32, device=responses.device)
     score_block = _sort_in_registers if sentences <= MAX_IN_REGISTERS else _sort_in_memory
     step = max(1, SCRATCH_KEYS // triton.next_power_of_2(sentences))
@@ -38,7 +70,7 @@ def launch(responses: torch.Tensor, classes: Classes) -> torch.Tensor:
 
 
 def _sort_in_registers(block: torch.Tensor, order: torch.Tensor, classes: Classes, out: torch.Tensor) -> None:
-    sentences, units = block.shape
+    sentences, units = len(order), block.shape[1]
     # One warp holds a row for as long as that takes at most 64 registers a thread.
     log_size = max(8, (sentences - 1).bit_length())
     log_depth = min(6, log_size - 5)
