@@ -116,6 +116,7 @@ def test_the_command_reports_bad_concepts_and_saves_the_rest(cli, tiny_folder, t
 
 @pytest.mark.parametrize("backend", ["automatic", "numba"])
 def test_some_rows_of_several_shards_are_scored_a_block_at_a_time(backend, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     if backend == "numba":  # through a copy, as without the extension
         monkeypatch.setattr(scoring, "default_backend", lambda device: backend)
     values, digests = torch.randn(30, 2 * BLOCK + 5).bfloat16(), [bytes([i]) * 16 for i in range(30)]
@@ -128,7 +129,8 @@ def test_some_rows_of_several_shards_are_scored_a_block_at_a_time(backend, tmp_p
     firsts, scores = zip(
         *score_blocks(responses, concepts, torch.device("cpu"), range(BLOCK, values.shape[1])), strict=True
     )
-    assert (firsts, sorted(reads)) == ((BLOCK, 2 * BLOCK), [1, 1, 2, 2])
+    assert list(firsts) == np.cumsum([BLOCK, *(part.shape[-1] for part in scores[:-1])]).tolist()
+    assert sorted(reads) == [1, 1, 2, 2]
     for own, concept in zip(torch.cat(scores, -1), concepts, strict=True):
         expected = scoring.score_units(
             values[wanted[concept.sentences], BLOCK:], torch.from_numpy(concept.labels)

@@ -39,7 +39,11 @@ def score_concepts(responses: torch.Tensor, concepts: Concepts, share: bool | No
 
 
 def score_pieces(
-    pieces: Sequence[np.ndarray], dtype: torch.dtype, concepts: Concepts, share: bool | None = None
+    pieces: Sequence[np.ndarray],
+    dtype: torch.dtype,
+    concepts: Concepts,
+    share: bool | None = None,
+    threads: int | None = None,
 ) -> torch.Tensor:
     """`score_concepts` on responses that lie in pieces, such as read-only mappings of files, in place.
 
@@ -47,7 +51,9 @@ def score_pieces(
     """
     shares = concepts.shares(COSTS, share) and len(concepts.sentences) <= _scoring.MAX_SENTENCES
     masks = concepts.masks if shares else None
-    return _score(pieces, dtype, concepts.sentences, concepts.members, concepts.sizes, masks, concepts)
+    return _score(
+        pieces, dtype, concepts.sentences, concepts.members, concepts.sizes, masks, concepts, threads
+    )
 
 
 def _bytes(responses: torch.Tensor) -> np.ndarray:
@@ -62,10 +68,11 @@ def _score(
     sizes: np.ndarray,
     masks: np.ndarray | None,
     classes: Iterable[Classes],
+    threads: int | None = None,
 ) -> torch.Tensor:
     if dtype not in _DTYPES:
         raise ValueError(f"responses must be float32, float16 or bfloat16, not {dtype}")
-    units, threads = pieces[0].shape[1] // dtype.itemsize, torch.get_num_threads()
+    units, threads = pieces[0].shape[1] // dtype.itemsize, threads or torch.get_num_threads()
     out = np.empty((len(sizes), len(COLUMNS), units), np.float32)
     if _scoring.score(list(pieces), _DTYPES[dtype], sentences, members, sizes, masks, out, isa(), threads):
         _score_declined(pieces, dtype, classes, out)
