@@ -150,6 +150,7 @@ def test_a_ranker_sorts_by_ap_then_unit_wherever_it_keeps_the_scores(top, in_mem
     )
     if not in_memory:
         monkeypatch.setattr(ranking, "SCORES_IN_MEMORY", 0)
+    monkeypatch.setattr(ranking, "SCORES_PER_BURST", 150)  # one burst, and blocks left waiting
     ranker = Ranker(3, 100, top, tmp_path)
     for first in (64, 0, 96, 32):
         ranker.add(first, scores[:, :, first : first + 32])

@@ -85,7 +85,8 @@ inline uint32_t count_below(const uint32_t* masks, int shift, uint32_t entries, 
 
 inline void rank_concepts(const Job& job, int64_t first, const Line* lines, int unit, const Walk& walk,
                           Scores out) {
-  const uint32_t visits = count_below(job.masks + first / kGroup * job.entries, first % kGroup, job.entries, walk);
+  const uint32_t* const masks = job.masks + first / kGroup * job.entries;
+  const uint32_t visits = count_below(masks, first % kGroup, job.entries, walk);
   const Bits all = walk.below[job.entries];
   Totals precisions;
   Bits pairs{};  // at most 2 * positives * negatives
@@ -113,8 +114,10 @@ inline void rank_concepts(const Job& job, int64_t first, const Line* lines, int 
       limits[lane][i] = quantile_place(job.concepts[first + lane], i) << kGroup | kMaxSharing;
   for (uint32_t left = job.entries; left > 1; left -= left / 2)
     for (int lane = 0; lane < lanes; ++lane)
-      for (int i = 0; i < kQuantiles; ++i)
-        places[lane][i] += -uint32_t{walk.below[places[lane][i] + left / 2][lane] <= limits[lane][i]} & left / 2;
+      for (int i = 0; i < kQuantiles; ++i) {
+        uint32_t& place = places[lane][i];
+        place += -uint32_t{walk.below[place + left / 2][lane] <= limits[lane][i]} & left / 2;
+      }
   for (int lane = 0; lane < lanes; ++lane) {
     double values[kQuantiles];
     for (int i = 0; i < kQuantiles; ++i) values[i] = lines[uint32_t(walk.sorted[places[lane][i]])][unit];
@@ -128,7 +131,8 @@ inline void average(const Concept& own, const Line* lines, int units, Scores out
   for (int first = 0; first < units; first += kLanes) {
     Totals on, off;
     for (int64_t i = 0; i < own.positives; ++i) on.add(lines[own.members[i]].tiles[first / kLanes]);
-    for (int64_t i = own.positives; i < own.sentences; ++i) off.add(lines[own.members[i]].tiles[first / kLanes]);
+    for (int64_t i = own.positives; i < own.sentences; ++i)
+      off.add(lines[own.members[i]].tiles[first / kLanes]);
     for (int lane = 0; lane < min(kLanes, units - first); ++lane)
       write_means(own, on[lane], off[lane], out.from(first + lane));
   }

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numba
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
 from selfcond_kernels.scoring.columns import COLUMNS, Classes
 from selfcond_kernels.scoring.concepts import GROUP, Concepts, Costs
@@ -31,7 +32,9 @@ def score_concepts(responses: torch.Tensor, concepts: Concepts, share: bool | No
     return _by_blocks(responses, len(concepts), score_shared)
 
 
-def _by_blocks(responses: torch.Tensor, concepts: int, work: Callable[[np.ndarray], object]) -> torch.Tensor:
+def _by_blocks(
+    responses: torch.Tensor, concepts: int, work: Callable[[np.ndarray], ArrayLike]
+) -> torch.Tensor:
     units = responses.shape[1]
     out = np.empty((concepts, len(COLUMNS), units), np.float32)
 
