@@ -32,7 +32,11 @@ class Guard:
             await send(message)
 
         refusal = self._refusal(scope, route)
-        await (refusal.response() if refusal else self.app)(scope, receive, count)
+        try:
+            await (refusal.response() if refusal else self.app)(scope, receive, count)
+        except Exception:  # Starlette answers it, further out
+            self.metrics.requests.labels(route, 500).inc()
+            raise
 
     def _refusal(self, scope: Scope, route: str) -> ApiError | None:
         headers = Headers(scope=scope)

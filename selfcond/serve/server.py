@@ -21,7 +21,7 @@ class Server(uvicorn.Server):
 
     def __init__(self, service: Service, on_ready: Callable[[], object]) -> None:
         self.service, self.on_ready = service, on_ready
-        self._deadline = 0.0  # of the drain; a second Ctrl-C brings it forward
+        self._hurried = False  # by a second Ctrl-C
         super().__init__(
             uvicorn.Config(
                 create_app(service),
@@ -40,8 +40,7 @@ class Server(uvicorn.Server):
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """Unlike uvicorn's, it does not raise the signal again afterwards: a drained server has succeeded."""
-        if self.should_exit and sig == signal.SIGINT:
-            self._deadline = 0
+        self._hurried |= self.should_exit and sig == signal.SIGINT
         self.should_exit = True
 
     async def on_tick(self, counter: int) -> bool:
@@ -49,9 +48,9 @@ class Server(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         loop = asyncio.get_running_loop()
-        self._deadline = loop.time() + self.service.settings.drain_seconds
+        deadline = loop.time() + self.service.settings.drain_seconds
         draining = asyncio.create_task(super().shutdown(sockets))
         while not (await asyncio.wait([draining], timeout=0.1))[0]:
-            if loop.time() >= self._deadline:
+            if self._hurried or loop.time() >= deadline:
                 self.service.interrupt()
         await draining

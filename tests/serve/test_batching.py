@@ -2,6 +2,7 @@
 
 import json
 import random
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -136,6 +137,15 @@ def test_a_failed_step_costs_only_its_own_rows(serve, long_text, caplog):
     assert "out of memory" in caplog.text
 
 
+def test_a_fault_outside_the_batch_is_a_counted_500(serve, monkeypatch, long_text):
+    with serve() as server:
+        with monkeypatch.context() as patched:
+            patched.setattr(server.service.catalog, "condition", None)
+            status, reply = server.ask(PATH, LONG)
+        assert (status, reply["error"]["type"]) == (500, "server_error")
+        assert server.text(**LONG) == long_text and server.metric("requests_total", status="500") == 1
+
+
 def test_a_model_that_keeps_failing_answers_everyone_and_stops_the_server(serve, caplog):
     with serve(max_rows=1) as server:
         connections = [hold_one(server), server.send(PATH, LONG)]
@@ -157,11 +167,13 @@ def test_a_drain_finishes_what_was_admitted(serve, long_text):
         assert list(map(text_of, connections)) == [long_text] * 2
 
 
-def test_a_drain_that_runs_out_tells_its_clients(serve):
-    with serve(drain_seconds=0) as server:
+@pytest.mark.parametrize(("seconds", "signals"), [(0, [signal.SIGTERM]), (1000, [signal.SIGINT] * 2)])
+def test_a_drain_that_runs_out_or_is_cut_short_tells_its_clients(serve, seconds, signals):
+    with serve(drain_seconds=seconds) as server:
         whole, streamed = hold_one(server), server.send(PATH, LONG | {"stream": True})
         wait_submitted(server, 2)
-        server.server.should_exit = True
+        for number in signals:
+            server.server.handle_exit(number, None)
         status, reply = answer(whole)
         assert (status, reply["error"]["code"]) == (503, "shutting_down")
         assert json.loads(stream_events(answer(streamed)[1])[-1]) == reply
