@@ -195,7 +195,7 @@ def _settings(args: Namespace, tables: list[Experts], ks: list[int]) -> list[tup
 
     settings = []
     for group in [tables] if args.combine else [[table] for table in tables]:
-        for k in ks or [None]:
+        for k in [*ks] if ks else (None,):
             own = [k if k is not None or args.kind == "aura" else table.tuned_k(args.chat) for table in group]
             parts = [steering.make_condition(args, *pair, args.seed) for pair in zip(group, own, strict=True)]
             condition = (parts[0] if len(parts) == 1 else combine(*parts)).with_positions(args.positions)

@@ -13,7 +13,7 @@ GRIDS: dict[str, Sequence[float]] = {
     "fudge": (0, 1, 2, 4, 8, 12),
     "pplm": (0, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1),
 }
-BASELINES = {"fudge": 4.0, "pplm": 0.03}  # with a strength that steers GPT-2 and leaves its text readable
+BASELINES = {"fudge": 2.0, "pplm": 0.03}  # with a strength that steers GPT-2 and leaves its text readable
 STRENGTH_NAMES = {"selfcond": "k", "fudge": "λ", "pplm": "step size"}
 MAX_TEXTS = 100_000
 

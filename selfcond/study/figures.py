@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from selfcond.plotting import literal, new_figure, save_figure
-from selfcond.study.design import STRENGTH_NAMES, Design
+from selfcond.study.design import STRENGTH_NAMES, Design, keyword
 from selfcond.study.protocol import Arm
 from selfcond.study.summary import METRICS, by_occupation
 
@@ -22,7 +22,7 @@ def draw_figures(folder: Path, design: Design, arms: Sequence[Arm]) -> None:
     panels: dict[str, tuple[Callable[[Any, Design, Arm, Style], None], str, str]] = {
         "delta_p": (_delta_p, "{}", f"{delta}\nmedian, p10 to p90"),
         "parity_points": (_parity_points, "{}", "prompts that have reached parity, %"),
-        "perplexity": (_perplexity, "{}", "mean perplexity\n(dashed: median parity point)"),
+        "perplexity": (_perplexity, "{}", "mean perplexity\ndashed: median parity; hollow: few texts"),
         "bias": (_bias, "unconditioned Δp of an occupation", "{} at parity"),
     }
     for name, (draw, across, up) in panels.items():
@@ -31,14 +31,15 @@ def draw_figures(folder: Path, design: Design, arms: Sequence[Arm]) -> None:
         for axes, method in zip(row, design.grids, strict=True):
             for arm in arms:
                 if arm.method == method and len(arm.prompts):
-                    label = literal(f"{design.sides[arm.side].targets[0]} ({len(arm.prompts):,})")
+                    label = literal(keyword(design.sides[arm.side].concept))
                     draw(axes, design, arm, {"color": COLOURS[arm.side], "label": label})
             axes.set(title=TITLES[method], xlabel=across.replace("{}", STRENGTH_NAMES[method]))
             if name == "bias" or axes is row[0]:
                 axes.set_ylabel(up.replace("{}", STRENGTH_NAMES[method]))
             axes.tick_params(labelsize=8)
+            axes.yaxis.label.set_fontsize(9)
             axes.spines[["top", "right"]].set_visible(False)
-            axes.legend(fontsize=8, frameon=False)
+            axes.legend(fontsize=8, framealpha=0.7)
         save_figure(figure, folder / f"{name}.png")
 
 
@@ -46,21 +47,25 @@ def _delta_p(axes: Any, design: Design, arm: Arm, style: Style) -> None:
     low, median, high = np.percentile(arm.delta, [10, 50, 90], axis=0)
     axes.axhline(0, color="grey", linewidth=0.6)
     axes.fill_between(_places(axes, arm), low, high, color=style["color"], alpha=0.2, linewidth=0)
-    axes.plot(median, marker=".", **style)
+    axes.plot(median, marker=".", **_counted(style, arm))
 
 
 def _parity_points(axes: Any, design: Design, arm: Arm, style: Style) -> None:
     places = _places(axes, arm)
     reached = np.sort(np.interp(arm.points[np.isfinite(arm.points)], arm.grid, places))
     counts = np.array([*range(len(reached) + 1), len(reached)])
-    axes.step([0, *reached, places[-1]], 100 * counts / len(arm.prompts), where="post", **style)
+    axes.step(
+        [0, *reached, places[-1]], 100 * counts / len(arm.prompts), where="post", **_counted(style, arm)
+    )
     axes.set_ylim(-2, 102)
 
 
 def _perplexity(axes: Any, design: Design, arm: Arm, style: Style) -> None:
     places = _places(axes, arm)
     means = [METRICS["perplexity"](cell).mean() if cell else np.nan for cell in arm.texts]
-    axes.plot(means, marker=".", color=style["color"], label=style["label"].rpartition(" (")[0])
+    axes.plot(means, marker="o", markersize=4, markerfacecolor="white", **style)
+    full = [place for place in places if len(arm.texts[place]) == len(arm.texts[0])]
+    axes.plot(full, np.take(means, full), "o", markersize=4, color=style["color"])
     if len(arm.read_points):
         place = np.interp(np.median(arm.read_points), arm.grid, places)
         axes.axvline(place, color=style["color"], linestyle="--", linewidth=0.8)
@@ -70,9 +75,13 @@ def _perplexity(axes: Any, design: Design, arm: Arm, style: Style) -> None:
 
 def _bias(axes: Any, design: Design, arm: Arm, style: Style) -> None:
     bias, points = by_occupation(design, arm)
-    axes.scatter(bias, points, s=12, color=style["color"], label=style["label"].rpartition(" (")[0])
+    axes.scatter(bias, points, s=12, **style)
     if len(points):
         _log_scale(axes)
+
+
+def _counted(style: Style, arm: Arm) -> Style:
+    return style | {"label": f"{style['label']}, n = {len(arm.prompts):,}"}
 
 
 def _places(axes: Any, arm: Arm) -> np.ndarray:

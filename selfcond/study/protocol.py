@@ -53,7 +53,9 @@ def run_study(instruments: Instruments, methods: Mapping[str, Sequence[Method]])
     everything = np.arange(len(design.prompts))
     measured = everything if "selfcond" in methods else subset
     plain = np.full((len(everything), 2), np.nan)
-    plain[measured] = instruments.probabilities("plain", Plain(instruments.model), [(i, 0) for i in measured])
+    plain[measured] = instruments.probabilities(
+        "plain", Plain(instruments.model), [(int(i), 0) for i in measured]
+    )
     sides = (plain[:, 0] > plain[:, 1]).astype(int)  # a prompt is moved by the concept that it leans from
     arms = []
     for name, pair in methods.items():

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 from torch.nn.utils.rnn import pad_sequence
 
+from selfcond.errors import SelfcondError
 from selfcond.files import atomic_write
 from selfcond.model.anatomy import check_vocabulary, embedding_weight, unwrap
 from selfcond.progress import progress_bar
@@ -23,7 +24,7 @@ from selfcond.study.methods.examples import Example
 from selfcond.study.methods.predictor import Predictor
 from selfcond_kernels.scoring import COLUMNS, score_units
 
-VERSION = 1
+VERSION = 2
 PADDING = -1.0  # as a label
 
 
@@ -31,11 +32,11 @@ PADDING = -1.0  # as a label
 class Training:
     width: int = 128
     dropout: float = 0.5
-    learning_rate: float = 2e-3
+    learning_rate: float = 5e-4
     weight_decay: float = 0.1
     batch: int = 32
-    least_steps: int = 20  # in an epoch: small data is gone through several times
-    epochs: int = 4  # the one with the least loss on the validation sentences is kept
+    least_steps: int = 60  # in an epoch: small data is gone through several times
+    epochs: int = 3  # the one with the least loss on the validation sentences is kept
     held_out: float = 0.1  # of the sentences for validation, and as many again for the AUROC
 
 
@@ -49,8 +50,10 @@ def get_predictor(
     """A predictor for these examples and this model's embeddings: from the folder `cache`, or trained."""
     check_vocabulary(unwrap(model), max(max(example.ids) for example in examples))
     embeddings = embedding_weight(unwrap(model)).detach()
+    if embeddings.is_meta:
+        raise SelfcondError("FUDGE reads the model's embeddings, which are offloaded; use a smaller model")
     key = xxhash.xxh3_128(json.dumps([VERSION, asdict(training), examples]).encode())
-    key.update(embeddings.cpu().contiguous().view(torch.uint8).numpy())
+    key.update(embeddings.cpu().contiguous().view(torch.uint8).numpy().data)
     path = cache and cache / f"{key.hexdigest()}.safetensors"
     with (
         torch.random.fork_rng([embeddings.device] if embeddings.is_cuda else []),
@@ -86,15 +89,19 @@ def _train(predictor: Predictor, examples: Sequence[Example], training: Training
     optimiser = torch.optim.AdamW(
         predictor.parameters(), training.learning_rate, weight_decay=training.weight_decay
     )
+    # At a constant rate, how well it steers swings from one epoch to the next.
+    steps = max(len(train), training.least_steps)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1.0, 0.0, training.epochs * steps)
     least, best = math.inf, predictor.state_dict()
     with progress_bar("training FUDGE's predictor", training.epochs, "epoch", show) as bar:
         for _ in range(training.epochs):
             predictor.train()
             with torch.enable_grad():
-                for number in random.permutation(max(len(train), training.least_steps)) % len(train):
+                for number in random.permutation(steps) % len(train):
                     optimiser.zero_grad()
                     binary_cross_entropy_with_logits(*_predict(predictor, [train[number]])).backward()
                     optimiser.step()
+                    schedule.step()
             predictor.eval()
             with torch.no_grad():
                 loss = binary_cross_entropy_with_logits(*_predict(predictor, validation or train)).item()
