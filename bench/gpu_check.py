@@ -14,11 +14,16 @@ import torch
 from bench.timing import print_table
 
 LLAMA, GPT2 = "--model random:llama-3-8b", "--model random:gpt2-xl"
-TESTS = "tests/kernels tests/test_responses.py tests/test_store.py tests/test_conditioned.py tests/test_generate.py"
+TESTS = "tests/kernels " + " ".join(
+    f"tests/test_{name}.py" for name in ("responses", "store", "conditioned", "generate")
+)
 WORKERS = "-n 12" if find_spec("xdist") else ""
 # name -> (arguments of `python -m`, its share of the time in seconds). Time left over passes on.
 STAGES = {
-    "tests": (f"pytest -q -p no:cacheprovider -k 'not spill and not scoring_compiles' {WORKERS} {TESTS}", 130),
+    "tests": (
+        f"pytest -q -p no:cacheprovider -k 'not spill and not scoring_compiles' {WORKERS} {TESTS}",
+        130,
+    ),
     "ap": ("bench.average_precision --device cuda", 25),
     "concepts": ("bench.many_concepts --device cuda", 25),
     "store": ("bench.store --device cuda --dtype bf16", 40),

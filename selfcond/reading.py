@@ -7,8 +7,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
-import charset_normalizer
-
 from selfcond.errors import SelfcondError
 from selfcond.files import format_size
 
@@ -17,8 +15,9 @@ PathLike = str | os.PathLike[str]
 MAX_BYTES = 500_000_000
 MAX_ROWS = 10_000_000
 MAX_TITLE_LINES = 50
-# Given every code page to choose from, the library misreads many Windows-1252 files, long ones too.
-ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_32", "cp1252"]
+ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+# Recognised only to be refused. Given every code page to choose from, the library misses Windows-1252.
+LEGACY_ENCODINGS = ["mac-roman", "cp1251", "cp1253", "cp1255", "cp1256", "cp932", "cp949", "gb18030"]
 DELIMITERS = ",\t;|"
 
 # Only a line feed ends a line: str.splitlines would also cut a sentence at U+0085, U+2028 or a form feed.
@@ -44,17 +43,23 @@ def read_text(path: PathLike, *, max_bytes: int = MAX_BYTES) -> str:
 
 def decode_text(path: PathLike, data: bytes) -> str:
     """`read_text` for bytes that came from `path`."""
-    match = charset_normalizer.from_bytes(data, cp_isolation=ENCODINGS, preemptive_behaviour=False).best()
-    if match is None:
-        raise SelfcondError(
-            f"{path} is binary, damaged, or text in an encoding that is not recognised; save it as UTF-8 text"
-        )
-    text = str(match).lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    import chardet  # a run that reads no text file, such as the GPU check, does without it
+
+    known = ENCODINGS + LEGACY_ENCODINGS
+    encoding = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=known, compat_names=False)[
+        "encoding"
+    ]
+    if encoding not in ENCODINGS:
+        looks = f"looks like {encoding} text" if encoding else "is binary, or text in an unknown encoding"
+        raise SelfcondError(f"{path} {looks}; save it as UTF-8 text")
+    try:
+        text = data.decode(encoding).lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    except UnicodeDecodeError as error:
+        raise SelfcondError(f"{path} is cut or damaged at byte {error.start:,}; save it again") from error
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise SelfcondError(
-            f"{path}, line {line}: found a NUL byte, so the file is binary, damaged, or UTF-16 without a "
-            "byte order mark; save it as UTF-8 text"
+            f"{path}, line {line}: found a NUL byte, so the file is binary or damaged; save it as UTF-8 text"
         )
     if not text or text.isspace():
         raise SelfcondError(f"{path} is empty; check that it is the right file and was saved")

@@ -60,7 +60,7 @@ def test_greedy_text_equals_model_generate(backend, model, experts, tokenizer):
     assert found == [tokenizer.decode(expected, skip_special_tokens=True)]
 
 
-@pytest.mark.parametrize("family", ["bloom", "openai-gpt", "mamba"])
+@pytest.mark.parametrize("family", ["bloom", "openai-gpt", "mamba", "rwkv"])
 def test_other_architectures_go_through_model_generate(family, tokenizer):
     model = tiny_model(family)
     experts = find(model, tokenizer)

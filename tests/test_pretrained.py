@@ -70,3 +70,10 @@ def test_a_table_of_ml_selfconds_steers_gpt2(shared):
             forced = model(ids).logits[0, -1].softmax(-1)
     (football,) = tokenizer.encode(" football")
     assert forced[football] > 2 * plain[football]
+
+
+@pytest.mark.filterwarnings("error::selfcond.SelfcondWarning")
+def test_rounding_in_bf16_does_not_cost_a_model_the_decode_loop():
+    model, tokenizer = selfcond.load_model("HuggingFaceTB/SmolLM2-135M-Instruct", dtype="bf16")
+    (reply,) = selfcond.generate(model, tokenizer, "What is the capital of France?", None, 8, 0, chat=True)
+    assert "Paris" in reply

@@ -32,7 +32,7 @@ if _fork is not None:
     _fork.restype = None
 
 # Helpers are compiled into the kernels that call them and cached there, so they need no entry from Python.
-_INTERNAL = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+_INTERNAL: dict[str, Any] = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 helper = numba.njit(fastmath=False, **_INTERNAL)
 # May reorder sums, which lets them vectorise. NaN and inf keep their meaning.
 summing_helper = numba.njit(fastmath={"reassoc", "contract"}, **_INTERNAL)
@@ -43,7 +43,7 @@ class Kernel:
 
     def __init__(self, body: Any) -> None:
         signature = types.void(types.CPointer(types.int64))
-        self._compiled = numba.cfunc(signature, cache=True, error_model="numpy")(body)
+        self._compiled: Any = numba.cfunc(signature, cache=True, error_model="numpy")(body)
         self._address = self._compiled.address
         self._call = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._address)
 
@@ -90,12 +90,14 @@ ints, longs = _pointer_to(types.int32), _pointer_to(types.int64)
 bits_of, from_bits = _reinterpret(types.float32, types.int32), _reinterpret(types.int32, types.float32)
 
 
-@intrinsic
-def _fetch_add(typing: Any, frame: Any, index: Any, amount: Any) -> Any:
+def _fetch_add_typer(typing: Any, frame: Any, index: Any, amount: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.atomic_rmw("add", builder.gep(arguments[0], [arguments[1]]), arguments[2], "monotonic")
 
     return types.int64(frame, types.int64, types.int64), generate
+
+
+_fetch_add: Any = intrinsic(_fetch_add_typer)
 
 
 @helper

@@ -53,5 +53,5 @@ def limits(device: torch.device) -> tuple[int, int]:
     """Multiprocessors, and bytes of shared memory for one program. The interpreter takes an H100's."""
     if device.type != "cuda":
         return 132, 227 * 1024
-    properties = torch.cuda.get_device_properties(device)
+    properties: Any = torch.cuda.get_device_properties(device)  # torch's stubs lack the opt-in size
     return properties.multi_processor_count, properties.shared_memory_per_block_optin

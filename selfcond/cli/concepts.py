@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING
 
 from selfcond.cli import options
 from selfcond.cli.printing import print_table, printable
-from selfcond.concepts import Concept, bundled_names, concept_sources, load_concept
-from selfcond.concepts.sources import SMALL_CLASS
+from selfcond.concepts import Concept, bundled_names, concept_sources
+from selfcond.concepts.sources import SMALL_CLASS, read_concept
 from selfcond.concepts.tables import TABLE_SUFFIXES
 from selfcond.errors import SelfcondError, SelfcondWarning
 from selfcond.reading import read_lines
@@ -212,8 +212,7 @@ def _load(given: Sequence[str]) -> Iterator[Concept | None]:
     """None stands for a concept that cannot be read, which is reported."""
     for source in dict.fromkeys(source for text in given for source in concept_sources(text)):
         try:
-            with warnings.catch_warnings(action="ignore", category=SelfcondWarning):  # sizes are shown anyway
-                concept = load_concept(source)
+            concept = read_concept(source)  # sizes are shown anyway
         except SelfcondError as error:
             print(f"selfcond: error: {error}", file=sys.stderr)
             concept = None

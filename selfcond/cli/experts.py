@@ -6,11 +6,12 @@ import sys
 from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from selfcond.cli import options
+from selfcond.cli.concept_set import ConceptSet, add_concepts_argument
 from selfcond.cli.printing import print_table
-from selfcond.concepts import Concept, concept_sources, load_concept
+from selfcond.concepts import Concept
 from selfcond.errors import SelfcondError
 from selfcond.files import check_writable
 
@@ -26,9 +27,7 @@ def add_parser(commands: options.Commands) -> None:
     parser = options.add_command(
         commands, "experts", "Rank a model's units by how well they detect concepts.", run
     )
-    parser.add_argument(
-        "concepts", nargs="+", metavar="CONCEPT", help="a file, a folder of them or a bundled name"
-    )
+    add_concepts_argument(parser)
     parser.add_argument(
         "--out",
         type=Path,
@@ -51,50 +50,28 @@ def add_parser(commands: options.Commands) -> None:
     )
 
 
-def run(args: Namespace) -> int:
-    sources = list(dict.fromkeys(source for given in args.concepts for source in concept_sources(given)))
-    to_file = _is_one_file(args.out, len(sources))
-    failures = 0
+def run(args: Namespace) -> None:
+    given = ConceptSet(args.concepts)
+    to_file = _is_one_file(args.out, len(given.sources))
 
-    def fail(what: str, error: SelfcondError) -> None:
-        nonlocal failures
-        if len(sources) == 1:
-            raise error
-        failures += 1
-        print(f"selfcond: error: skipping {what}: {error}", file=sys.stderr)
+    def target(name: str) -> Path:
+        return args.out if to_file else args.out / f"{name}.parquet"
 
-    def target(concept: Concept) -> Path:
-        return args.out if to_file else args.out / f"{concept.name}.parquet"
-
-    concepts: dict[str, Concept] = {}  # by name, in one case: some file systems see no other difference
-    for source in sources:
-        try:
-            concept = load_concept(source)
-            if concept.name.casefold() in concepts:
-                raise SelfcondError(f"another concept is also named {concept.name}; rename one")
-            options.check_output(target(concept), [source])
-            concepts[concept.name.casefold()] = concept
-        except SelfcondError as error:
-            fail(source, error)
-    if not concepts:
-        raise SelfcondError("none of the concepts could be read; mend the faults above")
-    found = _find(args, list(concepts.values()), to_file, lambda concept, error: fail(concept.name, error))
+    concepts = given.load(lambda concept, source: options.check_output(target(concept.name), [source]))
     best = []
-    for experts in found:
-        experts.save(target(concepts[experts.concept.casefold()]))
-        shown = experts.table.slice(0, SHOWN if len(sources) == 1 else 1).to_pylist()
-        best += shown if len(sources) == 1 else [{"concept": experts.concept, **shown[0]}]
+    for experts in _find(args, concepts, to_file, given.skip):
+        experts.save(target(experts.concept))
+        if len(given.sources) == 1:
+            best = experts.table.slice(0, SHOWN).to_pylist()
+        else:
+            best.append({"concept": experts.concept, **experts.table.slice(0, 1).to_pylist()[0]})
     if best:
         print_table(best)
-    if failures:
-        raise SelfcondError(
-            f"{failures} of {len(sources)} concepts failed, as said above; the rest are saved"
-        )
-    return 0
+    given.finish("the rest are saved")
 
 
 def _find(args: Namespace, concepts: list[Concept], to_file: bool, on_error: OnError) -> Iterator[Experts]:
-    settings = options.response_settings(args) | {"top": args.top, "on_error": on_error}
+    settings: dict[str, Any] = options.response_settings(args) | {"top": args.top, "on_error": on_error}
     if args.ray:
         from selfcond.distributed.finding import find_experts_on_ray
 

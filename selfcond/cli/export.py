@@ -26,8 +26,7 @@ def add_parser(commands: options.Commands) -> None:
     )
     parser.add_argument("--seed", type=options.whole(0), default=0, help="for --kind random (default: 0)")
     steering.add_steering_options(parser)
-    options.add_model_options(parser)
-    parser.epilog = "The export has the checkpoint's dtype, on a CPU too, unless --dtype is given."
+    options.add_model_options(parser, dtype="the checkpoint's, on a CPU too")
 
 
 def run(args: Namespace) -> None:

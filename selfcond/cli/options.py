@@ -46,15 +46,11 @@ def k_list(args: Namespace) -> list[int]:
     return [k for part in args.k or [] for k in part]
 
 
-def add_model_options(parser: ArgumentParser) -> None:
+def add_model_options(parser: ArgumentParser, dtype: str = "fp32 on a CPU, else the checkpoint's") -> None:
     group = parser.add_argument_group("model")
     group.add_argument("--model", required=True, help="a Hugging Face name or a folder")
     group.add_argument("--device", help="cpu, cuda, cuda:1, ... (default: cuda if there is one)")
-    group.add_argument(
-        "--dtype",
-        choices=["auto", "fp32", "fp16", "bf16"],
-        help="default: fp32 on a CPU, else the checkpoint's",
-    )
+    group.add_argument("--dtype", choices=["auto", "fp32", "fp16", "bf16"], help=f"default: {dtype}")
     group.add_argument(
         "--device-map", metavar="MAP", help="spread a large model over devices: auto, balanced, ..."
     )

@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 
 from selfcond.concepts.bundled import bundled_names, load_bundled
@@ -22,16 +23,28 @@ def load_concept(source: PathLike, negatives: PathLike | None = None) -> Concept
     The two files are `source` and `negatives`, the one string "POSITIVES,NEGATIVES", or the
     positive.txt and negative.txt of a folder.
     """
-    concept = _load(_text(source)) if negatives is None else read_pair(_path(source), _path(negatives))
-    if min(len(concept.positives), len(concept.negatives)) < SMALL_CLASS:
-        warnings.warn(
-            f"the concept {concept.name} is small ({len(concept.positives):,} positive and "
-            f"{len(concept.negatives):,} negative sentences), so some units will rank high by chance; "
-            "aim for 100 positives and 250 negatives",
-            SelfcondWarning,
-            stacklevel=2,
-        )
+    concept = read_concept(source) if negatives is None else read_pair(_path(source), _path(negatives))
+    warn_if_small([concept])
     return concept
+
+
+def read_concept(source: PathLike) -> Concept:
+    """`load_concept` without its warning about size."""
+    return _load(_text(source))
+
+
+def warn_if_small(concepts: Sequence[Concept]) -> None:
+    """One warning, however many of them are small."""
+    small = [c for c in concepts if min(len(c.positives), len(c.negatives)) < SMALL_CLASS]
+    if small:
+        others = f", like {len(small) - 1:,} more" if small[1:] else ""
+        warnings.warn(
+            f"the concept {small[0].name} is small ({len(small[0].positives):,} positive and "
+            f"{len(small[0].negatives):,} negative sentences){others}, so some units will rank high by "
+            "chance; aim for 100 positives and 250 negatives",
+            SelfcondWarning,
+            stacklevel=3,
+        )
 
 
 def concept_sources(source: PathLike) -> list[str]:

@@ -13,8 +13,8 @@ from transformers.pytorch_utils import Conv1D
 from selfcond.conditions.bank import Bank
 from selfcond.errors import SelfcondError, check_choice
 from selfcond.model.patching import wrap_method
-from selfcond_kernels.overwrite import linear_overwrite, overwrite_, overwrite_reference
 from selfcond_kernels.dispatch import FLOATS, load
+from selfcond_kernels.overwrite import linear_overwrite, overwrite_, overwrite_reference
 
 # sparse: the layer's own matmul, then a write to the forced units. fused: one Triton kernel for both.
 # triton and reference are `sparse` with that implementation of the write.

@@ -89,7 +89,8 @@ def prepare_inference(stack: ExitStack, model: PreTrainedModel, sites: Iterable[
         sites = [*sites, Site("head", head, head.in_features, head.out_features)]
     for site in sites:
         if site.is_plain:
-            patch(stack, site.module, "forward", partial(linear, weight=site.weight, bias=site.module.bias))
+            tensors: dict[str, Any] = {"weight": site.weight, "bias": site.module.bias}
+            patch(stack, site.module, "forward", partial(linear, **tensors))
 
 
 @contextmanager

@@ -66,4 +66,4 @@ def _absorb(digest: xxhash.xxh3_128, value: Any) -> None:
     else:
         tensor = value.dequantize() if value.is_quantized else value.detach()
         digest.update(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
-        digest.update(tensor.cpu().reshape(-1).view(torch.uint8).numpy())
+        digest.update(tensor.cpu().reshape(-1).view(torch.uint8).numpy().data)

@@ -57,7 +57,6 @@ def test_two_replicas_give_the_librarys_text(tiny_folder, folder, tables, tokeni
         *events, _ = stream_events(client.ask(PATH, body | {"stream": True})[1])
         return "".join(json.loads(event)["choices"][0]["text"] for event in events)
 
-    monkeypatch.setenv("RAY_worker_niceness", "0")  # at Ray's 15, workers starve on a busy machine
     with local_cluster():
         monkeypatch.setenv("SELFCOND_API_KEY", "s3cret")  # the cluster's own processes lack it
         try:
