@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 from bench.timing import seconds
-from selfcond_kernels.linear import linear
+from selfcond_kernels.linear import PackingLinear, linear
 
 
 def fastest(work: Callable[[], object], tries: int = 6) -> float:
@@ -15,7 +15,7 @@ def fastest(work: Callable[[], object], tries: int = 6) -> float:
 
 @torch.inference_mode()
 def matmul_flops(device: torch.device, dtype: torch.dtype) -> float:
-    """FLOP/s of the best library on the best of several large shapes."""
+    """FLOP/s of the best library and weight layout on the best of several large shapes."""
     shapes = [(8192, 8192, 8192)] if device.type == "cuda" else [(1024, 768, 3072), (2048, 2048, 2048)]
     rates = []
     for rows, inputs, width in shapes:
@@ -23,6 +23,7 @@ def matmul_flops(device: torch.device, dtype: torch.dtype) -> float:
         for layout in (weight, weight.t().contiguous().t()):
             for matmul in (torch.nn.functional.linear, linear):
                 rates.append(2 * rows * inputs * width / fastest(partial(matmul, x, layout)))
+        rates.append(2 * rows * inputs * width / fastest(partial(PackingLinear(weight), x), tries=12))
     return max(rates)
 
 

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import psutil
 import torch
 from torch import nn
 from transformers import PreTrainedModel
@@ -16,7 +17,10 @@ from transformers.activations import FastGELUActivation, NewGELUActivation
 from selfcond.errors import SelfcondError
 from selfcond.model.anatomy import input_device
 from selfcond.model.sites import Site
-from selfcond_kernels.linear import linear
+from selfcond_kernels.activation import gelu_tanh
+from selfcond_kernels.linear import PackingLinear, linear
+
+PACKED_BYTES = 2 << 30  # of weights that get a second copy for the CPU's matmuls, if memory is plentiful
 
 _users: WeakKeyDictionary[nn.Module, tuple[int, str]] = WeakKeyDictionary()  # model -> (thread, purpose)
 _users_lock = threading.Lock()
@@ -81,16 +85,22 @@ def prepare_inference(stack: ExitStack, model: PreTrainedModel, sites: Iterable[
         if module.training:
             patch(stack, module, "training", False)
         if type(module) in (NewGELUActivation, FastGELUActivation) and "forward" not in vars(module):
-            patch(stack, module, "forward", partial(nn.functional.gelu, approximate="tanh"))
+            patch(stack, module, "forward", gelu_tanh)
     if input_device(model).type != "cpu":
         return
     head = model.get_output_embeddings()
     if isinstance(head, nn.Linear):
         sites = [*sites, Site("head", head, head.in_features, head.out_features)]
+    room = min(PACKED_BYTES, psutil.virtual_memory().available // 4)
     for site in sites:
         if site.is_plain:
             tensors: dict[str, Any] = {"weight": site.weight, "bias": site.module.bias}
-            patch(stack, site.module, "forward", partial(linear, **tensors))
+            room -= site.weight.nbytes
+            forward = PackingLinear(**tensors) if room >= 0 else partial(linear, **tensors)
+            patch(stack, site.module, "forward", forward)
+    # glibc keeps freed memory up to twice the largest block under 32 MiB that it has seen freed. Without
+    # this one, every layer's activations go back to the system and are paged in again by the next.
+    torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
 
 
 @contextmanager
