@@ -82,7 +82,7 @@ def main(argv: list[str] | None = None) -> None:
         peak = peak_private_bytes(works["store"])
         held = torch.randn(args.sentences, tenth, device=device).to(dtype)
         works["kernel in memory, a tenth"] = partial(score_units, held, torch.from_numpy(labels))
-        times = compare(works, rounds=3)
+        times = compare(works, rounds=3 if device.type == "cuda" else 9)
     rates = {name: (args.units if name == "store" else tenth) / t for name, t in times.items()}
     kernel = rates["kernel in memory, a tenth"]
     print_table(
