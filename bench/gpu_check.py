@@ -1,4 +1,4 @@
-"""Every test that runs natively on CUDA, then every GPU benchmark, on random weights and within 8 minutes."""
+"""Every GPU benchmark, then every test that runs natively on CUDA, on random weights and within 8 minutes."""
 
 import argparse
 import os
@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from importlib.util import find_spec
 
 import torch
@@ -20,10 +21,6 @@ TESTS = "tests/kernels " + " ".join(
 WORKERS = "-n 12" if find_spec("xdist") else ""
 # name -> (arguments of `python -m`, its share of the time in seconds). Time left over passes on.
 STAGES = {
-    "tests": (
-        f"pytest -q -p no:cacheprovider -k 'not spill and not scoring_compiles' {WORKERS} {TESTS}",
-        130,
-    ),
     "ap": ("bench.average_precision --device cuda", 25),
     "concepts": ("bench.many_concepts --device cuda", 25),
     "store": ("bench.store --device cuda --dtype bf16", 40),
@@ -32,16 +29,27 @@ STAGES = {
     "decode": (f"bench.overhead {LLAMA} --batch 256 -k 300 --conditions 256 --new-tokens 96 --rounds 2", 100),
     "gpt2": (
         f"bench.overhead {GPT2} --batch 256 -k 300 --conditions 1 --rounds 1 --out bench/results/gpt2-xl",
-        60,
+        50,
+    ),
+    # Last, since they compile the most and so need what is left.
+    "tests": (
+        f"pytest -q -p no:cacheprovider -k 'not spill and not scoring_compiles' {WORKERS} {TESTS}",
+        130,
     ),
 }
+GRACE = 5  # seconds for a stage that is out of time to print what it has
 
 
 def run(arguments: str, limit: float) -> str:
-    process = subprocess.Popen([sys.executable, "-u", "-m", *shlex.split(arguments)], start_new_session=True)
+    command = [sys.executable, "-u", "-m", *shlex.split(arguments)]
+    threads = {"OMP_NUM_THREADS": "1"} if WORKERS and arguments.startswith("pytest") else {}
+    process = subprocess.Popen(command, env=os.environ | threads, start_new_session=True)
     try:
-        return "failed" if process.wait(limit) else "ok"
+        return "failed" if process.wait(limit - GRACE) else "ok"
     except subprocess.TimeoutExpired:
+        process.send_signal(signal.SIGINT)
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(GRACE)
         return "out of time"
     finally:
         if process.poll() is None:

@@ -45,6 +45,8 @@ def test_greedy_text_equals_plain_hooks_through_chunked_prefill(family, tokenize
     with open_engine(model, max_rows=3) as engine:
         engine.prefill_tokens = 64
         assert len(list(engine.run(requests))) == 4
+        if engine.graphs and family != "mixtral":  # routing to experts may wait for the host
+            assert engine.graphs.usable and engine.graphs.captures
     for request in requests:
         first = len(request.prompt) - 1 if request.positions == "reply" else 0
         assert request.tokens == plain_greedy(model, request.prompt, 6, request.condition, first)

@@ -22,6 +22,7 @@ class Graphs:
         self.usable = True  # False once the model is found to wait for the host, as routing to experts may
         self._recorded: dict[int, tuple[list[Tensor], Callable[[], Tensor]]] = {}
         self._pool: object = None
+        self._stream: torch.cuda.Stream | None = None  # torch's default one belongs to the first GPU used
 
     def clear(self) -> None:
         self._recorded.clear()
@@ -44,7 +45,7 @@ class Graphs:
     def _capture(self, static: Sequence[Tensor]) -> Callable[[], Tensor] | None:
         # Running a step again writes the same keys to the same places, so warming up does no harm.
         with torch.cuda.device(self.device):
-            side = torch.cuda.Stream()
+            side = self._stream = self._stream or torch.cuda.Stream()
             side.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(side):
                 self.step(*static)  # compiles the kernels
@@ -53,7 +54,7 @@ class Graphs:
             if not capturable:
                 return None
             graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"):  # type: ignore[arg-type]
+            with torch.cuda.graph(graph, self._pool, side, capture_error_mode="thread_local"):  # type: ignore[arg-type]
                 output = self.step(*static)
             self._pool = graph.pool()
 

@@ -25,6 +25,8 @@ class Needs(NamedTuple):
 
 def use_loop_attention(stack: ExitStack, model: PreTrainedModel) -> None:
     patch(stack, text_config(model), "_attn_implementation_internal", IMPLEMENTATION)
+    # This check reads the tokens back from the device, which would rule out CUDA graphs. Nothing is padded.
+    patch(stack, model.base_model, "warn_if_padding_and_no_attention_mask", lambda *_: None)
 
 
 def examine(model: PreTrainedModel, longest: int | None) -> Needs:

@@ -11,6 +11,7 @@ from weakref import WeakKeyDictionary
 import psutil
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import PreTrainedModel
 from transformers.activations import FastGELUActivation, NewGELUActivation
 
@@ -21,6 +22,8 @@ from selfcond_kernels.activation import gelu_tanh
 from selfcond_kernels.linear import PackingLinear, linear
 
 PACKED_BYTES = 2 << 30  # of weights that get a second copy for the CPU's matmuls, if memory is plentiful
+# Not cuDNN's, which builds a plan for every new shape; nearly each of our batches has its own.
+ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 _users: WeakKeyDictionary[nn.Module, tuple[int, str]] = WeakKeyDictionary()  # model -> (thread, purpose)
 _users_lock = threading.Lock()
@@ -86,6 +89,8 @@ def prepare_inference(stack: ExitStack, model: PreTrainedModel, sites: Iterable[
             patch(stack, module, "training", False)
         if type(module) in (NewGELUActivation, FastGELUActivation) and "forward" not in vars(module):
             patch(stack, module, "forward", gelu_tanh)
+    if input_device(model).type == "cuda":
+        stack.enter_context(sdpa_kernel(ATTENTION))
     if input_device(model).type != "cpu":
         return
     head = model.get_output_embeddings()

@@ -63,16 +63,20 @@ def launch(responses: torch.Tensor, classes: Classes) -> torch.Tensor:
     sentences = len(order)
     out = torch.empty(len(COLUMNS), units, dtype=torch.float32, device=responses.device)
     score_block = _sort_in_registers if sentences <= MAX_IN_REGISTERS else _sort_in_memory
-    step = max(1, SCRATCH_KEYS // triton.next_power_of_2(sentences))
+    step = max(1, SCRATCH_KEYS >> _log_row_size(sentences))
     for first in range(0, units, step):
         score_block(responses[:, first : first + step], order, classes, out[:, first:])
     return out
 
 
+def _log_row_size(sentences: int) -> int:
+    return max(8, (sentences - 1).bit_length())
+
+
 def _sort_in_registers(block: torch.Tensor, order: torch.Tensor, classes: Classes, out: torch.Tensor) -> None:
     sentences, units = len(order), block.shape[1]
     # One warp holds a row for as long as that takes at most 64 registers a thread.
-    log_size = max(8, (sentences - 1).bit_length())
+    log_size = _log_row_size(sentences)
     log_depth = min(6, log_size - 5)
     log_threads, row_size, tile = log_size - log_depth, 1 << log_size, TILE.value
     keys = block.new_empty(units, row_size, dtype=torch.float32)
