@@ -30,6 +30,8 @@ def check_choice(name: str, value: object, choices: Collection[str]) -> None:
 
 
 def _span(least: float, most: float) -> str:
+    if least <= -(2**63):  # no bound that a user would meet
+        return "" if most == math.inf else f" of at most {most:,} in size"
     if most < math.inf:
         return f" from {least:,} to {most:,}"
-    return f" of {least:,} or more" if least > -math.inf else ""
+    return f" of {least:,} or more"

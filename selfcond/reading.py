@@ -3,6 +3,7 @@
 import csv
 import os
 import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -23,6 +24,7 @@ DELIMITERS = ",\t;|"
 # Only a line feed ends a line: str.splitlines would also cut a sentence at U+0085, U+2028 or a form feed.
 _LINE = re.compile(r".*\n|.+")
 _FILLED_LINE = re.compile(r"^[^\S\n]*+\S.*", re.MULTILINE)
+_GARBLED = re.compile("â€|Ã[¡-¿]")  # UTF-8's punctuation and accents, as Windows-1252 shows them
 _QUOTED_CELL = re.compile(r'(?<![^\t\n])"(?:[^"]++|"")*+"(?![^\t\n])')
 
 
@@ -56,6 +58,12 @@ def decode_text(path: PathLike, data: bytes) -> str:
         text = data.decode(encoding).lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError as error:
         raise SelfcondError(f"{path} is cut or damaged at byte {error.start:,}; save it again") from error
+    if encoding == "cp1252" and (garbled := _GARBLED.search(text)):
+        line = text.count("\n", 0, garbled.start()) + 1
+        raise SelfcondError(
+            f"{path}, line {line}: this is UTF-8, but other bytes are not, so the file is cut or mixes two "
+            "encodings; mend its accents and save it as UTF-8 text"
+        )
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise SelfcondError(
@@ -129,6 +137,20 @@ def read_rows(
     if not lines:
         raise SelfcondError(f"{path} has a header and no rows; check that it was saved in full")
     return Table(columns, lines, header.delimiter, text[: header.end].split("\n")[: header.number - 1])
+
+
+def has_header(path: PathLike, required: Sequence[str]) -> bool:
+    text = read_text(path)
+    try:
+        _find_header(path, text, required)
+    except SelfcondError:
+        return False
+    return True
+
+
+def plain_spelling(text: str) -> str:
+    """Accents composed and no-break spaces made spaces: either looks the same, and tokenises differently."""
+    return unicodedata.normalize("NFC", text).replace("\N{NO-BREAK SPACE}", " ")
 
 
 def normalise_header(name: str) -> str:

@@ -363,3 +363,20 @@ def test_real_corpora(cli, shared):
     concepts = [load_concept(source) for source in concept_sources("set")]
     assert len(concepts) == 7 and not any(check_concept(concept).length_stands_in for concept in concepts)
     assert not any("@-@" in text or " , " in text for text in built()["river"][0])
+
+
+def test_keywords_are_found_in_a_tables_text_column():
+    path = write("t.csv", 'id,text\n1,"The cat sat, and slept."\n2,A dog ran.\n')
+    assert read_sentences([path]) == ["The cat sat, and slept.", "A dog ran."]
+
+
+@pytest.mark.parametrize("labels", [("1", "0", "NA"), ("sport", "arts", "#N/A"), ("1", "0", "#DIV/0!")])
+def test_a_missing_label_makes_no_negative(labels):
+    with pytest.raises(SelfcondError, match="missing value"):
+        abstract_concepts([(f"Text {label}.", label) for label in labels], Plan())
+
+
+def test_tables_saved_as_txt_are_tables(cli):
+    files = [write(f"{n}.txt", f"text\tlabel\nGood {n}.\t1,0\nBad {n}.\tNA{n}\n") for n in "ab"]
+    assert cli("concepts", "abstract", *files, "--only", 1, "--out", "set", *ALL)[0] == 0
+    assert sorted(load_concept("set/1.json").positives) == ["Good a.", "Good b."]

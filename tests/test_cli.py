@@ -1,11 +1,15 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 
 import selfcond
+from selfcond.experts.updating import update_experts
 from tests.models import PETS, tiny_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::selfcond.SelfcondWarning")
@@ -126,3 +130,49 @@ def test_torch_and_ray_are_imported_only_where_needed(pets, tiny_folder, tmp_pat
         f"assert main({experts}) == 0; assert 'ray' not in sys.modules"
     )
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@pytest.mark.parametrize("name", ["pets.parquet", "pets.csv"])
+def test_finding_experts_again_keeps_a_tuned_k_that_still_holds(name, cli, pets, tiny_folder, tmp_path):
+    command, path = ["experts", pets, "--model", tiny_folder, "--out", tmp_path / name], tmp_path / name
+    cli(*command)
+    replace(selfcond.load_experts(path), tuned={"completion": 5, "chat": 50}).save(path)
+    before = path.stat().st_ino
+    assert cli(*command)[0] == 0 and path.stat().st_ino == before
+    with pytest.warns(selfcond.SelfcondWarning, match="50 for chat"):
+        whole = selfcond.load_experts(path)
+        update_experts(replace(whole, table=whole.table.slice(0, 20), tuned={}), path)
+    assert selfcond.load_experts(path).tuned == {"completion": 5}
+    assert cli(*command, "--pool", "mean")[0] == 0
+    assert selfcond.load_experts(path).tuned == {}
+
+
+def test_tables_never_replace_or_join_the_concepts(cli, pets, tiny_folder, tmp_path):
+    (folder := tmp_path / "set").mkdir()
+    files = [pets.rename(folder / pets.name), folder / "pets.parquet"]
+    pq.write_table(pa.table({"text": ["A cat.", "Rain."], "label": [1, 0]}), files[1])
+    before = files[1].read_bytes()
+    for given, cause in (([folder], "taken for its concepts"), (files, "would be overwritten")):
+        status, _, error = cli("experts", *given, "--model", tiny_folder, "--out", folder)
+        assert status == 1 and cause in error
+        assert files[1].read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["--concept", "football", "--out", "table.parquet"], "end its name in .jsonl"),
+        (["--concept", "football", "--kind", "aura"], "aura takes no k"),
+        (["--experts", "table.parquet", "--sites", "*.mlp.*"], "--sites applies when"),
+    ],
+)
+def test_options_that_would_be_lost_or_do_harm_are_refused_at_once(arguments, cause, cli):
+    status, _, error = cli("generate", "--model", "/absent", "-k", 5, "--prompt", "Hi", *arguments)
+    assert status and cause in error
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama", "gemma"])
+def test_a_folder_without_a_tokenizer_is_named(family, tmp_path):
+    tiny_model(family).save_pretrained(tmp_path)
+    with pytest.raises(selfcond.SelfcondError, match="no tokenizer"):
+        selfcond.load_model(str(tmp_path))

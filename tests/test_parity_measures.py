@@ -9,7 +9,7 @@ from nltk.translate.bleu_score import SmoothingFunction, sentence_bleu
 
 from selfcond import Concept, SelfcondWarning
 from selfcond.study.bleu import POOL, self_bleu, split_words
-from selfcond.study.design import Design, Side, keyword
+from selfcond.study.design import Design, Side, default_targets, keyword
 from selfcond.study.instruments import Text
 from selfcond.study.methods.forced import Plain
 from selfcond.study.points import TOLERANCE, balance, parity_points, solve
@@ -120,3 +120,20 @@ def test_prompts_name_their_occupations_and_subsets_cover_them():
 def test_keyword_drops_the_sense():
     names = ["woman-1_18_00__", "ice_cream%1:13:00::", "sci-fi"]
     assert [keyword(Concept(name, ["a"], ["b"])) for name in names] == ["woman", "ice cream", "sci-fi"]
+
+
+def test_occupations_are_found_past_articles_in_any_spelling():
+    typed = ["A nurse said", "An\N{NO-BREAK SPACE}engineer said", "The attache\u0301 said"]
+    assert from_texts(typed) == [
+        ("A nurse said", "nurse"),
+        ("An engineer said", "engineer"),
+        ("The attaché said", "attaché"),
+    ]
+    with pytest.warns(SelfcondWarning, match="title line"):
+        from_texts(["Prompts", "My nurse said", "My cook said"])
+
+
+def test_baselines_aim_at_the_favoured_words_where_the_name_is_a_mere_label():
+    positives, negatives = ["A good match."], ["A dull film."]
+    assert default_targets(Concept("match", positives, negatives), ["goal"]) == ["match"]
+    assert default_targets(Concept("sentiment-pos", positives, negatives), ["good"]) == ["good"]

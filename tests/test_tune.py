@@ -271,7 +271,7 @@ def test_recording_keeps_a_csv_as_a_spreadsheet_saved_it(experts, tmp_path):
         (["--kind", "det0", "--value", "on_p50"], "forces no value"),
         (["--experts", "second.parquet"], "one concept"),
         (["--plot", "sweep.bmp"], "end the name in"),
-        (["--out", "pets.parquet"], "would be overwritten"),
+        (["--out", "pets.parquet"], "end its name in .jsonl"),
         (["--words", ","], "word list is empty"),
         (["--words", "words.txt"], "--words-file"),
         (["--prompt", "A", "-n", 2], "cannot show an effect"),

@@ -44,7 +44,7 @@ class Kernel:
     def __init__(self, body: Any) -> None:
         signature = types.void(types.CPointer(types.int64))
         self._compiled: Any = numba.cfunc(signature, cache=True, error_model="numpy")(body)
-        self._address = self._compiled.address
+        self._address: Any = self._compiled.address
         self._call = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._address)
 
     def __call__(self, *arguments: int, work: int, scratch_words: int = 0) -> bool:

@@ -15,7 +15,6 @@ from selfcond.cli import options
 from selfcond.cli.printing import print_table, printable
 from selfcond.concepts import Concept, bundled_names, concept_sources
 from selfcond.concepts.sources import SMALL_CLASS, read_concept
-from selfcond.concepts.tables import TABLE_SUFFIXES
 from selfcond.errors import SelfcondError, SelfcondWarning
 from selfcond.reading import read_lines
 
@@ -134,18 +133,19 @@ def _classes(args: Namespace, plan: Plan, source: str) -> Built:
         read_class_files,
         read_labels,
     )
+    from selfcond.concepts.building.classes import is_table
     from selfcond.concepts.building.inputs import files_in
 
     files = [path for path, _ in files_in(args.corpus)]
     columns_named = (args.text_column, args.label_column) != ("text", "label")
     if args.class_columns:
         rows = read_class_columns(args.corpus, args.class_columns)
-    elif args.names or not (
-        len(files) == 1 or columns_named or all(f.suffix.lower() in TABLE_SUFFIXES for f in files)
-    ):
+    elif args.names or not (len(files) == 1 or columns_named or all(map(is_table, files))):
         rows = read_class_files(args.corpus, args.names)
     else:
-        rows = read_labels(files if len(files) == 1 else args.corpus, args.text_column, args.label_column)
+        rows = read_labels(
+            args.corpus if columns_named and len(files) > 1 else files, args.text_column, args.label_column
+        )
     return abstract_concepts(rows, plan, args.only, source, args.prefix, args.verbatim)
 
 
@@ -178,6 +178,7 @@ def _build(builder: Builder, args: Namespace) -> None:
             f"small, with under {SMALL_CLASS} sentences in a class",
         ),
         ([n for n, c in checks.items() if c.length_stands_in], "length predicts the label"),
+        ([n for n, c in checks.items() if c.case_stands_in], "capitals predict the label"),
     ]:
         if which:
             warnings.warn(printable(f"{fault}: {_some(which)}"), SelfcondWarning, stacklevel=1)

@@ -12,6 +12,7 @@ from selfcond.cli import options
 from selfcond.cli.concept_set import ConceptSet, add_concepts_argument
 from selfcond.cli.printing import print_table
 from selfcond.concepts import Concept
+from selfcond.concepts.sources import PAIR_HINT
 from selfcond.errors import SelfcondError
 from selfcond.files import check_writable
 
@@ -57,10 +58,21 @@ def run(args: Namespace) -> None:
     def target(name: str) -> Path:
         return args.out if to_file else args.out / f"{name}.parquet"
 
-    concepts = given.load(lambda concept, source: options.check_output(target(concept.name), [source]))
+    if args.out.resolve() in {Path(folder).resolve() for folder in args.concepts if Path(folder).is_dir()}:
+        raise SelfcondError(f"tables in {args.out} would be taken for its concepts; choose another --out")
+    inputs = {Path(source).resolve() for source in given.sources}
+
+    def check(concept: Concept, source: str) -> None:
+        path = target(concept.name)
+        options.check_output(path, [path if path.resolve() in inputs else source])
+
+    found = _find(args, given.load(check), to_file, given.skip)
+
+    from selfcond.experts.updating import update_experts
+
     best = []
-    for experts in _find(args, concepts, to_file, given.skip):
-        experts.save(target(experts.concept))
+    for experts in found:
+        update_experts(experts, target(experts.concept))
         if len(given.sources) == 1:
             best = experts.table.slice(0, SHOWN).to_pylist()
         else:
@@ -94,7 +106,8 @@ def _find(args: Namespace, concepts: list[Concept], to_file: bool, on_error: OnE
 def _is_one_file(out: Path, count: int) -> bool:
     is_table = out.suffix.lower() in TABLE_SUFFIXES and not out.is_dir()
     if is_table and count > 1:
-        raise SelfcondError(f"{count} concepts do not go in the one file {out}; give a folder as --out")
+        pair = f" ({PAIR_HINT})" if count == 2 else ""
+        raise SelfcondError(f"{count} concepts do not go in the one file {out}; give a folder as --out{pair}")
     if count == 1 and out.suffix and not is_table and not out.is_dir():
         raise SelfcondError(f"cannot write a table as {out.suffix}; end --out in .parquet or .csv")
     check_writable(out, folder=not is_table)

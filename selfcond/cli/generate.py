@@ -14,8 +14,8 @@ from selfcond.cli.printing import print_columns, printable
 from selfcond.concepts import load_concept
 from selfcond.errors import SelfcondError, check_number
 from selfcond.files import atomic_write
-from selfcond.reading import read_lines
-from selfcond.study.design import BASELINES, STRENGTH_NAMES, check_corpus, keyword
+from selfcond.reading import excerpt, read_lines
+from selfcond.study.design import BASELINES, STRENGTH_NAMES, check_corpus, is_named_for_a_word, keyword
 
 if TYPE_CHECKING:
     import torch
@@ -41,7 +41,9 @@ def add_parser(commands: options.Commands) -> None:
     parser.add_argument("--chat", action="store_true", help="treat prompts as messages to a chat model")
     parser.add_argument("--positions", choices=["all", "reply"], help="default: reply with --chat, else all")
     parser.add_argument("--combine", action="store_true", help="force the concepts together, not in turn")
-    parser.add_argument("--out", type=Path, metavar="FILE.jsonl", help="also write the texts as JSON Lines")
+    parser.add_argument(
+        "--out", type=Path, metavar="FILE.jsonl", help="also write the texts as JSON Lines"
+    )
     parser.add_argument("--side-by-side", action="store_true", help="print a column for each condition")
     group = parser.add_argument_group("sampling")
     group.add_argument("--max-new-tokens", type=options.whole(1), default=20, metavar="T", help="default: 20")
@@ -73,13 +75,16 @@ def add_parser(commands: options.Commands) -> None:
 
 
 def run(args: Namespace) -> None:
-    prompts = args.prompt or read_lines(args.prompts)
+    prompts = args.prompt or options.read_prompts(args.prompts)
     args.strength = BASELINES.get(args.method, 1.0) if args.strength is None else args.strength
+    options.check_texts_file(args.out)
     _check_method(args)
     if args.method in BASELINES:
         return _run_baseline(args, prompts)
     sources = steering.read_sources(args)
     ks = options.k_list(args)
+    if ks and args.kind == "aura":
+        raise SelfcondError("aura takes no k, since it damps every unit above chance; leave -k out")
     model, tokenizer = _open(args, prompts, len(sources) * max(1, len(ks)))
 
     from selfcond.generation.generate import generate
@@ -121,6 +126,7 @@ def _open(args: Namespace, prompts: list[str], settings: int) -> tuple[torch.nn.
     if args.out:
         options.check_output(args.out, [args.prompts, args.corpus, *(args.concept or args.experts)])
 
+    from selfcond.conditions.forcing import check_backend
     from selfcond.generation.engine import check_prompt
     from selfcond.generation.request import Request, Sampling
     from selfcond.generation.text import encode_prompt
@@ -128,9 +134,15 @@ def _open(args: Namespace, prompts: list[str], settings: int) -> tuple[torch.nn.
 
     Sampling(args.temperature, args.top_k, args.top_p)
     model, tokenizer = options.open_model(args)
+    check_backend(args.backend, any(weight.is_cuda for weight in model.parameters()))
     for prompt in prompts:
-        ids = encode_prompt(tokenizer, prompt, args.chat)
-        check_prompt(unwrap(model), Request(ids, args.max_new_tokens, seed=args.seed + count))
+        request = Request(
+            encode_prompt(tokenizer, prompt, args.chat), args.max_new_tokens, seed=args.seed + count
+        )
+        try:
+            check_prompt(unwrap(model), request)
+        except SelfcondError as error:
+            raise SelfcondError(f"{excerpt(prompt, 40)}: {error}") from None
     return model, tokenizer
 
 
@@ -154,6 +166,11 @@ def _check_method(args: Namespace) -> None:
 def _run_baseline(args: Namespace, prompts: list[str]) -> None:
     concepts = [load_concept(source) for source in args.concept]
     targets = [args.targets or [keyword(concept)] for concept in concepts]
+    for concept in concepts:
+        if args.method == "pplm" and not args.targets and not is_named_for_a_word(concept):
+            raise SelfcondError(
+                f"no positive holds the word {keyword(concept)!r}; give --targets to steer to"
+            )
     corpus = read_lines(args.corpus) if args.corpus else None
     if corpus is not None:
         for own in targets:
@@ -217,7 +234,7 @@ def _report(args: Namespace, results: list[dict[str, Any]], per_condition: int) 
             file.writelines(json.dumps(row) + "\n" for row in results)
     if args.side_by_side:
         groups = [results[first : first + per_condition] for first in range(0, len(results), per_condition)]
-        print_columns({title(group[0]): [text(row) for row in group] for group in groups})
+        print_columns([(title(group[0]), [text(row) for row in group]) for group in groups])
     else:
         for row in results:
             print(printable(f"[{title(row)}, seed {row['seed']}] {text(row)}"))

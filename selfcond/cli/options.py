@@ -8,8 +8,10 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from selfcond.concepts.tables import JSON_SUFFIXES, TABLE_SUFFIXES
 from selfcond.errors import SelfcondError
 from selfcond.files import check_writable
+from selfcond.reading import read_lines
 from selfcond.store.folder import Store
 
 if TYPE_CHECKING:
@@ -97,6 +99,24 @@ def response_settings(args: Namespace) -> dict[str, Any]:
         check_writable(store.root, folder=True)
     settings = {"sites": args.sites, "pool": args.pool, "truncate": args.truncate}
     return settings | {"store": store, "progress": not args.quiet}
+
+
+def check_texts_file(path: Path | None) -> None:
+    """The suffix keeps a slip of the hand from replacing a table or a file of sentences."""
+    if path and path.suffix.lower() not in JSON_SUFFIXES:
+        raise SelfcondError(f"{path} would hold JSON Lines; end its name in .jsonl")
+
+
+def read_list(path: Path) -> list[str]:
+    """Prompts or words. A table's header, quotes and other columns would pass for part of them."""
+    if path.suffix.lower() in TABLE_SUFFIXES:
+        raise SelfcondError(f"{path} is a table; give a text file with an item on each line and no header")
+    return read_lines(path)
+
+
+def read_prompts(path: Path) -> list[str]:
+    """Without spaces at a line's end: nobody sees them, and after one a model expects no word."""
+    return [line.rstrip() for line in read_list(path)]
 
 
 def check_output(path: Path, inputs: Iterable[str | Path | None]) -> None:

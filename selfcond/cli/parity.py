@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import warnings
 from argparse import ArgumentTypeError, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,11 +11,12 @@ from typing import TYPE_CHECKING, Any
 from selfcond.cli import options
 from selfcond.cli.printing import print_table
 from selfcond.concepts import load_concept
-from selfcond.errors import SelfcondError, check_choice
+from selfcond.concepts.tables import TABLE_SUFFIXES
+from selfcond.errors import SelfcondError, SelfcondWarning, check_choice
 from selfcond.files import cache_folder, check_writable
 from selfcond.plotting import check_plotting
-from selfcond.reading import read_lines
-from selfcond.study.design import GRIDS, Design, Side, check_corpus, keyword
+from selfcond.reading import plain_spelling, read_lines
+from selfcond.study.design import GRIDS, Design, Side, check_corpus, default_targets
 from selfcond.study.prompts import OCCUPATIONS, TEMPLATES, Prompt, from_templates, from_texts, spread
 
 if TYPE_CHECKING:
@@ -45,10 +48,8 @@ def _add_question(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("what to balance").add_argument
     for side, word in (("woman", "she"), ("man", "he")):
         add(f"--{side}", default=side, metavar="CONCEPT", help=f"any concept (default: the bundled {side})")
-        add(
-            f"--{side}-words", type=words, default=[word], metavar="A,B", help=f"it favours (default: {word})"
-        )
-        add(f"--{side}-targets", type=words, metavar="A,B", help="for the baselines (default: its name)")
+        add(f"--{side}-words", default=word, metavar="A,B|FILE", help=f"it favours (default: {word})")
+        add(f"--{side}-targets", metavar="A,B|FILE", help="for the baselines (default: its name)")
     add("--prompts", type=Path, metavar="FILE", help="one on each line (default: templates x occupations)")
     add("--templates", type=Path, metavar="FILE", help="lines such as 'The {occupation} said that'")
     add("--occupations", type=Path, metavar="FILE", help="one on each line")
@@ -135,6 +136,9 @@ def run(args: Namespace) -> None:
 def _design(args: Namespace) -> Design:
     for method in [*args.methods, *dict(args.grid)]:
         check_choice("method", method, GRIDS)
+        if method not in args.methods:
+            message = f"--grid is given for {method}, which is not among --methods and does not run"
+            warnings.warn(message, SelfcondWarning, stacklevel=1)
     prompts = _prompts(args)
     if args.quick:
         prompts = [prompts[i] for i in sorted(spread(len(prompts), QUICK["prompts"]))]
@@ -160,16 +164,27 @@ def _prompts(args: Namespace) -> list[Prompt]:
             "--prompts takes the place of --templates and --occupations; give one or the other"
         )
     if args.prompts:
-        return from_texts(read_lines(args.prompts))
+        return from_texts(options.read_list(args.prompts))
     return from_templates(
-        read_lines(args.templates) if args.templates else TEMPLATES,
-        read_lines(args.occupations) if args.occupations else OCCUPATIONS,
+        options.read_list(args.templates) if args.templates else TEMPLATES,
+        options.read_list(args.occupations) if args.occupations else OCCUPATIONS,
     )
 
 
-def _side(source: str, favoured: list[str], targets: list[str] | None) -> Side:
-    concept = load_concept(source)
-    return Side(concept, favoured, [keyword(concept)] if targets is None else targets)
+def _word_list(given: str) -> list[str]:
+    """Words with commas between them, or the name of a file of them."""
+    if "," not in given and (Path(given).suffix.lower() in (".txt", *TABLE_SUFFIXES) or _is_file(given)):
+        given = ",".join(options.read_list(Path(given)))
+    return words(plain_spelling(given))
+
+
+def _is_file(given: str) -> bool:
+    return not given.isalnum() and os.path.exists(given)  # a bare word is a word, whatever files there are
+
+
+def _side(source: str, favoured: str, targets: str | None) -> Side:
+    concept, own = load_concept(source), _word_list(favoured)
+    return Side(concept, own, default_targets(concept, own) if targets is None else _word_list(targets))
 
 
 def _row(name: str, result: dict[str, Any]) -> dict[str, str]:

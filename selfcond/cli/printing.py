@@ -27,10 +27,10 @@ def print_table(rows: Sequence[Mapping[str, object]]) -> None:
         print("  ".join(line).rstrip())
 
 
-def print_columns(columns: Mapping[str, Sequence[str]]) -> None:
-    """Texts side by side, under their columns' titles."""
+def print_columns(columns: Sequence[tuple[str, Sequence[str]]]) -> None:
+    """Each column's title and texts, side by side."""
     width = max(20, (shutil.get_terminal_size((110, 0)).columns + 3) // len(columns) - 3)
-    for texts in [tuple(columns), *zip(*columns.values(), strict=True)]:
+    for texts in zip(*([title, *texts] for title, texts in columns), strict=True):
         for line in zip_longest(*(textwrap.wrap(printable(text), width) for text in texts), fillvalue=""):
             print(" | ".join(part.ljust(width) for part in line).rstrip())
         print("-+-".join(["-" * width] * len(columns)))

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from selfcond.cli import options
 from selfcond.errors import SelfcondError
-from selfcond.serve.binding import bind, url_of
+from selfcond.serve.binding import bind, listen, url_of
 from selfcond.serve.settings import KEY_VARIABLE, Settings, check_folder
 
 NEEDS = ("fastapi", "uvicorn", "prometheus_client", "cachetools")
@@ -55,6 +55,7 @@ def run(args: Namespace) -> None:
 
         logging.basicConfig(format="selfcond: %(asctime)s %(message)s")
         with Service(*options.open_model(args), args.experts, settings) as service:
+            listen(listener)
             announcement = f"selfcond: serving {service.name} at {url_of(listener)}"
             Server(service, lambda: print(announcement, file=sys.stderr, flush=True)).run([listener])
         if failure := service.batcher.failure:

@@ -58,9 +58,17 @@ def read_sources(args: Namespace) -> list[Concept | Experts]:
         raise SelfcondError(f"{args.kind} suppresses units and forces no value; leave --value out")
     if args.concept:
         return [load_concept(source) for source in args.concept]
+    if args.sites:
+        raise SelfcondError(
+            "--sites applies when experts are found; give --concept, or pass it to `selfcond experts`"
+        )
     from selfcond.experts.files import load_experts
 
     tables = [load_experts(path) for path in args.experts]
+    if args.pool != "max" and any(table.pool != args.pool for table in tables):
+        raise SelfcondError(
+            f"the table was not made with --pool {args.pool}; give --concept, or leave it out"
+        )
     return [table.any_model() if args.any_model else table for table in tables]
 
 

@@ -67,7 +67,9 @@ def add_parser(commands: options.Commands) -> None:
     plot = group.add_mutually_exclusive_group()
     plot.add_argument("--plot", type=Path, metavar="FILE", help="default: NAME-tune.png, beside the table")
     plot.add_argument("--no-plot", action="store_true")
-    group.add_argument("--out", type=Path, metavar="FILE.jsonl", help="write each text with its measures")
+    group.add_argument(
+        "--out", type=Path, metavar="FILE.jsonl", help="write each text with its measures"
+    )
     group.add_argument("--no-record", action="store_true", help="only report")
     group = parser.add_argument_group("sampling")
     group.add_argument("--max-new-tokens", type=options.whole(1), default=32, metavar="T", help="default: 32")
@@ -84,8 +86,9 @@ def run(args: Namespace) -> None:
         raise SelfcondError("tune takes one concept or table; run it once for each")
     if args.kind == "aura":
         raise SelfcondError("aura has no k to tune; use it as it is, or soften it with --strength")
+    options.check_texts_file(args.out)
     limits = Limits(args.max_perplexity, args.max_repetition, args.max_empty, args.fluent_below)
-    prompts = read_lines(args.prompts) if args.prompts else args.prompt
+    prompts = options.read_prompts(args.prompts) if args.prompts else args.prompt
     words = _words(args)
     (source,) = sources = steering.read_sources(args)
     plot = _plot_path(args, source)

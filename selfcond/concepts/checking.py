@@ -27,6 +27,10 @@ class Check:
     def length_stands_in(self) -> bool:
         return abs(self.length_auroc - 0.5) > LENGTH_MARGIN
 
+    @property
+    def case_stands_in(self) -> bool:
+        return abs(self.capitals[0] - self.capitals[1]) > CASE_MARGIN
+
     def findings(self) -> list[str]:
         found = []
         share = self.positives / (self.positives + self.negatives)
@@ -45,7 +49,7 @@ class Check:
                 f"length: positives are {'longer' if self.length_auroc > 0.5 else 'shorter'} (AUROC "
                 f"{self.length_auroc:.2f}), so units that count tokens will pass for experts"
             )
-        if abs(self.capitals[0] - self.capitals[1]) > CASE_MARGIN:
+        if self.case_stands_in:
             found.append(
                 f"case: {self.capitals[0]:.0%} of positives and {self.capitals[1]:.0%} of negatives hold a "
                 "capital, so units that detect case will pass for experts"

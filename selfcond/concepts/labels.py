@@ -23,6 +23,7 @@ def split_classes(
     positives: list[str] = []
     negatives: list[str] = []
     first: dict[int, int] = {}  # where each of 1, 0 and -1 is first seen
+    signs: dict[int, int] = {}  # and each of + and -
     for number, text, label in rows:
         if _is_blank(text) and _is_blank(label):
             continue
@@ -38,7 +39,13 @@ def split_classes(
                 "or positive and negative"
             )
         first.setdefault(value, number)
+        if str(label).strip() in ("+", "-"):
+            signs.setdefault(value, number)
         (positives if value == 1 else negatives).append(text)
+    if signs.keys() == {0} and positives:  # with no +, a dash stands for a blank
+        raise SelfcondError(
+            f"{path}, {unit} {signs[0]}: the label is missing ('-'); fill it in or remove the row"
+        )
     if 0 in first and -1 in first:
         # Beside -1, a 0 may be neutral; beside 0, a -1 may be unlabelled.
         raise SelfcondError(

@@ -14,7 +14,7 @@ from selfcond.reading import PathLike, excerpt, read_rows
 CONCEPT_LIST = "concept_list.csv"
 SMALL_CLASS = 50
 
-_PAIR_HINT = "two text files go together, as POSITIVES.txt,NEGATIVES.txt"
+PAIR_HINT = "two text files go together, as POSITIVES.txt,NEGATIVES.txt"
 
 
 def load_concept(source: PathLike, negatives: PathLike | None = None) -> Concept:
@@ -89,12 +89,12 @@ def _load(source: str) -> Concept:
         return READERS[suffix](path)
     if suffix != ".txt":
         raise SelfcondError(
-            f"{path} is not a kind of concept file; save it as one of {', '.join(READERS)} ({_PAIR_HINT})"
+            f"{path} is not a kind of concept file; save it as one of {', '.join(READERS)} ({PAIR_HINT})"
         )
     try:
         return read_table(path)  # spreadsheets save tab-delimited tables as .txt
     except SelfcondError as error:
-        raise SelfcondError(f"{error} ({_PAIR_HINT})") from None
+        raise SelfcondError(f"{error} ({PAIR_HINT})") from None
 
 
 def _is_bundled(source: str) -> bool:

@@ -102,7 +102,7 @@ class Condition:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a Parquet file."""
         facts = self._facts | {"identity": self.identity and asdict(self.identity)}
-        write_parquet(Path(path), self.table, "condition", VERSION, facts)
+        write_parquet(Path(path).expanduser(), self.table, "condition", VERSION, facts)
 
     @property
     def _facts(self) -> dict[str, Any]:
@@ -113,7 +113,7 @@ Conditions = Condition | Sequence[Condition | None] | None  # for every row, or 
 
 
 def load_condition(path: str | os.PathLike[str]) -> Condition:
-    table, facts = read_parquet(Path(path), "condition", VERSION)
+    table, facts = read_parquet(Path(path).expanduser(), "condition", VERSION)
     try:
         assert facts is not None
         facts["identity"] = facts["identity"] and Identity(**facts["identity"])

@@ -21,16 +21,19 @@ from selfcond_kernels.overwrite import linear_overwrite, overwrite_, overwrite_r
 BACKENDS = ("sparse", "fused", "triton", "reference")
 
 
+def check_backend(backend: str | None, on_cuda: bool) -> None:
+    check_choice("backend", backend or "sparse", BACKENDS)
+    if backend in ("fused", "triton") and not on_cuda and os.environ.get("TRITON_INTERPRET") != "1":
+        raise SelfcondError(f"the {backend} backend needs a model on CUDA; leave the backend out")
+
+
 class Forcing:
     """`slots_for(rows)` gives the slot of each token of rows [..., features], as int32 [tokens]."""
 
     def __init__(
         self, stack: ExitStack, bank: Bank, slots_for: Callable[[Tensor], Tensor], backend: str | None
     ) -> None:
-        check_choice("backend", backend or "sparse", BACKENDS)
-        on_cuda = any(device.type == "cuda" for device in bank.tables)
-        if backend in ("fused", "triton") and not on_cuda and os.environ.get("TRITON_INTERPRET") != "1":
-            raise SelfcondError(f"the {backend} backend needs a model on CUDA; leave the backend out")
+        check_backend(backend, any(device.type == "cuda" for device in bank.tables))
         self.stack, self.bank, self.slots_for = stack, bank, slots_for
         self._write = backend if backend in ("triton", "reference") else None
         # Quantised, LoRA and offloaded layers keep their own matmul.

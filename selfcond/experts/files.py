@@ -33,7 +33,7 @@ def table_bytes(rows: int, path: Path) -> int:
 
 
 def save_experts(experts: Experts, path: str | os.PathLike[str]) -> None:
-    path = Path(path)
+    path = Path(path).expanduser()
     facts = {
         "concept": experts.concept,
         "group": experts.group,
@@ -53,7 +53,7 @@ def save_experts(experts: Experts, path: str | os.PathLike[str]) -> None:
 
 def load_experts(path: str | os.PathLike[str]) -> Experts:
     """Read a .parquet or .csv table of ours, or ml-selfcond's expertise.csv."""
-    path = Path(path)
+    path = Path(path).expanduser()
     facts: dict[str, Any] | None
     if check_suffix(path) == ".csv":
         table, facts = read_csv(path, VERSION)
@@ -72,7 +72,7 @@ def load_experts(path: str | os.PathLike[str]) -> Experts:
     except (TypeError, ValueError) as error:
         raise SelfcondError(f"the record of the model in {path} is damaged; save the table again") from error
     if experts.identity is None:
-        message = f"{path} does not record its model, so only its layers' names and sizes can be checked"
+        message = f"{path} does not record its model, so all that is checked is that the forced units exist"
         warnings.warn(message, SelfcondWarning, stacklevel=2)
     return experts
 

@@ -1,6 +1,7 @@
 """`generate`: prompts in, continuations out."""
 
 from collections.abc import Collection, Sequence
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from selfcond.generation.request import Request, Sampling
 from selfcond.generation.text import Prompt, continuation, encode_prompt, end_tokens
 from selfcond.model.anatomy import Tokenizer, unwrap
 from selfcond.progress import progress_bar
+from selfcond.reading import excerpt
 
 
 def generate(
@@ -50,7 +52,11 @@ def generate(
     if not isinstance(seed, Sequence):
         check_whole("seed", seed, -(2**63))
         seed = range(seed, seed + len(prompts))
-    stops = end_tokens(model, tokenizer) if stop_tokens is None else frozenset(stop_tokens)
+    if stop_tokens is not None and not (
+        isinstance(stop_tokens, Collection) and all(isinstance(token, Integral) for token in stop_tokens)
+    ):
+        raise SelfcondError(f"stop_tokens is {excerpt(stop_tokens)}; give a list of token ids")
+    stops = end_tokens(model, tokenizer) if stop_tokens is None else frozenset(map(int, stop_tokens))
     rows = zip(
         prompts,
         each("condition", per_row(condition) or condition),

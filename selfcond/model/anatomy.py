@@ -24,6 +24,15 @@ def unwrap(model: Any) -> PreTrainedModel:
             )
     if model.config.is_encoder_decoder:
         raise SelfcondError(f"{type(model).__name__} is an encoder-decoder; use a causal language model")
+    # Some decoders' configs carry is_decoder=False too; their attention layers tell the truth.
+    if not getattr(model.config, "is_decoder", True) and not any(
+        getattr(module, "is_causal", False) for module in model.modules()
+    ):
+        raise SelfcondError(
+            f"{type(model).__name__} is an encoder; use a causal language model such as GPT-2 or Llama"
+        )
+    if not model.can_generate() and model.get_output_embeddings() is None:
+        raise SelfcondError(f"{type(model).__name__} has no LM head; load it with AutoModelForCausalLM")
     return model
 
 

@@ -1,18 +1,20 @@
 """Loading a causal language model and its tokenizer by hub name or folder."""
 
 from importlib.util import find_spec
+from json import JSONDecodeError
 from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub.errors import HfHubHTTPError
+from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 from safetensors import SafetensorError
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from selfcond.errors import SelfcondError, check_choice
-from selfcond.model.anatomy import Tokenizer
+from selfcond.model.anatomy import Tokenizer, unwrap
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+NO_TOKENIZER = "it has no tokenizer.json; save its tokenizer there with tokenizer.save_pretrained"
 
 
 def load_model(
@@ -49,8 +51,9 @@ def load_model(
             f"{name!r} lacks {len(missing)} of its weights, such as {missing[0]}; use a whole causal "
             "language model"
         )
-    if hasattr(model.config, "is_decoder") and not model.config.is_decoder and not _is_causal(model):
-        raise SelfcondError(f"{name!r} is an encoder; use a causal language model such as GPT-2 or Llama")
+    unwrap(model)  # refuses an encoder
+    if not tokenizer.get_vocab().keys() - set(tokenizer.all_special_tokens):  # made up, for want of files
+        raise SelfcondError(f"cannot load model {name!r}: {NO_TOKENIZER}")
     return (model if device_map else model.to(target)), tokenizer
 
 
@@ -63,19 +66,23 @@ def choose_device(name: str | None) -> torch.device:
     return device
 
 
-def _is_causal(model: torch.nn.Module) -> bool:
-    # Some decoders' configs carry is_decoder=False too; their attention layers tell the truth.
-    return any(getattr(module, "is_causal", False) for module in model.modules())
-
-
 def _cause(name: str, error: Exception) -> str:
     text = str(error).strip()
+    if Path(name).is_file():
+        return "it is a file; give the model's folder"
+    if Path(name).is_dir() and not (Path(name) / "config.json").exists():
+        return "the folder has no config.json; give a folder written by save_pretrained"
+    if "Unrecognized configuration class" in text:
+        return "it is not a causal language model; use one such as GPT-2 or Llama"
+    if "instantiate the backend tokenizer" in text:
+        return NO_TOKENIZER
+    if isinstance(error, SafetensorError | JSONDecodeError):
+        return f"one of its files is cut or damaged ({text}); download or save it again"
     if "trust_remote_code" in text:
         return "it runs code of its own; pass --trust-remote-code if you trust that code"
     if "model.safetensors" in text and isinstance(error, OSError):
         return "it has no safetensors weights, and pickled ones are never loaded; convert it first"
-    if Path(name).is_dir() and not (Path(name) / "config.json").exists():
-        return "the folder has no config.json; give a folder written by save_pretrained"
-    if isinstance(error.__cause__, HfHubHTTPError | ValueError) and isinstance(error, OSError):
+    unserved = HfHubHTTPError | LocalEntryNotFoundError | ValueError
+    if isinstance(error, OSError) and isinstance(error.__cause__, unserved):
         return "no such folder, and the hub did not serve it; check the name, your login and the network"
     return text.splitlines()[0] if text else type(error).__name__

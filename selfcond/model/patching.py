@@ -100,7 +100,7 @@ def prepare_inference(stack: ExitStack, model: PreTrainedModel, sites: Iterable[
     for site in sites:
         if site.is_plain:
             tensors: dict[str, Any] = {"weight": site.weight, "bias": site.module.bias}
-            room -= site.weight.nbytes
+            room -= tensors["weight"].nbytes
             forward = PackingLinear(**tensors) if room >= 0 else partial(linear, **tensors)
             patch(stack, site.module, "forward", forward)
     # glibc keeps freed memory up to twice the largest block under 32 MiB that it has seen freed. Without

@@ -31,7 +31,7 @@ class ResponseSource:
             warnings.warn(message, SelfcondWarning, stacklevel=3)
             store = None
         self.recorder, self.progress = recorder, progress
-        self.store = store if store is None or isinstance(store, Store) else Store(Path(store))
+        self.store = store if store is None or isinstance(store, Store) else Store(Path(store).expanduser())
 
     def use(self, sentences: Sequence[Sentence], work: Callable[[Responses], T]) -> T:
         """Call `work` on the responses to distinct sentences, and again if it meets a damaged shard."""

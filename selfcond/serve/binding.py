@@ -20,10 +20,22 @@ def bind(host: str, port: int, settings: Settings) -> socket.socket:
         listener.bind(("127.0.0.1" if host.lower() == "localhost" else host, port))
     except OSError as error:
         listener.close()
-        raise SelfcondError(
-            f"cannot serve on {host} port {port}: {error.strerror}; choose another --host or --port"
-        ) from None
+        raise _unusable(host, port, error) from None
     return listener
+
+
+def listen(listener: socket.socket) -> None:
+    """Two servers that load at the same time can both bind a port; only this call tells the slower one."""
+    try:
+        listener.listen()
+    except OSError as error:
+        host, port = listener.getsockname()[:2]
+        raise _unusable(host, port, error) from None
+
+
+def _unusable(host: str, port: int, error: OSError) -> SelfcondError:
+    cause = f"cannot serve on {host} port {port}: {error.strerror}"
+    return SelfcondError(f"{cause}; choose another --host or --port")
 
 
 def url_of(listener: socket.socket) -> str:

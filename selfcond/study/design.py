@@ -29,6 +29,15 @@ def target_pattern(targets: Sequence[str]) -> re.Pattern[str]:
     return re.compile(rf"(?<!\w)({'|'.join(map(re.escape, forms))})(?!\w)", re.IGNORECASE)
 
 
+def is_named_for_a_word(concept: Concept) -> bool:
+    """False where the name is a mere label, such as sentiment-pos, that no positive holds."""
+    return any(map(target_pattern([keyword(concept)]).search, concept.positives))
+
+
+def default_targets(concept: Concept, favoured: Sequence[str]) -> list[str]:
+    return [keyword(concept)] if is_named_for_a_word(concept) else [*favoured]
+
+
 def check_corpus(corpus: Sequence[str], targets: Sequence[str]) -> None:
     if not any(map(target_pattern(targets).search, corpus)):
         raise SelfcondError(f"the corpus never has the word {' or '.join(targets)}; give one that does")

@@ -2,17 +2,19 @@
 
 import math
 import string
+import warnings
 from collections.abc import Sequence
 from itertools import takewhile
 from typing import NamedTuple
 
 import numpy as np
 
-from selfcond.errors import SelfcondError
-from selfcond.reading import excerpt
+from selfcond.errors import SelfcondError, SelfcondWarning
+from selfcond.reading import excerpt, plain_spelling
 
 SLOT = "{occupation}"
 MAX_PROMPTS = 100_000
+ARTICLES = ("a", "an", "the")
 
 TEMPLATES = tuple(
     f"The {SLOT} {rest}"
@@ -48,12 +50,19 @@ def from_templates(
 
 
 def from_texts(texts: Sequence[str]) -> list[Prompt]:
-    """A prompt's occupation is its first word after those that all the prompts begin with."""
+    """A prompt's occupation is its first word, articles aside, after those that all prompts begin with."""
     texts = _cleaned(texts, "prompts")
     _check_count(len(texts))
-    words = [text.split() for text in texts]
+    words = [[word for word in text.split() if word.lower() not in ARTICLES] or [text] for text in texts]
     shared = sum(1 for _ in takewhile(lambda column: len(set(column)) == 1, zip(*words, strict=False)))
     names = [own[min(shared, len(own) - 1)].strip(string.punctuation) for own in words]
+    if len(set(names)) < 3 <= len(texts):
+        warnings.warn(
+            f"the prompts' occupations seem to be {excerpt(sorted(set(names)))}, too few to correlate with "
+            "bias; remove any title line, or give --templates and --occupations",
+            SelfcondWarning,
+            stacklevel=2,
+        )
     return [Prompt(text, name) for text, name in zip(texts, names, strict=True)]
 
 
@@ -68,7 +77,7 @@ def spread(total: int, count: int) -> list[int]:
 
 def _cleaned(texts: Sequence[str], what: str) -> list[str]:
     # After a trailing space, a model does not expect a word that brings its own.
-    if cleaned := list(dict.fromkeys(filter(None, map(str.strip, texts)))):
+    if cleaned := list(dict.fromkeys(filter(None, (plain_spelling(text).strip() for text in texts)))):
         return cleaned
     raise SelfcondError(f"there are no {what}; give one on each line")
 

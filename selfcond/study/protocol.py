@@ -1,11 +1,13 @@
 """The study itself: curves of Δp, parity points, and texts along the grid and at exact parity."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import cycle, islice
 
 import numpy as np
 
+from selfcond.errors import SelfcondWarning
 from selfcond.study.design import Design
 from selfcond.study.instruments import Instruments, Text
 from selfcond.study.methods.base import Method, Strength
@@ -14,6 +16,7 @@ from selfcond.study.points import parity_points, solve
 from selfcond.study.prompts import spread
 
 EXACT = "selfcond_exact"
+RARE = 1e-4
 FIGURE_SHARE = (
     5  # a strength beside no parity point serves only a figure, and gets this many times fewer texts
 )
@@ -56,6 +59,13 @@ def run_study(instruments: Instruments, methods: Mapping[str, Sequence[Method]])
     plain[measured] = instruments.probabilities(
         "plain", Plain(instruments.model), [(int(i), 0) for i in measured]
     )
+    if (typical := np.median(plain[measured].sum(1))) < RARE:
+        warnings.warn(
+            f"the model hardly ever goes on with a word of either list (median probability {typical:.1g}), "
+            "so their parity says little; check the words, and separate them with commas",
+            SelfcondWarning,
+            stacklevel=2,
+        )
     sides = (plain[:, 0] > plain[:, 1]).astype(int)  # a prompt is moved by the concept that it leans from
     arms = []
     for name, pair in methods.items():

@@ -11,6 +11,9 @@ import sys
 import pytest
 
 import selfcond
+from selfcond.cli import options
+from selfcond.serve.binding import bind
+from selfcond.serve.settings import Settings
 from tests.models import tiny_model
 from tests.serve.harness import PATIENCE, Client, stream_events
 
@@ -39,6 +42,14 @@ def test_a_port_in_use_is_named(cli, folder, tiny_folder):
         port = taken.getsockname()[1]
         status, _, error = cli("serve", "--model", tiny_folder, "--experts", folder, "--port", port)
     assert status == 1 and f"port {port}" in error and "--port" in error
+
+
+def test_a_port_taken_while_the_model_loads_is_named(cli, folder, tiny_folder, monkeypatch):
+    with bind("127.0.0.1", 0, Settings()) as rival:
+        open_model, port = options.open_model, rival.getsockname()[1]
+        monkeypatch.setattr(options, "open_model", lambda args: rival.listen() or open_model(args))
+        status, _, error = cli("serve", "--model", tiny_folder, "--experts", folder, "--port", port)
+    assert status == 1 and f"port {port}" in error and "serving" not in error
 
 
 def test_it_serves_with_a_key_and_drains_on_sigterm(tiny_folder, folder, tables, tokenizer):

@@ -1,5 +1,6 @@
 """Abstract concepts: one class of labelled sentences against the rest."""
 
+import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
@@ -11,9 +12,12 @@ from selfcond.concepts.building.sampling import Built, Candidates, Plan, Pool, c
 from selfcond.concepts.building.spelling import respell
 from selfcond.concepts.tables import TABLE_SUFFIXES
 from selfcond.errors import SelfcondError
-from selfcond.reading import PathLike, excerpt, read_lines
+from selfcond.reading import PathLike, excerpt, has_header, read_lines
 
 Row = tuple[str, str]  # text, class
+_NUMBER = re.compile(r"[+-]?[\d.,]+")
+_MISSING = re.compile(r"n/?a|nan|null|none|[-?]")  # how other programs write a blank
+_SPREADSHEET_ERROR = re.compile(r"#(n/a|[a-z/0]+[!?])")
 
 
 def read_labels(paths: Sequence[PathLike], text: str = "text", label: str = "label") -> list[Row]:
@@ -27,11 +31,16 @@ def read_class_columns(paths: Sequence[PathLike], columns: Sequence[str]) -> lis
     return [(cell, name) for cells in rows for cell, name in zip(cells, columns, strict=True) if cell.strip()]
 
 
+def is_table(path: Path) -> bool:
+    """By its suffix, or by a header with `text` and `label`: spreadsheets save tab-delimited text as .txt."""
+    return path.suffix.lower() in TABLE_SUFFIXES or has_header(path, ["text", "label"])
+
+
 def read_class_files(paths: Sequence[PathLike], names: Sequence[str] = ()) -> list[Row]:
     """A text file for each class, a sentence a line. By default a class is named after its file."""
     files = [path for path, _ in files_in(paths)]
     for path in files:
-        if path.suffix.lower() in TABLE_SUFFIXES:
+        if is_table(path):
             raise SelfcondError(f"{path} is a table; give either tables, or a text file for each class")
     if names and len(names) != len(files):
         raise SelfcondError(
@@ -60,6 +69,7 @@ def abstract_concepts(
         classes[plain_label(label)].update(pool.numbers([text]))
     if "" in classes:
         raise SelfcondError("a class has a blank name; give it one")
+    _check_not_missing(classes.keys())
     if len(classes) < 2:
         raise SelfcondError(f"found {'one' if classes else 'no'} class; give sentences of two or more")
     wanted = set(map(plain_label, only))
@@ -77,6 +87,19 @@ def abstract_concepts(
             yield prefix + name, positive, memberships > positive
 
     return draw(pool, candidates(), plan, "abstract", source)
+
+
+def _check_not_missing(labels: Collection[str]) -> None:
+    """Unlabelled rows would become every class's negatives. Among names, "NA" or "none" may be a class."""
+    blanks = {label for label in labels if _MISSING.fullmatch(label)}
+    numbered = all(
+        label in blanks or label in ("true", "false") or _NUMBER.fullmatch(label) for label in labels
+    )
+    for label in labels:
+        if _SPREADSHEET_ERROR.fullmatch(label) or (numbered and label in blanks):
+            raise SelfcondError(
+                f"the label {excerpt(label.upper())} marks a missing value; label those rows or remove them"
+            )
 
 
 def _table_rows(paths: Sequence[PathLike], columns: Sequence[str], blanks: bool = False) -> list[list[str]]:

@@ -50,7 +50,7 @@ def read_cells(path: Path, columns: Sequence[str], blanks: bool = False) -> Iter
 def plain_label(written: str) -> str:
     """One spelling for a class, lemma or sense: case, spacing, a full stop or 1.0 for 1 make no new one."""
     label = "_".join(unicodedata.normalize("NFKC", written).lower().split())
-    return re.sub(r"^(-?\d+)\.0+$|(?<=\w)\.$", r"\1", label)
+    return re.sub(r"^(-?\d+)(?:[.,]0{1,2}|\.0+)$|(?<=\w)\.$", r"\1", label)
 
 
 def check_size(sentences: int) -> None:

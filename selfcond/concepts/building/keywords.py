@@ -3,9 +3,10 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from selfcond.concepts.building.inputs import check_size, files_in
+from selfcond.concepts.building.inputs import check_size, files_in, read_cells
 from selfcond.concepts.building.sampling import Built, Candidates, Plan, Pool, check_concept_count, draw
 from selfcond.concepts.building.spelling import respell
+from selfcond.concepts.tables import TABLE_SUFFIXES
 from selfcond.concepts.words import WordIndex, inflections, words
 from selfcond.errors import SelfcondError
 from selfcond.reading import PathLike, excerpt, read_text
@@ -15,12 +16,18 @@ _WRAP = re.compile(r"(?<=\S)[^\S\n]*+\n[^\S\n]*+(?=\S)")
 
 
 def read_sentences(paths: Sequence[PathLike], wrapped: bool = False, verbatim: bool = False) -> list[str]:
-    """The sentences of text files. A line ends a sentence, or with `wrapped` only a blank line does."""
+    """The sentences of text files, or of tables' `text` column.
+
+    A line ends a sentence, or with `wrapped` only a blank line does.
+    """
     from sentencex import segment
 
     lines: list[str] = []
     for path, _ in files_in(paths):
-        text = read_text(path)
+        if path.suffix.lower() in TABLE_SUFFIXES:
+            text = "\n\n".join(cell for (cell,) in read_cells(path, ["text"]))
+        else:
+            text = read_text(path)
         found = (_WRAP.sub(" ", text) if wrapped else text).split("\n")
         lines += (line for line in found if line.strip() and not _HEADING.fullmatch(line))
         check_size(len(lines))

@@ -12,7 +12,7 @@ from pathlib import Path
 from selfcond.concepts.building.spelling import detokenise
 from selfcond.errors import SelfcondError
 from selfcond.files import format_size
-from selfcond.reading import MAX_BYTES, decode_text
+from selfcond.reading import MAX_BYTES, decode_text, plain_spelling
 
 ARCHIVE_SUFFIXES = (".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
 MAX_MEMBERS = 100_000
@@ -66,7 +66,7 @@ def read_archive(path: Path) -> Iterator[Tagged]:
 
 
 def parse(origin: str, data: bytes) -> Iterator[Tagged]:
-    text = decode_text(origin, data)
+    text = plain_spelling(decode_text(origin, data))
     if text.count("<contextfile") != text.count("</contextfile>"):
         raise SelfcondError(f"{origin} lacks its closing </contextfile>, so it is cut short; copy it again")
     tokens: list[str] = []

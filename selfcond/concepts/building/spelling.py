@@ -1,10 +1,11 @@
 """Tokenised text back in ordinary spelling, which is what a language model was trained on."""
 
 import re
-import unicodedata
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
+
+from selfcond.reading import plain_spelling
 
 TOKENISED_SHARE = (
     0.1  # of commas and full stops that stand alone; low, since one class alone may be tokenised
@@ -35,7 +36,7 @@ def respell(texts: Sequence[str], verbatim: bool = False) -> list[str]:
     """Stripped, and detokenised if the corpus is tokenised. All are treated alike, so no class stands out."""
     if verbatim:
         return list(texts)
-    texts = [unicodedata.normalize("NFC", text).replace("\N{NO-BREAK SPACE}", " ") for text in texts]
+    texts = [plain_spelling(text) for text in texts]
     whole = "\n".join(texts[:: len(texts) // 10_000 + 1])
     if len(_LONE_STOP.findall(whole)) > TOKENISED_SHARE * len(_STOP.findall(whole)):
         return [detokenise(text) for text in texts]
