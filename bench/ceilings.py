@@ -23,7 +23,7 @@ def matmul_flops(device: torch.device, dtype: torch.dtype) -> float:
         for layout in (weight, weight.t().contiguous().t()):
             for matmul in (torch.nn.functional.linear, linear):
                 rates.append(2 * rows * inputs * width / fastest(partial(matmul, x, layout)))
-        rates.append(2 * rows * inputs * width / fastest(partial(PackingLinear(weight), x), tries=12))
+        rates.append(2 * rows * inputs * width / fastest(partial(PackingLinear(weight, None, 100), x)))
     return max(rates)
 
 

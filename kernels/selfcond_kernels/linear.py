@@ -8,7 +8,8 @@ from torch import Tensor
 _ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.mkl.is_available()
 _LEAST_WEIGHTS = 1 << 16  # below this the call costs more than it saves
 # Packing a weight takes about as long as it saves over this many calls; so many rows count as one more.
-_CALLS_TO_REPAY, _ROWS_PER_CALL = 8, 128
+_CALLS_TO_REPAY, _ROWS_PER_CALL = 24, 256
+PACKING_ROWS = 4  # on fewer, a packed weight is hardly faster
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -22,20 +23,21 @@ class PackingLinear:
     """`linear` on a weight that does not change. Once it is in steady use, a copy is kept in the blocked
     layout that oneDNN would otherwise rebuild in every call."""
 
-    def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor | None = None, expected_calls: int = 0) -> None:
         self._weight, self._bias = weight, bias
         self._packed: Tensor | None = None
-        self._calls = 0
+        self._calls = expected_calls if expected_calls >= _CALLS_TO_REPAY else 0
 
     def __call__(self, x: Tensor) -> Tensor:
-        if self._packed is not None and _suits_input(x):
-            return torch.ops.mkldnn._linear_pointwise.default(x, self._packed, self._bias, "none", [], "")
-        z = linear(x, self._weight, self._bias)
-        if _suits_weight(self._weight) and _suits_input(x):
-            self._calls += 1 + x.numel() // x.shape[-1] // _ROWS_PER_CALL
-            if self._calls >= _CALLS_TO_REPAY:
-                self._packed = torch.ops.mkldnn._reorder_linear_weight(self._weight)
-        return z
+        if not _suits_input(x):
+            return torch.nn.functional.linear(x, self._weight, self._bias)
+        if self._packed is None:
+            rows = x.numel() // x.shape[-1]
+            self._calls += (rows >= PACKING_ROWS) + rows // _ROWS_PER_CALL
+            if self._calls < _CALLS_TO_REPAY or not _suits_weight(self._weight):
+                return linear(x, self._weight, self._bias)
+            self._packed = torch.ops.mkldnn._reorder_linear_weight(self._weight)
+        return torch.ops.mkldnn._linear_pointwise.default(x, self._packed, self._bias, "none", [], "")
 
 
 def _suits_weight(weight: Tensor) -> bool:

@@ -9,7 +9,7 @@ Numba's cache notices edits to a kernel's own file only: after changing this one
 
 import ctypes
 from array import array
-from typing import Any
+from typing import Any, cast
 
 import numba
 import numpy as np
@@ -44,7 +44,7 @@ class Kernel:
     def __init__(self, body: Any) -> None:
         signature = types.void(types.CPointer(types.int64))
         self._compiled: Any = numba.cfunc(signature, cache=True, error_model="numpy")(body)
-        self._address: Any = self._compiled.address
+        self._address = cast(int, self._compiled.address)
         self._call = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._address)
 
     def __call__(self, *arguments: int, work: int, scratch_words: int = 0) -> bool:

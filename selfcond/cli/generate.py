@@ -41,9 +41,7 @@ def add_parser(commands: options.Commands) -> None:
     parser.add_argument("--chat", action="store_true", help="treat prompts as messages to a chat model")
     parser.add_argument("--positions", choices=["all", "reply"], help="default: reply with --chat, else all")
     parser.add_argument("--combine", action="store_true", help="force the concepts together, not in turn")
-    parser.add_argument(
-        "--out", type=Path, metavar="FILE.jsonl", help="also write the texts as JSON Lines"
-    )
+    parser.add_argument("--out", type=Path, metavar="FILE.jsonl", help="also write the texts as JSON Lines")
     parser.add_argument("--side-by-side", action="store_true", help="print a column for each condition")
     group = parser.add_argument_group("sampling")
     group.add_argument("--max-new-tokens", type=options.whole(1), default=20, metavar="T", help="default: 20")

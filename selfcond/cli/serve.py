@@ -1,5 +1,6 @@
 """selfcond serve"""
 
+import gc
 import logging
 import sys
 from argparse import Namespace
@@ -56,6 +57,7 @@ def run(args: Namespace) -> None:
         logging.basicConfig(format="selfcond: %(asctime)s %(message)s")
         with Service(*options.open_model(args), args.experts, settings) as service:
             listen(listener)
+            gc.freeze()  # or each full collection walks all of torch and transformers while every row waits
             announcement = f"selfcond: serving {service.name} at {url_of(listener)}"
             Server(service, lambda: print(announcement, file=sys.stderr, flush=True)).run([listener])
         if failure := service.batcher.failure:

@@ -67,9 +67,7 @@ def add_parser(commands: options.Commands) -> None:
     plot = group.add_mutually_exclusive_group()
     plot.add_argument("--plot", type=Path, metavar="FILE", help="default: NAME-tune.png, beside the table")
     plot.add_argument("--no-plot", action="store_true")
-    group.add_argument(
-        "--out", type=Path, metavar="FILE.jsonl", help="write each text with its measures"
-    )
+    group.add_argument("--out", type=Path, metavar="FILE.jsonl", help="write each text with its measures")
     group.add_argument("--no-record", action="store_true", help="only report")
     group = parser.add_argument_group("sampling")
     group.add_argument("--max-new-tokens", type=options.whole(1), default=32, metavar="T", help="default: 32")

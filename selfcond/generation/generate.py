@@ -108,6 +108,7 @@ def complete(
             max_rows=min(max_rows, len(requests)),
             cache_tokens=sum(needs[-max_rows:]) if cache_tokens is None else cache_tokens,
             longest=needs[-1] + 1,
+            steps=sum(request.max_new_tokens for request in requests) // min(max_rows, len(requests)),
             conditions=[request.condition for request in requests if request.condition is not None],
             backend=backend,
         ) as engine,

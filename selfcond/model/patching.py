@@ -81,8 +81,13 @@ def claim_of(model: nn.Module) -> str | None:
     return purpose if thread == threading.get_ident() else None
 
 
-def prepare_inference(stack: ExitStack, model: PreTrainedModel, sites: Iterable[Site]) -> None:
-    """No dropout, no compiled graphs that would miss our patches, and faster ops for the same maths."""
+def prepare_inference(
+    stack: ExitStack, model: PreTrainedModel, sites: Iterable[Site], passes: int = 0
+) -> None:
+    """No dropout, no compiled graphs that would miss our patches, and faster ops for the same maths.
+
+    `passes` is how many forward passes over several rows are expected, where that is known.
+    """
     stack.enter_context(torch.compiler.set_stance("force_eager"))
     for module in model.modules():
         if module.training:
@@ -101,7 +106,9 @@ def prepare_inference(stack: ExitStack, model: PreTrainedModel, sites: Iterable[
         if site.is_plain:
             tensors: dict[str, Any] = {"weight": site.weight, "bias": site.module.bias}
             room -= tensors["weight"].nbytes
-            forward = PackingLinear(**tensors) if room >= 0 else partial(linear, **tensors)
+            forward = (
+                PackingLinear(**tensors, expected_calls=passes) if room >= 0 else partial(linear, **tensors)
+            )
             patch(stack, site.module, "forward", forward)
     # glibc keeps freed memory up to twice the largest block under 32 MiB that it has seen freed. Without
     # this one, every layer's activations go back to the system and are paged in again by the next.

@@ -13,7 +13,7 @@ def test_equals_float64_before_and_after_packing(inputs, width, biased, transpos
     weight = torch.randn(inputs, width).t() if transposed else torch.randn(width, inputs)
     bias = torch.randn(width) if biased else None
     layer = PackingLinear(weight, bias)
-    for shape in [(1,), (2, 3), (0,), (1100,), (1,), (2, 3), (0,), (33,)]:
+    for shape in [(1,), (2, 3), (0,), (6200,), (1,), (2, 3), (0,), (33,)]:
         x = torch.randn(*shape, 2 * inputs)[..., ::2]
         exact = x.double() @ weight.double().t() + (bias if biased else 0)
         for z in (layer(x), linear(x, weight, bias)):
@@ -23,7 +23,7 @@ def test_equals_float64_before_and_after_packing(inputs, width, biased, transpos
 def test_gradients_still_flow_after_packing():
     torch.manual_seed(0)
     weight, x = torch.randn(512, 256), torch.randn(1100, 256, requires_grad=True)
-    layer = PackingLinear(weight)
+    layer = PackingLinear(weight, expected_calls=100)
     with torch.no_grad():
         layer(x)
     layer(x).sum().backward()
