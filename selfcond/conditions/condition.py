@@ -18,6 +18,12 @@ VERSION = 1
 POSITIONS = ("all", "reply")
 
 
+def number_layers(layers: Any) -> tuple[list[str], np.ndarray]:
+    """The distinct names in the order of first use, and each item's index among them."""
+    encoded = pc.dictionary_encode(pa.chunked_array([layers]).cast(pa.string()).combine_chunks())
+    return encoded.dictionary.to_pylist(), encoded.indices.to_numpy()
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Condition:
     """Entries grouped by layer, with units ascending and unique in each. A scale of 0 is a true overwrite."""
@@ -35,8 +41,7 @@ class Condition:
     def from_entries(cls, layers: Any, units: Any, scale: Any, shift: Any, **facts: Any) -> "Condition":
         """Build one from four sequences with an item per unit, in any order."""
         try:
-            encoded = pc.dictionary_encode(pa.chunked_array([layers]).cast(pa.string()).combine_chunks())
-            site = encoded.indices.to_numpy().astype(np.int64)
+            names, site = number_layers(layers)
             units = pa.array(np.asarray(units)).cast(pa.int32()).to_numpy()
             with np.errstate(over="ignore"):
                 scale, shift = (np.asarray(values, np.float32) for values in (scale, shift))
@@ -46,15 +51,29 @@ class Condition:
             raise SelfcondError(
                 "a condition needs as many layers, units, scales and shifts; give one of each"
             )
+        return cls.from_numbered(names, site, units, scale, shift, **facts)
+
+    @classmethod
+    def from_numbered(
+        cls,
+        names: Sequence[str],
+        site: np.ndarray,
+        units: np.ndarray,
+        scale: np.ndarray,
+        shift: np.ndarray,
+        **facts: Any,
+    ) -> "Condition":
+        """`from_entries` for arrays of the fields' types, where entry i lies in the layer names[site[i]]."""
         if not (np.isfinite(scale).all() and np.isfinite(shift).all()):
             raise SelfcondError("a condition's scales and shifts must be finite; lower its strength")
-        keys = site << 32 | units
+        keys = site.astype(np.int64) << 32 | units
         order = np.argsort(keys)
         if (units < 0).any() or (np.diff(keys[order]) == 0).any():
             raise SelfcondError("a condition lists a unit twice, or a negative one; list each once")
-        names = tuple(encoded.dictionary.to_pylist())
-        offsets = np.searchsorted(site[order], np.arange(len(names) + 1))
-        return cls(names, offsets, units[order], scale[order], shift[order], **facts)
+        counts = np.bincount(site)
+        used = np.flatnonzero(counts)
+        layers, offsets = tuple(names[i] for i in used), np.append(0, counts[used].cumsum())
+        return cls(layers, offsets, units[order], scale[order], shift[order], **facts)
 
     def __post_init__(self) -> None:
         if self.positions is not None:

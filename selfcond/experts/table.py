@@ -3,11 +3,12 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
 
-from selfcond.conditions.condition import Condition
+from selfcond.conditions.condition import Condition, number_layers
 from selfcond.errors import SelfcondError, check_choice, check_whole
 from selfcond.model.identity import Identity
 
@@ -109,11 +110,22 @@ class Experts:
             check_choice("value", value, VALUES)
             if kind in ("det0", "aura"):
                 raise SelfcondError(f"{kind} suppresses units and forces no value; leave the value out")
-        chosen = self.table.select(["layer", "unit"]).take(rows)
-        condition = Condition.from_entries(
-            chosen["layer"], chosen["unit"], scale, shift, name=self.concept, identity=self.identity
-        )
-        return condition.with_strength(strength).with_positions(positions)
+        names, site, units = self._places
+        entries = site[rows], units[rows], scale.astype(np.float32), shift.astype(np.float32)
+        facts = {"name": self.concept, "identity": self.identity, "positions": positions}
+        return Condition.from_numbered(names, *entries, **facts).with_strength(strength)
+
+    @cached_property
+    def _places(self) -> tuple[list[str], np.ndarray, np.ndarray]:
+        """(layer names, each row's index among them, its unit).
+
+        Kept in NumPy because each call into Arrow hands over the GIL, which is slow in a busy server.
+        """
+        return *number_layers(self.table["layer"]), self.table["unit"].cast(pa.int32()).to_numpy()
+
+    @cached_property
+    def _columns(self) -> dict[str, np.ndarray]:
+        return {}
 
     @property
     def _default_value(self) -> str:
@@ -140,4 +152,6 @@ class Experts:
             raise SelfcondError(
                 f"the table for {self.concept} has no column {name}; use on_p50, or find the experts again"
             )
-        return self.table[name].to_numpy()
+        if name not in self._columns:
+            self._columns[name] = self.table[name].to_numpy()
+        return self._columns[name]
