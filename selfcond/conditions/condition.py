@@ -72,7 +72,7 @@ class Condition:
             raise SelfcondError("a condition lists a unit twice, or a negative one; list each once")
         counts = np.bincount(site)
         used = np.flatnonzero(counts)
-        layers, offsets = tuple(names[i] for i in used), np.append(0, counts[used].cumsum())
+        layers, offsets = tuple(names[i] for i in used.tolist()), np.append(0, counts[used].cumsum())
         return cls(layers, offsets, units[order], scale[order], shift[order], **facts)
 
     def __post_init__(self) -> None:

@@ -112,8 +112,10 @@ class Experts:
                 raise SelfcondError(f"{kind} suppresses units and forces no value; leave the value out")
         names, site, units = self._places
         entries = site[rows], units[rows], scale.astype(np.float32), shift.astype(np.float32)
-        facts = {"name": self.concept, "identity": self.identity, "positions": positions}
-        return Condition.from_numbered(names, *entries, **facts).with_strength(strength)
+        condition = Condition.from_numbered(
+            names, *entries, name=self.concept, identity=self.identity, positions=positions
+        )
+        return condition.with_strength(strength)
 
     @cached_property
     def _places(self) -> tuple[list[str], np.ndarray, np.ndarray]:

@@ -9,8 +9,9 @@ from pathlib import Path
 from selfcond.concepts.concept import MAX_SENTENCES
 from selfcond.concepts.sources import folder_entries
 from selfcond.concepts.tables import read_records
+from selfcond.delimited import normalise_header
 from selfcond.errors import SelfcondError
-from selfcond.reading import PathLike, excerpt, normalise_header
+from selfcond.reading import PathLike, excerpt
 
 NOTICES = ("licence", "license", "readme", "copying", "notice")
 

@@ -1,0 +1,152 @@
+"""CSV and TSV files, as people and spreadsheets save them."""
+
+import csv
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+from selfcond.errors import SelfcondError
+from selfcond.reading import MAX_BYTES, MAX_ROWS, PathLike, check_row_count, excerpt, read_text
+
+MAX_TITLE_LINES = 50
+DELIMITERS = ",\t;|"
+_LINE = re.compile(r".*\n|.+")
+_QUOTED_CELL = re.compile(r'(?<![^\t\n])"(?:[^"]++|"")*+"(?![^\t\n])')
+
+
+@dataclass(frozen=True)
+class Table:
+    """The cells of a delimited file, as written, by column."""
+
+    columns: dict[str, list[str]]  # keyed by normalise_header of the column's name
+    lines: list[int]  # the line on which each row starts, counted from 1
+    delimiter: str
+    preamble: list[str]  # the lines above the header
+
+
+def read_rows(
+    path: PathLike, required: Sequence[str], *, max_bytes: int = MAX_BYTES, max_rows: int = MAX_ROWS
+) -> Table:
+    """The table under the first line that names every column in `required`, less its blank rows."""
+    text = read_text(path, max_bytes=max_bytes)
+    header = _find_header(path, text, required)
+    for name in required:
+        if header.names.count(name) > 1:
+            raise SelfcondError(f"{path}, line {header.number}: two columns are named {name}; rename one")
+    columns: dict[str, list[str]] = {name: [] for name in header.names if name}
+    targets = [(cells, header.names.index(name)) for name, cells in columns.items()]
+    width = len(header.names)
+    lines = []
+    for number, row in _rows(path, text[header.end :], header):
+        if len(row) < width:
+            raise SelfcondError(
+                f"{path}, line {number}: the row has {len(row)} of the header's {width} cells; "
+                "the file is cut short or a cell is missing, so complete or remove the row"
+            )
+        if len(row) > width and "".join(row[width:]).strip():
+            raise SelfcondError(
+                f"{path}, line {number}: the row has {len(row)} cells and the header {width}; "
+                f"put double quotes around text that holds {header.delimiter!r}"
+            )
+        for cells, index in targets:
+            cells.append(row[index])
+        lines.append(number)
+        check_row_count(path, len(lines), max_rows)
+    if not lines:
+        raise SelfcondError(f"{path} has a header and no rows; check that it was saved in full")
+    return Table(columns, lines, header.delimiter, text[: header.end].split("\n")[: header.number - 1])
+
+
+def has_header(path: PathLike, required: Sequence[str]) -> bool:
+    text = read_text(path)
+    try:
+        _find_header(path, text, required)
+    except SelfcondError:
+        return False
+    return True
+
+
+def normalise_header(name: str) -> str:
+    """`" On Mean"` and `"on-mean"` are both `"on_mean"`."""
+    return re.sub(r"[\s_-]+", "_", name.strip().lower())
+
+
+@dataclass(frozen=True)
+class _Header:
+    line: str
+    number: int
+    end: int  # where the rows begin in the text
+    delimiter: str
+    cells: list[str]
+    names: list[str]  # normalised, up to the last column that has a name
+
+
+def _find_header(path: PathLike, text: str, required: Sequence[str]) -> _Header:
+    """The header settles the delimiter, since rows of sentences are full of commas and semicolons."""
+    declared = re.match(r'(?i)"?sep=(.)', text)  # Excel's hint
+    delimiters = (declared.group(1).strip('"') if declared else "") + DELIMITERS
+    missing, nearest = list(required), text.lstrip().partition("\n")[0]
+    for number, found in enumerate(islice(_LINE.finditer(text), MAX_TITLE_LINES + 1), 1):
+        line = found.group().rstrip("\n")
+        if len(line) > csv.field_size_limit():
+            continue
+        for delimiter in delimiters:
+            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=delimiter != " "))
+            names = [normalise_header(cell) for cell in cells]
+            absent = [name for name in required if name not in names]
+            if not absent:
+                while names and not names[-1]:
+                    names.pop()
+                return _Header(line, number, found.end(), delimiter, cells, names)
+            if len(absent) < len(missing):
+                missing, nearest = absent, line
+    raise SelfcondError(
+        f"{path} has no {' or '.join(missing)} column (found {excerpt(nearest)}); "
+        f"give it a header line with the columns {', '.join(required)}"
+    )
+
+
+def _rows(path: PathLike, body: str, header: _Header) -> Iterator[tuple[int, list[str]]]:
+    """Each row with the line it starts on. Blank rows, and the header again in joined files, are left out."""
+    literal = header.delimiter == "\t" and '"' not in header.line and _quotes_are_literal(body)
+    reader = csv.reader(
+        (found.group() for found in _LINE.finditer(body)),
+        delimiter=header.delimiter,
+        quoting=csv.QUOTE_NONE if literal else csv.QUOTE_MINIMAL,
+        # A space after the delimiter belongs to the sentence, unless the header is spaced that way too.
+        skipinitialspace=header.line.count(header.delimiter + " ") >= max(len(header.names) - 1, 1),
+        strict=True,
+    )
+    number = header.number + 1
+    try:
+        for row in reader:
+            if row != header.cells and "".join(row).strip():
+                yield number, row
+            number = header.number + reader.line_num + 1
+    except csv.Error as error:
+        if "field limit" in str(error):
+            cause = (
+                f"a cell is longer than {csv.field_size_limit():,} characters; close its quote or shorten it"
+            )
+        elif "end of data" in str(error):
+            cause = "a double quote is never closed; close it, or save the file again if it is cut short"
+        else:
+            cause = 'text follows a closing quote; quote the whole cell and double the quotes inside it ("")'
+        raise SelfcondError(f"{path}, line {number}: {cause}") from error
+
+
+def _quotes_are_literal(body: str) -> bool:
+    """Whether a TSV body was joined with tabs as it stood, rather than quoted as a spreadsheet quotes it.
+
+    A spreadsheet leaves no quote outside a quoted cell. A "cell" that holds both a tab and a line break is
+    taken for rows that lie between two sentences' quotes.
+    """
+    quotes = body.count('"')
+    if quotes:
+        for found in _QUOTED_CELL.finditer(body):
+            cell = found.group()
+            if "\t" in cell and "\n" in cell:
+                return True
+            quotes -= cell.count('"')
+    return quotes > 0
