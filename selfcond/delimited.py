@@ -11,7 +11,7 @@ from selfcond.reading import MAX_BYTES, MAX_ROWS, PathLike, check_row_count, exc
 
 MAX_TITLE_LINES = 50
 DELIMITERS = ",\t;|"
-_LINE = re.compile(r".*\n|.+")
+_LINE = re.compile(r".*\n|.+")  # as in reading.py, only a line feed ends one
 _QUOTED_CELL = re.compile(r'(?<![^\t\n])"(?:[^"]++|"")*+"(?![^\t\n])')
 
 

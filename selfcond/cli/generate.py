@@ -43,12 +43,7 @@ def add_parser(commands: options.Commands) -> None:
     parser.add_argument("--combine", action="store_true", help="force the concepts together, not in turn")
     parser.add_argument("--out", type=Path, metavar="FILE.jsonl", help="also write the texts as JSON Lines")
     parser.add_argument("--side-by-side", action="store_true", help="print a column for each condition")
-    group = parser.add_argument_group("sampling")
-    group.add_argument("--max-new-tokens", type=options.whole(1), default=20, metavar="T", help="default: 20")
-    group.add_argument("--temperature", type=float, default=1.0, metavar="X", help="0 is greedy (default: 1)")
-    group.add_argument("--top-k", type=options.whole(0), default=0, metavar="N", help="default: off")
-    group.add_argument("--top-p", type=float, default=1.0, metavar="X", help="default: off")
-    group.add_argument("--seed", type=options.whole(0), default=0, help="row i uses seed + i (default: 0)")
+    group = options.add_sampling_options(parser, 20, "row i uses seed + i")
     group.add_argument(
         "--max-rows", type=options.whole(1), metavar="N", help="batch size (default: 64, or 256 on CUDA)"
     )

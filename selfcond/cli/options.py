@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from argparse import ArgumentParser, ArgumentTypeError, Namespace, _SubParsersAction
+from argparse import ArgumentParser, ArgumentTypeError, Namespace, _ArgumentGroup, _SubParsersAction
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -74,6 +74,17 @@ def open_model(args: Namespace) -> tuple[torch.nn.Module, Tokenizer]:
 def model_settings(args: Namespace) -> dict[str, Any]:
     """Keyword arguments for `load_model`."""
     return {name: getattr(args, name) for name in ("device", "dtype", "device_map", "trust_remote_code")}
+
+
+def add_sampling_options(parser: ArgumentParser, new_tokens: int, about_seed: str) -> _ArgumentGroup:
+    group = parser.add_argument_group("sampling")
+    add = group.add_argument
+    add("--max-new-tokens", type=whole(1), default=new_tokens, metavar="T", help=f"default: {new_tokens}")
+    add("--temperature", type=float, default=1.0, metavar="X", help="0 is greedy (default: 1)")
+    add("--top-k", type=whole(0), default=0, metavar="N", help="default: off")
+    add("--top-p", type=float, default=1.0, metavar="X", help="default: off")
+    add("--seed", type=whole(0), default=0, help=f"{about_seed} (default: 0)")
+    return group
 
 
 def add_response_options(parser: ArgumentParser) -> None:

@@ -69,12 +69,7 @@ def add_parser(commands: options.Commands) -> None:
     plot.add_argument("--no-plot", action="store_true")
     group.add_argument("--out", type=Path, metavar="FILE.jsonl", help="write each text with its measures")
     group.add_argument("--no-record", action="store_true", help="only report")
-    group = parser.add_argument_group("sampling")
-    group.add_argument("--max-new-tokens", type=options.whole(1), default=32, metavar="T", help="default: 32")
-    group.add_argument("--temperature", type=float, default=1.0, metavar="X", help="0 is greedy (default: 1)")
-    group.add_argument("--top-k", type=options.whole(0), default=0, metavar="N", help="default: off")
-    group.add_argument("--top-p", type=float, default=1.0, metavar="X", help="default: off")
-    group.add_argument("--seed", type=options.whole(0), default=0, help="default: 0")
+    options.add_sampling_options(parser, 32, "every k uses the same seeds, from this one on")
     steering.add_steering_options(parser)
     options.add_model_options(parser)
 
