@@ -57,8 +57,11 @@ def run(args: Namespace) -> None:
         logging.basicConfig(format="selfcond: %(asctime)s %(message)s")
         with Service(*options.open_model(args), args.experts, settings) as service:
             listen(listener)
-            gc.freeze()  # or each full collection walks all of torch and transformers while every row waits
             announcement = f"selfcond: serving {service.name} at {url_of(listener)}"
-            Server(service, lambda: print(announcement, file=sys.stderr, flush=True)).run([listener])
+            gc.freeze()  # or each full collection walks all of torch and transformers while every row waits
+            try:
+                Server(service, lambda: print(announcement, file=sys.stderr, flush=True)).run([listener])
+            finally:
+                gc.unfreeze()  # or Triton reports its frozen objects as leaks at exit
         if failure := service.batcher.failure:
             raise SelfcondError(f"the model failed and could not be started again: {failure}")
