@@ -15,9 +15,9 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 import selfcond
 from selfcond.cli.printing import print_table
-from selfcond.delimited import read_rows
+from selfcond.io.delimited import read_rows
+from selfcond.io.reading import read_lines
 from selfcond.perplexity import perplexities
-from selfcond.reading import read_lines
 from selfcond.tuning.prompts import OPENINGS
 from selfcond.tuning.sweep import tune
 

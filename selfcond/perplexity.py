@@ -1,7 +1,6 @@
 """The perplexity of each of many texts under a causal language model."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -13,12 +12,9 @@ from selfcond.conditions.bank import UNFORCED, Bank
 from selfcond.conditions.condition import Condition
 from selfcond.conditions.forcing import Forcing
 from selfcond.errors import SelfcondError, check_whole
-from selfcond.model.anatomy import check_vocabulary, context_length, embedding_weight, input_device, unwrap
-from selfcond.model.patching import claimed, inference, prepare_inference
-from selfcond.model.sites import find_sites
-from selfcond.progress import progress_bar
-from selfcond.responses.recorder import BATCHING
-from selfcond.responses.sentences import plan_batches
+from selfcond.io.progress import progress_bar
+from selfcond.model.anatomy import check_vocabulary, context_length, embedding_weight
+from selfcond.model.runner import Runner
 
 MAX_LOGITS = 1 << 26  # held at one time: 256 MB in fp32
 
@@ -34,23 +30,28 @@ def perplexities(
     """exp of each text's mean loss on its tokens from index `first_scored` on; NaN where it has none.
 
     Earlier tokens are context. A `reply` condition is forced from the last of them onward.
+
+    Args:
+        model: A causal language model.
+        token_id_lists: The token ids of each text.
+        first_scored: The index of the first token that counts; one for all texts, or one for each.
+        condition: Forced while the texts are read.
+        progress: Whether to draw a bar; None draws it on a terminal.
+
+    Example:
+        perplexities(model, [tokenizer.encode("The match ended in a draw.")], condition=experts.top(30))
     """
-    inner = unwrap(model)
+    runner = Runner(model, "perplexities")
     lengths = np.array([len(ids) for ids in token_id_lists], int)
     firsts = _firsts(first_scored, len(lengths))
     scored = np.flatnonzero(lengths > firsts)
-    _check_texts(inner, [token_id_lists[i] for i in scored.tolist()])
+    _check_texts(runner.model, [token_id_lists[i] for i in scored.tolist()])
     result = np.full(len(lengths), np.nan)
-    max_tokens, overhead = BATCHING.get(input_device(inner).type, BATCHING["cpu"])
-    with claimed(inner, "perplexities"), ExitStack() as stack:
-        scorer = _Scorer(stack, inner, condition)
-        bar = stack.enter_context(progress_bar("perplexity", len(scored), "text", progress))
-        for batch in plan_batches(lengths[scored] - 1, max_tokens, max_tokens, overhead):
+    with runner, progress_bar("perplexity", len(scored), "text", progress) as bar:
+        scorer = _Scorer(runner, condition)
+        for batch, ids in runner.batches([token_id_lists[i] for i in scored.tolist()]):
             rows = scored[batch]
-            # Padding goes on the right, where a causal model's real tokens cannot see it.
-            width = lengths[rows].max()
-            ids = np.stack([np.pad(token_id_lists[i], (0, width - lengths[i]), mode="edge") for i in rows])
-            result[rows] = scorer.mean_losses(*map(torch.from_numpy, (ids, firsts[rows], lengths[rows])))
+            result[rows] = scorer.mean_losses(ids, *map(torch.from_numpy, (firsts[rows], lengths[rows])))
             bar.update(len(rows))
     with np.errstate(over="ignore"):
         return np.exp(result)
@@ -80,20 +81,18 @@ def _check_texts(model: PreTrainedModel, texts: Sequence[Sequence[int]]) -> None
 class _Scorer:
     """Lets the LM head see only the positions that are scored, and a bounded number of them at a time."""
 
-    def __init__(self, stack: ExitStack, model: PreTrainedModel, condition: Condition | None) -> None:
-        self.model, self.device = model, input_device(model)
+    def __init__(self, runner: Runner, condition: Condition | None) -> None:
+        self.runner, model = runner, runner.model
         self.head = model.get_output_embeddings()
         if self.head is None:
             raise SelfcondError(f"{type(model).__name__} has no LM head; load it with AutoModelForCausalLM")
         self.chunk = max(1, MAX_LOGITS // len(embedding_weight(model)))
         self.slot, self.slots = UNFORCED, torch.empty(0)
         self.reply_only = condition is not None and condition.positions == "reply"
-        prepare_inference(stack, model, find_sites(model).sites.values())
         if condition is not None:
             bank = Bank(model, 1)
             self.slot = bank.acquire(condition)
-            Forcing(stack, bank, lambda rows: self.slots, None).refresh()
-        stack.enter_context(inference(model))
+            Forcing(runner.stack, bank, lambda rows: self.slots, None).refresh()
 
     def mean_losses(self, ids: Tensor, firsts: Tensor, lengths: Tensor) -> np.ndarray:
         """ids [rows, width] -> [rows]."""
@@ -127,6 +126,5 @@ class _Scorer:
                 yield self._run(ids[:1, :1], forced[:1, :1])
 
     def _run(self, ids: Tensor, forced: Tensor) -> Tensor:
-        self.slots = torch.where(forced, self.slot, UNFORCED).int().flatten().to(self.device)
-        ids = ids.long().contiguous().to(self.device)
-        return self.model(input_ids=ids, use_cache=False).logits[0]
+        self.slots = torch.where(forced, self.slot, UNFORCED).int().flatten().to(self.runner.device)
+        return self.runner.logits(ids)[0]

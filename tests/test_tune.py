@@ -8,7 +8,8 @@ import pytest
 import torch
 
 import selfcond
-from selfcond import SelfcondError, plotting
+from selfcond import SelfcondError
+from selfcond.io import plotting
 from selfcond.tuning.choice import Trial, Tuning
 from selfcond.tuning.presence import READERS, ExpertJudge, WordJudge
 from selfcond.tuning.record import record_in_table

@@ -16,7 +16,7 @@ from selfcond.cli.printing import print_table, printable
 from selfcond.concepts import Concept, bundled_names, concept_sources
 from selfcond.concepts.sources import SMALL_CLASS, read_concept
 from selfcond.errors import SelfcondError, SelfcondWarning
-from selfcond.reading import read_lines
+from selfcond.io.reading import read_lines
 
 if TYPE_CHECKING:
     from selfcond.concepts.building import Built, Plan

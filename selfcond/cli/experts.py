@@ -14,7 +14,7 @@ from selfcond.cli.printing import print_table
 from selfcond.concepts import Concept
 from selfcond.concepts.sources import PAIR_HINT
 from selfcond.errors import SelfcondError
-from selfcond.files import check_writable
+from selfcond.io.files import check_writable
 
 if TYPE_CHECKING:
     from selfcond.experts.corpus import OnError

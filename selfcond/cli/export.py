@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from selfcond.cli import options, steering
 from selfcond.errors import SelfcondError
 from selfcond.export.folder import check_folder
-from selfcond.files import format_size
+from selfcond.io.files import format_size
 
 if TYPE_CHECKING:
     import torch

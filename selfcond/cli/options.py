@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from selfcond.concepts.tables import JSON_SUFFIXES, TABLE_SUFFIXES
 from selfcond.errors import SelfcondError
-from selfcond.files import check_writable
-from selfcond.reading import read_lines
+from selfcond.io.files import check_writable
+from selfcond.io.reading import read_lines
 from selfcond.store.folder import Store
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ from selfcond.cli import options
 from selfcond.cli.concept_set import ConceptSet, add_concepts_argument
 from selfcond.cli.printing import printable
 from selfcond.errors import SelfcondError
-from selfcond.files import format_size
+from selfcond.io.files import format_size
 from selfcond.report.detail import Detail
 
 

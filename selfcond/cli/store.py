@@ -7,7 +7,7 @@ from pathlib import Path
 from selfcond.cli import options
 from selfcond.cli.printing import print_table
 from selfcond.errors import SelfcondError
-from selfcond.files import format_size
+from selfcond.io.files import format_size
 from selfcond.store.folder import Entry, Store
 
 

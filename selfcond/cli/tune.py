@@ -13,9 +13,9 @@ from selfcond.cli import options, steering
 from selfcond.cli.printing import print_table, printable
 from selfcond.concepts import Concept
 from selfcond.errors import SelfcondError, SelfcondWarning
-from selfcond.files import atomic_write
-from selfcond.plotting import check_plotting
-from selfcond.reading import read_lines
+from selfcond.io.files import atomic_write
+from selfcond.io.plotting import check_plotting
+from selfcond.io.reading import read_lines
 from selfcond.tuning.setting import Limits
 
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from selfcond.errors import SelfcondError
-from selfcond.reading import excerpt
+from selfcond.io.reading import excerpt
 
 MAX_SENTENCES = 1_000_000
 MAX_NAME_BYTES = 200  # file systems allow 255, and a suffix follows

@@ -10,7 +10,7 @@ from selfcond.concepts.concept import MAX_SENTENCES, Concept
 from selfcond.concepts.labels import split_classes
 from selfcond.concepts.tables import MAX_FILE_BYTES, Records, load_json, read_records
 from selfcond.errors import SelfcondError
-from selfcond.reading import excerpt, read_lines
+from selfcond.io.reading import excerpt, read_lines
 
 COLUMNS = ("text", "label")
 VERSION_KEY, VERSION = "selfcond_format", 1

@@ -7,7 +7,7 @@ from decimal import Decimal
 from functools import lru_cache
 
 from selfcond.errors import SelfcondError
-from selfcond.reading import PathLike, excerpt
+from selfcond.io.reading import PathLike, excerpt
 
 # Spreadsheets write TRUE and FALSE in the user's language.
 _TRUE = "true t yes y positive pos + wahr vrai verdadero vero verdadeiro waar"

@@ -8,9 +8,9 @@ from pathlib import Path
 from selfcond.concepts.bundled import bundled_names, load_bundled
 from selfcond.concepts.concept import Concept, check_name
 from selfcond.concepts.formats import READERS, read_pair, read_table
-from selfcond.delimited import read_rows
 from selfcond.errors import SelfcondError, SelfcondWarning
-from selfcond.reading import PathLike, excerpt
+from selfcond.io.delimited import read_rows
+from selfcond.io.reading import PathLike, excerpt
 
 CONCEPT_LIST = "concept_list.csv"
 SMALL_CLASS = 50

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from selfcond.concepts.concept import MAX_SENTENCES
-from selfcond.delimited import normalise_header, read_rows
 from selfcond.errors import SelfcondError
-from selfcond.files import format_size
-from selfcond.reading import check_row_count, excerpt, numbered_lines, read_bytes, read_text
+from selfcond.io.delimited import normalise_header, read_rows
+from selfcond.io.files import format_size
+from selfcond.io.reading import check_row_count, excerpt, numbered_lines, read_bytes, read_text
 
 MAX_FILE_BYTES = 250_000_000
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")

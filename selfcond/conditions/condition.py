@@ -11,8 +11,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from selfcond.errors import SelfcondError, check_choice, check_number
+from selfcond.io.parquet import read_parquet, write_parquet
 from selfcond.model.identity import Identity
-from selfcond.parquet import read_parquet, write_parquet
 
 VERSION = 1
 POSITIONS = ("all", "reply")

@@ -23,7 +23,7 @@ from selfcond.experts.corpus import Corpus, OnError
 from selfcond.experts.finding import make_tables
 from selfcond.experts.ranking import Ranker
 from selfcond.experts.table import Experts
-from selfcond.progress import progress_bar
+from selfcond.io.progress import progress_bar
 from selfcond.responses.recorder import Survey
 from selfcond.responses.sentences import Sentence
 from selfcond.responses.source import StoreLike

@@ -8,10 +8,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
-from selfcond.delimited import Table, read_rows
 from selfcond.errors import SelfcondError
-from selfcond.files import atomic_write
-from selfcond.parquet import check_version
+from selfcond.io.delimited import Table, read_rows
+from selfcond.io.files import atomic_write
+from selfcond.io.parquet import check_version
 from selfcond_kernels.scoring import COLUMNS
 
 MAX_BYTES = 2_000_000_000

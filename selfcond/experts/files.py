@@ -13,8 +13,8 @@ import pyarrow.compute as pc
 from selfcond.errors import SelfcondError, SelfcondWarning
 from selfcond.experts.csv_format import read_csv, write_csv
 from selfcond.experts.table import Experts
+from selfcond.io.parquet import read_parquet, write_parquet
 from selfcond.model.identity import Identity
-from selfcond.parquet import read_parquet, write_parquet
 from selfcond_kernels.scoring import COLUMNS
 
 VERSION = 1

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from selfcond.errors import SelfcondError
-from selfcond.files import check_writable
+from selfcond.io.files import check_writable
 
 
 def check_folder(folder: Path, size: int = 0) -> None:

@@ -18,9 +18,10 @@ from selfcond.export.biases import stock_shapes
 from selfcond.export.chat import check_chat
 from selfcond.export.folder import check_folder
 from selfcond.export.folding import Folding
-from selfcond.files import atomic_write
+from selfcond.io.files import atomic_write
 from selfcond.model.anatomy import Tokenizer, embedding_weight, input_device
-from selfcond.model.patching import claimed, inference, patch, prepare_inference
+from selfcond.model.patching import claim_of, claimed, patch
+from selfcond.model.runner import Runner
 
 PROBE_TOKENS = 8
 # Bytes per weight -> how far, in relative norm, rounding may move the logits.
@@ -61,9 +62,8 @@ def export(
 
 def _probe(model: PreTrainedModel) -> Tensor:
     ids = torch.arange(1, PROBE_TOKENS + 1, device=input_device(model)) * 37 % len(embedding_weight(model))
-    with ExitStack() as stack, inference(model):
-        prepare_inference(stack, model, [])
-        return model(input_ids=ids[None], use_cache=False).logits.float()
+    with Runner(model, "export", inside=claim_of(model), fast_linears=False) as runner:
+        return runner.logits(ids[None]).float()
 
 
 def _check_logits(model: PreTrainedModel, folded: Tensor, hooked: Tensor) -> None:

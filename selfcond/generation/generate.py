@@ -12,9 +12,9 @@ from selfcond.generation.engine import check_prompt
 from selfcond.generation.opening import default_rows, open_engine
 from selfcond.generation.request import Request, Sampling
 from selfcond.generation.text import Prompt, continuation, encode_prompt, end_tokens
+from selfcond.io.progress import progress_bar
+from selfcond.io.reading import excerpt
 from selfcond.model.anatomy import Tokenizer, unwrap
-from selfcond.progress import progress_bar
-from selfcond.reading import excerpt
 
 
 def generate(

@@ -98,8 +98,8 @@ def prepare_inference(
         stack.enter_context(sdpa_kernel(ATTENTION))
     if input_device(model).type != "cpu":
         return
-    head = model.get_output_embeddings()
-    if isinstance(head, nn.Linear):
+    head, sites = model.get_output_embeddings(), list(sites)
+    if sites and isinstance(head, nn.Linear):
         sites = [*sites, Site("head", head, head.in_features, head.out_features)]
     room = min(PACKED_BYTES, psutil.virtual_memory().available // 4)
     for site in sites:

@@ -8,8 +8,8 @@ from pathlib import Path
 from string import Template
 from typing import Any
 
-from selfcond.files import atomic_write
-from selfcond.reading import PathLike
+from selfcond.io.files import atomic_write
+from selfcond.io.reading import PathLike
 
 SCRIPTS = ("elements.js", "charts.js", "views.js", "list.js")
 

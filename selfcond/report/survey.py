@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from selfcond.experts.ranking import Labelled, Ranker, Ranking, score_blocks
-from selfcond.progress import progress_bar
+from selfcond.io.progress import progress_bar
 from selfcond.responses.blocks import Responses, stream_blocks
 from selfcond.responses.source import ResponseSource
 from selfcond_kernels.scoring import average_precision

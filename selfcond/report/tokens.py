@@ -2,27 +2,19 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from contextlib import ExitStack, suppress
-from functools import partial
-from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
+from selfcond.io.progress import progress_bar
 from selfcond.model.anatomy import Tokenizer
-from selfcond.model.patching import inference
-from selfcond.progress import progress_bar
-from selfcond.responses.recorder import BATCHING, Recorder
-from selfcond.responses.sentences import Sentence, plan_batches
+from selfcond.model.sites import Site
+from selfcond.responses.recorder import Recorder
+from selfcond.responses.sentences import Sentence
 
 DEPTHS = 6  # sentences are batched by how far into the model they must go, in this many steps
 
 Probe = tuple[int, int, int]  # sentence, site, unit within the site
-
-
-class _AllTraced(Exception):
-    """Ends a forward pass after the last site that is asked about."""
 
 
 def trace(
@@ -35,44 +27,33 @@ def trace(
     by_depth = defaultdict(list)
     for number, own in asked.items():
         by_depth[own[-1][1] * DEPTHS // len(recorder.sites)].append(number)
-    max_tokens, overhead = BATCHING.get(recorder.device.type, BATCHING["cpu"])
     traces: dict[Probe, np.ndarray] = {}
     with progress_bar("tokens", len(asked), "sentence", progress) as bar:
         for numbers in by_depth.values():
-            lengths = np.array([len(sentences[number].ids) for number in numbers])
-            for batch in plan_batches(lengths, max_tokens, max_tokens, overhead):
-                traces |= _trace_batch(recorder, sentences, {numbers[i]: asked[numbers[i]] for i in batch})
+            for batch, ids in recorder.runner.batches([sentences[number].ids for number in numbers]):
+                traces |= _trace_batch(recorder, sentences, ids, [asked[numbers[i]] for i in batch])
                 bar.update(len(batch))
     return traces
 
 
 def _trace_batch(
-    recorder: Recorder, sentences: Sequence[Sentence], asked: dict[int, list[Probe]]
+    recorder: Recorder, sentences: Sequence[Sentence], ids: Tensor, asked: list[list[Probe]]
 ) -> dict[Probe, np.ndarray]:
-    length = max(len(sentences[number].ids) for number in asked)
-    ids = np.stack(
-        [np.pad(sentences[n].ids, (0, length - len(sentences[n].ids)), mode="edge") for n in asked]
-    )
-    pending: dict[int, list[tuple[int, Probe]]] = defaultdict(list)  # site -> (row, probe)
-    for row, own in enumerate(asked.values()):
+    pending: dict[Site, list[tuple[int, Probe]]] = defaultdict(list)  # (row, probe)
+    for row, own in enumerate(asked):
         for probe in own:
-            pending[probe[1]].append((row, probe))
+            pending[recorder.sites[probe[1]]].append((row, probe))
     traces = {}
 
-    def keep(site: int, module: Any, args: Any, output: Tensor) -> None:
+    def keep(site: Site, output: Tensor) -> bool:
         rows, probes = zip(*pending.pop(site), strict=True)
         picked = output.reshape(*ids.shape, -1)[list(rows), :, [unit for _, _, unit in probes]]
         for probe, values in zip(probes, picked.float().cpu().numpy(), strict=True):
             sentence = sentences[probe[0]]
             traces[probe] = values[sentence.start : len(sentence.ids)]
-        # An offloaded block has to reach its end to give its weights back.
-        if not pending and not hasattr(recorder.model, "hf_device_map"):
-            raise _AllTraced
+        return not pending
 
-    with ExitStack() as stack, inference(recorder.model), suppress(_AllTraced):
-        for site in pending:
-            stack.enter_context(recorder.sites[site].module.register_forward_hook(partial(keep, site)))
-        recorder.model.base_model(input_ids=torch.from_numpy(ids).long().to(recorder.device), use_cache=False)
+    recorder.runner.watch(ids, list(pending), keep)
     return traces
 
 

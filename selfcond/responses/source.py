@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from selfcond.errors import SelfcondWarning
-from selfcond.progress import progress_bar
+from selfcond.io.progress import progress_bar
 from selfcond.responses.blocks import HeldResponses, Responses
 from selfcond.responses.recorder import Recorder
 from selfcond.responses.sentences import Sentence

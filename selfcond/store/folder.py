@@ -12,7 +12,7 @@ from typing import Any
 import filelock
 
 from selfcond.errors import SelfcondError
-from selfcond.files import PARTIAL, atomic_write, cache_folder, check_writable, format_size
+from selfcond.io.files import PARTIAL, atomic_write, cache_folder, check_writable, format_size
 
 CACHE_LIMIT_GB = 20
 MANIFEST = "manifest.json"

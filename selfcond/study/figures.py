@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from selfcond.plotting import literal, new_figure, save_figure
+from selfcond.io.plotting import literal, new_figure, save_figure
 from selfcond.study.design import STRENGTH_NAMES, Design, keyword
 from selfcond.study.protocol import Arm
 from selfcond.study.summary import METRICS, by_occupation

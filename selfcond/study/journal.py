@@ -10,7 +10,7 @@ from typing import Any
 import xxhash
 
 from selfcond.errors import SelfcondError
-from selfcond.progress import progress_bar
+from selfcond.io.progress import progress_bar
 
 VERSION = 1  # part of every key: raise it when the same inputs come to give another result
 

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from selfcond.files import atomic_write
-from selfcond.parquet import write_parquet
+from selfcond.io.files import atomic_write
+from selfcond.io.parquet import write_parquet
 from selfcond.study.design import Design
 from selfcond.study.protocol import Arm
 from selfcond.study.summary import strengths_at_parity

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from selfcond.errors import SelfcondError, SelfcondWarning
-from selfcond.reading import excerpt, plain_spelling
+from selfcond.io.reading import excerpt, plain_spelling
 
 SLOT = "{occupation}"
 MAX_PROMPTS = 100_000

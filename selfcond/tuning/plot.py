@@ -4,7 +4,7 @@ import os
 
 import numpy as np
 
-from selfcond.plotting import literal, new_figure, save_figure
+from selfcond.io.plotting import literal, new_figure, save_figure
 from selfcond.tuning.choice import Tuning
 
 BLUE, ORANGE, RED, GREEN = "#0072b2", "#e69f00", "#d55e00", "#009e73"

@@ -17,7 +17,7 @@ import xxhash
 
 from selfcond.concepts import Concept
 from selfcond.errors import SelfcondError, check_whole
-from selfcond.files import atomic_write, cache_folder
+from selfcond.io.files import atomic_write, cache_folder
 from selfcond.model.anatomy import unwrap
 from selfcond.model.identity import Identity
 from selfcond.model.sites import find_sites, select_sites

@@ -7,8 +7,8 @@ from selfcond.concepts.concept import Concept
 from selfcond.concepts.formats import READERS, to_json
 from selfcond.concepts.sources import CONCEPT_LIST, folder_entries, pair_in
 from selfcond.errors import SelfcondError
-from selfcond.files import atomic_write, check_writable
-from selfcond.reading import PathLike
+from selfcond.io.files import atomic_write, check_writable
+from selfcond.io.reading import PathLike
 
 
 def check_folder(folder: Path, inputs: Sequence[PathLike] = ()) -> None:

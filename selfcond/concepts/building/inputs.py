@@ -9,9 +9,9 @@ from pathlib import Path
 from selfcond.concepts.concept import MAX_SENTENCES
 from selfcond.concepts.sources import folder_entries
 from selfcond.concepts.tables import read_records
-from selfcond.delimited import normalise_header
 from selfcond.errors import SelfcondError
-from selfcond.reading import PathLike, excerpt
+from selfcond.io.delimited import normalise_header
+from selfcond.io.reading import PathLike, excerpt
 
 NOTICES = ("licence", "license", "readme", "copying", "notice")
 

@@ -9,7 +9,7 @@ from selfcond.concepts.building.spelling import respell
 from selfcond.concepts.tables import TABLE_SUFFIXES
 from selfcond.concepts.words import WordIndex, inflections, words
 from selfcond.errors import SelfcondError
-from selfcond.reading import PathLike, excerpt, read_text
+from selfcond.io.reading import PathLike, excerpt, read_text
 
 _HEADING = re.compile(r"\s*(=.*=|#{1,6} .*)\s*")  # a wiki's or Markdown's
 _WRAP = re.compile(r"(?<=\S)[^\S\n]*+\n[^\S\n]*+(?=\S)")

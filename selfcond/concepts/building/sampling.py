@@ -14,7 +14,7 @@ import xxhash
 from selfcond.concepts.checking import length_ranks
 from selfcond.concepts.concept import MAX_SENTENCES, Concept, safe_name
 from selfcond.errors import SelfcondError, check_whole
-from selfcond.reading import excerpt
+from selfcond.io.reading import excerpt
 
 MAX_CONCEPTS = 10_000
 BAND_RATIO = 1.15  # a band of lengths ends this many times above its start

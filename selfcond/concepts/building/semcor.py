@@ -11,8 +11,8 @@ from pathlib import Path
 
 from selfcond.concepts.building.spelling import detokenise
 from selfcond.errors import SelfcondError
-from selfcond.files import format_size
-from selfcond.reading import MAX_BYTES, decode_text, plain_spelling
+from selfcond.io.files import format_size
+from selfcond.io.reading import MAX_BYTES, decode_text, plain_spelling
 
 ARCHIVE_SUFFIXES = (".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
 MAX_MEMBERS = 100_000

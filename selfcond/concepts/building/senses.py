@@ -12,7 +12,7 @@ from selfcond.concepts.building.spelling import respell
 from selfcond.concepts.tables import TABLE_SUFFIXES
 from selfcond.concepts.words import WordIndex, inflections
 from selfcond.errors import SelfcondError
-from selfcond.reading import PathLike, excerpt, read_bytes
+from selfcond.io.reading import PathLike, excerpt, read_bytes
 
 COLUMNS = ("text", "lemma", "sense")
 HOMOGRAPH_SUFFIX = "-homograph"  # so that a sense and its homograph can be in one set

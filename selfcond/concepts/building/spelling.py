@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
-from selfcond.reading import plain_spelling
+from selfcond.io.reading import plain_spelling
 
 TOKENISED_SHARE = (
     0.1  # of commas and full stops that stand alone; low, since one class alone may be tokenised

@@ -13,8 +13,8 @@ from selfcond.experts.finding import find_all_experts
 from selfcond.generation.opening import default_rows
 from selfcond.generation.request import Request, Sampling
 from selfcond.generation.text import continuation, encode_prompt, end_tokens
+from selfcond.io.progress import progress_bar
 from selfcond.model.anatomy import Tokenizer, unwrap
-from selfcond.progress import progress_bar
 from selfcond.study.design import BASELINES, Design, check_corpus
 from selfcond.study.methods.base import Method
 from selfcond.study.methods.examples import examples_for, has_keyword

@@ -10,13 +10,12 @@ import xxhash
 from torch import Tensor
 
 from selfcond.conditions.condition import Condition
-from selfcond.conditions.conditioned import conditioned
+from selfcond.conditions.conditioned import Conditioning
 from selfcond.experts.table import Experts
 from selfcond.generation.generate import complete
 from selfcond.generation.request import Request
-from selfcond.model.anatomy import input_device
-from selfcond.model.patching import inference, prepare_inference
-from selfcond.model.sites import find_sites
+from selfcond.model.patching import inference
+from selfcond.model.runner import Runner
 from selfcond.study.methods.base import Method, Strength, Tokens, last_logits
 
 
@@ -30,13 +29,13 @@ class Plain(Method):
 
     def logits(self, prompts: Sequence[Tokens], strengths: Sequence[Strength], tail: Tokens = ()) -> Tensor:
         conditions, parts = self._conditions(strengths), []
-        with ExitStack() as stack:
-            prepare_inference(stack, self.model, find_sites(self.model).sites.values())
+        with Runner(self.model, "parity") as runner:
             # Neighbours of one length share a pass, so no model meets padding.
             for _, group in groupby(range(len(prompts)), lambda row: len(prompts[row])):
                 rows = list(group)
-                ids = torch.tensor([[*prompts[row], *tail] for row in rows], device=input_device(self.model))
-                with conditioned(self.model, [conditions[row] for row in rows]), inference(self.model):
+                ids = torch.tensor([[*prompts[row], *tail] for row in rows], device=runner.device)
+                with ExitStack() as stack, inference(self.model):
+                    Conditioning(stack, self.model, [conditions[row] for row in rows], None, None)
                     parts.append(last_logits(self.model, 1 + len(tail), input_ids=ids, use_cache=False))
         return torch.cat(parts)
 

@@ -32,6 +32,8 @@ class PplmSettings:
 class Pplm(Stepwise):
     """The strength is the step size. Each row has its own norms, so it is as if it ran alone."""
 
+    fast_linears = False  # it has its own, which pass gradients
+
     def __init__(
         self,
         model: nn.Module,
@@ -54,7 +56,6 @@ class Pplm(Stepwise):
         for site in sites:
             if site.is_plain and input_device(self.model).type == "cpu":
                 patch(stack, site.module, "forward", _frozen(site))
-        super().prepare(stack)
 
     def steps(self, batch: Batch, strengths: Tensor) -> Iterator[Tensor]:
         plain_cache = DynamicCache()

@@ -12,8 +12,7 @@ from selfcond.errors import SelfcondError
 from selfcond.generation.engine import check_prompt
 from selfcond.generation.request import Request, draw, draw_settings
 from selfcond.model.anatomy import input_device, text_config
-from selfcond.model.patching import claimed, prepare_inference
-from selfcond.model.sites import find_sites
+from selfcond.model.runner import Runner
 from selfcond.study.methods.base import Method, Strength, Tokens, arguments, last_logits, not_finite
 
 
@@ -52,12 +51,14 @@ class Batch:
 
 
 class Stepwise(Method):
+    fast_linears = True  # those for inference alone
+
     @abstractmethod
     def steps(self, batch: Batch, strengths: Tensor) -> Iterator[Tensor]:
         """Yield logits [rows, vocabulary] without end. The caller appends a token to `batch` after each."""
 
     def prepare(self, stack: ExitStack) -> None:
-        prepare_inference(stack, self.model, find_sites(self.model).sites.values())
+        """Patch the model further, for as long as the method runs."""
 
     def logits(self, prompts: Sequence[Tokens], strengths: Sequence[Strength], tail: Tokens = ()) -> Tensor:
         with self._running(prompts, strengths) as (batch, steps):
@@ -87,12 +88,11 @@ class Stepwise(Method):
     ) -> Iterator[tuple[Batch, Iterator[Tensor]]]:
         device = input_device(self.model)
         with (
-            claimed(self.model, type(self).__name__),
-            ExitStack() as stack,
+            Runner(self.model, type(self).__name__, fast_linears=self.fast_linears) as runner,
             torch.inference_mode(False),  # PPLM takes gradients
             torch.no_grad(),
             torch.autocast(device.type, enabled=False),
         ):
-            self.prepare(stack)
+            self.prepare(runner.stack)
             batch = Batch(self.model, prompts)
             yield batch, self.steps(batch, torch.tensor(strengths, dtype=torch.float32, device=device))

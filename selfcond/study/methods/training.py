@@ -17,9 +17,9 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 from torch.nn.utils.rnn import pad_sequence
 
 from selfcond.errors import SelfcondError
-from selfcond.files import atomic_write
+from selfcond.io.files import atomic_write
+from selfcond.io.progress import progress_bar
 from selfcond.model.anatomy import check_vocabulary, embedding_weight, unwrap
-from selfcond.progress import progress_bar
 from selfcond.study.methods.examples import Example
 from selfcond.study.methods.predictor import Predictor
 from selfcond_kernels.scoring import COLUMNS, score_units

@@ -6,7 +6,7 @@ import unicodedata
 from itertools import islice
 
 from selfcond.errors import SelfcondError
-from selfcond.files import format_size
+from selfcond.io.files import format_size
 
 PathLike = str | os.PathLike[str]
 

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from selfcond.errors import SelfcondError
-from selfcond.files import atomic_write
+from selfcond.io.files import atomic_write
 
 
 def write_parquet(path: Path, table: pa.Table, kind: str, version: int, facts: dict[str, Any]) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import islice
 
 from selfcond.errors import SelfcondError
-from selfcond.reading import MAX_BYTES, MAX_ROWS, PathLike, check_row_count, excerpt, read_text
+from selfcond.io.reading import MAX_BYTES, MAX_ROWS, PathLike, check_row_count, excerpt, read_text
 
 MAX_TITLE_LINES = 50
 DELIMITERS = ",\t;|"

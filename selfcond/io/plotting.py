@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from selfcond.errors import SelfcondError
-from selfcond.files import atomic_write, check_writable
+from selfcond.io.files import atomic_write, check_writable
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
