@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from selfcond.conditions.bank import Fit
 from selfcond.conditions.condition import Condition
+from selfcond.conditions.fit import Fit
 from selfcond.errors import SelfcondError
 from selfcond.export.biases import plan_biases
 from selfcond.model.anatomy import embedding_weight, text_config, unwrap

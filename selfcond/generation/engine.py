@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from transformers import PreTrainedModel
 
-from selfcond.conditions.bank import Fit
+from selfcond.conditions.fit import Fit
 from selfcond.errors import SelfcondError
 from selfcond.generation.request import Request
 from selfcond.model.anatomy import check_vocabulary, context_length

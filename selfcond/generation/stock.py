@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel, StoppingCriteriaList
 
-from selfcond.conditions.bank import Fit
 from selfcond.conditions.conditioned import Conditioning
+from selfcond.conditions.fit import Fit
 from selfcond.generation.engine import Engine
 from selfcond.generation.request import Request, draw, draw_settings
 from selfcond.model.anatomy import input_device

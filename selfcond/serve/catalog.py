@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from cachetools import LRUCache, cached
 
-from selfcond.conditions.bank import Fit
 from selfcond.conditions.condition import Condition, combine
+from selfcond.conditions.fit import Fit
 from selfcond.errors import SelfcondError
 from selfcond.experts.files import load_experts
 from selfcond.experts.table import Experts

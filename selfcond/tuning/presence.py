@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import torch
 
-from selfcond.conditions.bank import Fit
+from selfcond.conditions.fit import Fit
 from selfcond.errors import SelfcondError
 from selfcond.experts.table import Experts
 from selfcond.model.anatomy import Tokenizer, unwrap

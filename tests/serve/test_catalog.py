@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 
 import selfcond
-from selfcond.conditions.bank import Fit
+from selfcond.conditions.fit import Fit
 from selfcond.serve import catalog
 from selfcond.serve.protocol import ConditionSpec
 from tests.models import PETS, tiny_model

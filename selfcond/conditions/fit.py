@@ -1,0 +1,38 @@
+"""Whether a condition belongs to a model."""
+
+import numpy as np
+from transformers import PreTrainedModel
+
+from selfcond.conditions.condition import Condition
+from selfcond.errors import SelfcondError
+from selfcond.model.identity import Identity
+from selfcond.model.sites import find_sites
+
+
+class Fit:
+    """Tells whether conditions belong to a model."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        self.layout = find_sites(model)
+        self.identity = Identity.of(model, self.layout)
+        self._numbers = {name: number for number, name in enumerate(self.layout.sites)}
+        self._widths = np.array([site.width for site in self.layout.sites.values()])
+        self._accepted: set[Identity | None] = {None}
+
+    def check(self, condition: Condition) -> np.ndarray:
+        """Refuse a condition for another model; returns the number of the site of each of its layers."""
+        what = f"the condition {condition.name}".strip()
+        if condition.identity not in self._accepted:
+            assert condition.identity is not None
+            condition.identity.check(self.identity, what)
+            self._accepted.add(condition.identity)
+        mend = f"it is for a different model than {self.identity.name}; find the experts on this one"
+        try:
+            numbers = np.array([self._numbers[layer] for layer in condition.layers], int)
+        except KeyError as error:
+            raise SelfcondError(f"{what} names the unknown site {error.args[0]}: {mend}") from None
+        highest = condition.units[condition.offsets[1:] - 1]
+        if len(past := np.flatnonzero(highest >= self._widths[numbers])):
+            layer = condition.layers[past[0]]
+            raise SelfcondError(f"{what} forces unit {highest[past[0]]}, past the end of {layer}: {mend}")
+        return numbers
