@@ -83,11 +83,11 @@ def measure(weights: Tensor, tokens: int, forced: int, tune: bool) -> dict[str, 
         layers["fused"] = functools.partial(linear_overwrite, x, backend="triton", **arguments)
     tiles = tiles_for(x.element_size())
     if tune:
-        from selfcond_kernels.overwrite import gpu
+        from selfcond_kernels.overwrite import fused
         from selfcond_kernels.triton_support import limits
 
         layers |= {
-            str(tile): functools.partial(gpu.linear_overwrite, x, tile=tile, **arguments) for tile in tiles
+            str(tile): functools.partial(fused.linear_overwrite, x, tile=tile, **arguments) for tile in tiles
         }
 
     expected = overwrite_reference(F.linear(x, weights[0]), slots, spans, units, scale, shift)

@@ -59,11 +59,11 @@ def test_matches_matmul_then_overwrite(backend, device, dtype, conv1d, tokens, f
 @needs_triton
 @pytest.mark.parametrize(("dtype", "tile"), TILES, ids=str)
 def test_every_tile_with_ragged_edges(device, dtype, tile):
-    from selfcond_kernels.overwrite import gpu
+    from selfcond_kernels.overwrite import fused
 
     tokens, width = tile.rows + 7, tile.columns + 9
     arguments = (*layer(tokens, tile.depth + 16, width, dtype, device), *conditions(tokens, width, device))
-    assert_same(gpu.linear_overwrite(*arguments, tile), exact(*arguments))
+    assert_same(fused.linear_overwrite(*arguments, tile), exact(*arguments))
 
 
 @needs_triton
@@ -177,13 +177,13 @@ SHARED_MEMORY = {80: 163 * 1024, 90: 227 * 1024}
 def launches():
     import triton
 
-    from selfcond_kernels.overwrite import gpu
+    from selfcond_kernels.overwrite import fused
 
     shared_memory = SHARED_MEMORY[triton.runtime.driver.active.get_current_target().arch]
     for (dtype, tile), (conv1d, half, features) in variants(TILES, LAYERS):
         x, weight, bias = layer(8, features, 256, half if dtype.itemsize == 2 else dtype, conv1d=conv1d)
         fitted = tile.fitted(dtype.itemsize, shared_memory)
-        gpu.linear_overwrite(x, weight, bias if conv1d else None, *conditions(8, 256), fitted)
+        fused.linear_overwrite(x, weight, bias if conv1d else None, *conditions(8, 256), fitted)
 
 
 @needs_triton
