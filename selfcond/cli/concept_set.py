@@ -1,55 +1,36 @@
-"""The concepts that a command was given. Among several, a bad one is reported and the rest go on."""
+"""The options of every command that reads concepts."""
 
 import sys
-from argparse import ArgumentParser
-from collections.abc import Callable, Sequence
+from argparse import ArgumentParser, Namespace
 
-from selfcond.concepts import Concept, concept_sources
-from selfcond.concepts.sources import read_concept, warn_if_small
+from selfcond.concepts import Columns, ConceptSet
 from selfcond.errors import SelfcondError
 
 
 def add_concepts_argument(parser: ArgumentParser) -> None:
+    """CONCEPT..., with the column options."""
     parser.add_argument(
         "concepts", nargs="+", metavar="CONCEPT", help="a file, a folder of them or a bundled name"
     )
+    add_column_options(parser)
 
 
-class ConceptSet:
-    def __init__(self, given: Sequence[str]) -> None:
-        self.sources = list(dict.fromkeys(source for text in given for source in concept_sources(text)))
-        self._failures = 0
+def add_column_options(parser: ArgumentParser) -> None:
+    if parser.get_default("text_column"):  # two groups of a command's options may both ask for them
+        return
+    add = parser.add_argument_group("a concept in a table").add_argument
+    add("--text-column", default=Columns.text, metavar="NAME", help=f"default: {Columns.text}")
+    add("--label-column", default=Columns.label, metavar="NAME", help=f"default: {Columns.label}")
+    add("--positive-label", metavar="LABEL", help="other labels are negative (default: 1, true, yes, ...)")
 
-    def load(self, check: Callable[[Concept, str], None] | None = None) -> list[Concept]:
-        """`check` sees each concept with its source, and may refuse it."""
-        concepts: dict[str, Concept] = {}  # by name, in one case: some file systems see no other difference
-        for source in self.sources:
-            try:
-                concept = read_concept(source)
-                if concept.name.casefold() in concepts:
-                    raise SelfcondError(f"another concept is also named {concept.name}; rename one")
-                if check:
-                    check(concept, source)
-                concepts[concept.name.casefold()] = concept
-            except SelfcondError as error:
-                self._fail(source, error)
-        if not concepts:
-            raise SelfcondError("none of the concepts could be read; mend the faults above")
-        warn_if_small(list(concepts.values()))
-        return list(concepts.values())
 
-    def skip(self, concept: Concept, error: SelfcondError) -> None:
-        self._fail(concept.name, error)
+def columns(args: Namespace) -> Columns:
+    return Columns(args.text_column, args.label_column, args.positive_label)
 
-    def finish(self, the_rest: str) -> None:
-        """End with an error if any concept failed."""
-        if self._failures:
-            raise SelfcondError(
-                f"{self._failures} of {len(self.sources)} concepts failed, as said above; {the_rest}"
-            )
 
-    def _fail(self, what: str, error: SelfcondError) -> None:
-        if len(self.sources) == 1:
-            raise error
-        self._failures += 1
-        print(f"selfcond: error: skipping {what}: {error}", file=sys.stderr)
+def given_concepts(args: Namespace) -> ConceptSet:
+    return ConceptSet(args.concepts, columns(args), print_skipped)
+
+
+def print_skipped(what: str, error: SelfcondError) -> None:
+    print(f"selfcond: error: skipping {what}: {error}", file=sys.stderr)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from selfcond.cli import options
-from selfcond.cli.concept_set import ConceptSet, add_concepts_argument
+from selfcond.cli.concept_set import add_concepts_argument, given_concepts
 from selfcond.cli.printing import print_table
 from selfcond.concepts import Concept
 from selfcond.concepts.sources import PAIR_HINT
@@ -52,7 +52,7 @@ def add_parser(commands: options.Commands) -> None:
 
 
 def run(args: Namespace) -> None:
-    given = ConceptSet(args.concepts)
+    given = given_concepts(args)
     to_file = _is_one_file(args.out, len(given.sources))
 
     def target(name: str) -> Path:

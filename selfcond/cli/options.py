@@ -8,10 +8,9 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from selfcond.concepts.tables import JSON_SUFFIXES, TABLE_SUFFIXES
 from selfcond.errors import SelfcondError
 from selfcond.io.files import check_writable
-from selfcond.io.reading import read_lines
+from selfcond.io.reading import JSON_SUFFIXES, TABLE_SUFFIXES, read_lines
 from selfcond.store.folder import Store
 
 if TYPE_CHECKING:

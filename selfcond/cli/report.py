@@ -4,7 +4,7 @@ from argparse import Namespace
 from pathlib import Path
 
 from selfcond.cli import options
-from selfcond.cli.concept_set import ConceptSet, add_concepts_argument
+from selfcond.cli.concept_set import add_concepts_argument, given_concepts
 from selfcond.cli.printing import printable
 from selfcond.errors import SelfcondError
 from selfcond.io.files import format_size
@@ -41,7 +41,7 @@ def run(args: Namespace) -> None:
     if args.out.suffix.lower() not in (".html", ".htm"):
         raise SelfcondError(f"the report is one web page, not {args.out}; end --out in .html")
     options.check_output(args.out, args.concepts)
-    given = ConceptSet(args.concepts)
+    given = given_concepts(args)
     concepts = given.load()
     settings = options.response_settings(args)
     model, tokenizer = options.open_model(args)

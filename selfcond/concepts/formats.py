@@ -6,23 +6,23 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from selfcond.concepts.columns import Columns
 from selfcond.concepts.concept import MAX_SENTENCES, Concept
 from selfcond.concepts.labels import split_classes
 from selfcond.concepts.tables import MAX_FILE_BYTES, Records, load_json, read_records
 from selfcond.errors import SelfcondError
 from selfcond.io.reading import excerpt, read_lines
 
-COLUMNS = ("text", "label")
 VERSION_KEY, VERSION = "selfcond_format", 1
 
 _CLASS_SUFFIX = re.compile(r"(?i)(?:^|[ ._-])pos(?:itives?)?$")
 
 
-def read_json(path: Path) -> Concept:
+def read_json(path: Path, columns: Columns) -> Concept:
     """ml-selfcond's object, or a table of objects with `text` and `label`."""
-    data = load_json(path, COLUMNS)
+    data = load_json(path, [columns.text, columns.label])
     if isinstance(data, Records):
-        return _from_records(path, data)
+        return _from_records(path, data, columns)
     sentences = data.get("sentences") if isinstance(data, dict) else None
     if not isinstance(sentences, dict):
         raise SelfcondError(
@@ -50,8 +50,8 @@ def to_json(concept: Concept) -> str:
     return json.dumps(about | {"sentences": sentences}, indent=1) + "\n"
 
 
-def read_table(path: Path) -> Concept:
-    return _from_records(path, read_records(path, COLUMNS))
+def read_table(path: Path, columns: Columns) -> Concept:
+    return _from_records(path, read_records(path, [columns.text, columns.label]), columns)
 
 
 def read_pair(positives: Path, negatives: Path) -> Concept:
@@ -69,7 +69,7 @@ def read_pair(positives: Path, negatives: Path) -> Concept:
     return _concept(f"{positives} and {negatives}", name, *classes)
 
 
-READERS: dict[str, Callable[[Path], Concept]] = {
+READERS: dict[str, Callable[[Path, Columns], Concept]] = {
     ".json": read_json,
     ".jsonl": read_json,
     ".ndjson": read_json,
@@ -86,5 +86,5 @@ def _concept(origin: Path | str, *fields: Any) -> Concept:
         raise SelfcondError(f"{origin}: {error}") from None
 
 
-def _from_records(path: Path, records: Records) -> Concept:
-    return _concept(path, path.stem, *split_classes(path, records.rows, records.unit))
+def _from_records(path: Path, records: Records, columns: Columns) -> Concept:
+    return _concept(path, path.stem, *split_classes(path, records.rows, records.unit, columns.positive))

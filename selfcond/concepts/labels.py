@@ -17,7 +17,7 @@ _NUMBER = re.compile(r"([+-]?[01])(?:[.,]0+)?(?:e[+-]?0+)?")
 
 
 def split_classes(
-    path: PathLike, rows: Iterable[tuple[int, object, object]], unit: str = "line"
+    path: PathLike, rows: Iterable[tuple[int, object, object]], unit: str = "line", positive: object = None
 ) -> tuple[list[str], list[str]]:
     """The positives and negatives of rows `(number, text, label)`; `unit` is what the numbers count."""
     positives: list[str] = []
@@ -32,6 +32,8 @@ def split_classes(
         if not isinstance(text, str):
             raise SelfcondError(f"{path}, {unit} {number}: the text is {excerpt(text)}; give it as a string")
         value = _label_value(str(label)) if isinstance(label, str | int | float | Decimal) else None
+        if positive is not None and not _is_blank(label):
+            value = int(str(label).strip().casefold() == str(positive).strip().casefold())
         if value is None:
             cause = "the label is missing" if _is_blank(label) else f"unknown label {excerpt(label)}"
             raise SelfcondError(

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from selfcond.concepts.bundled import bundled_names, load_bundled
+from selfcond.concepts.columns import DEFAULT_COLUMNS, Columns
 from selfcond.concepts.concept import Concept, check_name
 from selfcond.concepts.formats import READERS, read_pair, read_table
 from selfcond.errors import SelfcondError, SelfcondWarning
@@ -18,20 +19,41 @@ SMALL_CLASS = 50
 PAIR_HINT = "two text files go together, as POSITIVES.txt,NEGATIVES.txt"
 
 
-def load_concept(source: PathLike, negatives: PathLike | None = None) -> Concept:
-    """Load a bundled concept, a concept file, or two text files with a sentence a line.
+def load_concept(
+    source: PathLike,
+    negatives: PathLike | None = None,
+    *,
+    text_column: str = Columns.text,
+    label_column: str = Columns.label,
+    positive_label: str | float | None = None,
+) -> Concept:
+    """Load a concept, and warn if it is small.
 
-    The two files are `source` and `negatives`, the one string "POSITIVES,NEGATIVES", or the
-    positive.txt and negative.txt of a folder.
+    Args:
+        source: a concept file, a folder with positive.txt and negative.txt, the one string
+            "POSITIVES,NEGATIVES" for two text files, or a bundled name.
+        negatives: a text file with a negative sentence on each line; `source` then holds the positives.
+        text_column: a table's column of sentences.
+        label_column: a table's column of labels.
+        positive_label: the label of a table's positives; every other label is negative. By default, labels
+            are 1 and 0, true and false, or the like.
+
+    Example:
+        >>> football = load_concept("football")
+        >>> sport = load_concept("news.xlsx", label_column="topic", positive_label="sport")
     """
-    concept = read_concept(source) if negatives is None else read_pair(_path(source), _path(negatives))
+    columns = Columns(text_column, label_column, positive_label)
+    if negatives is None:
+        concept = read_concept(source, columns)
+    else:
+        concept = read_pair(_path(source), _path(negatives))
     warn_if_small([concept])
     return concept
 
 
-def read_concept(source: PathLike) -> Concept:
+def read_concept(source: PathLike, columns: Columns = DEFAULT_COLUMNS) -> Concept:
     """`load_concept` without its warning about size."""
-    return _load(_text(source))
+    return _load(_text(source), columns)
 
 
 def warn_if_small(concepts: Sequence[Concept]) -> None:
@@ -70,7 +92,7 @@ def concept_sources(source: PathLike) -> list[str]:
     return [str(entry) for entry in found]
 
 
-def _load(source: str) -> Concept:
+def _load(source: str, columns: Columns) -> Concept:
     if _is_bundled(source):
         return load_bundled(source)
     path = _path(source)
@@ -84,16 +106,16 @@ def _load(source: str) -> Concept:
             raise SelfcondError(
                 f"{path} holds {len(others) + 1:,} concepts; name one of them, such as {first}"
             )
-        return _load(first)
+        return _load(first, columns)
     suffix = path.suffix.lower()
     if suffix in READERS:
-        return READERS[suffix](path)
+        return READERS[suffix](path, columns)
     if suffix != ".txt":
         raise SelfcondError(
             f"{path} is not a kind of concept file; save it as one of {', '.join(READERS)} ({PAIR_HINT})"
         )
     try:
-        return read_table(path)  # spreadsheets save tab-delimited tables as .txt
+        return read_table(path, columns)  # spreadsheets save tab-delimited tables as .txt
     except SelfcondError as error:
         raise SelfcondError(f"{error} ({PAIR_HINT})") from None
 

@@ -11,11 +11,16 @@ from selfcond.concepts.concept import MAX_SENTENCES
 from selfcond.errors import SelfcondError
 from selfcond.io.delimited import normalise_header, read_rows
 from selfcond.io.files import format_size
-from selfcond.io.reading import check_row_count, excerpt, numbered_lines, read_bytes, read_text
+from selfcond.io.reading import (
+    JSON_SUFFIXES,
+    check_row_count,
+    excerpt,
+    numbered_lines,
+    read_bytes,
+    read_text,
+)
 
 MAX_FILE_BYTES = 250_000_000
-JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
-TABLE_SUFFIXES = (".csv", ".tsv", ".parquet", *JSON_SUFFIXES)
 
 _JSON_LINES = re.compile(r"\s*+\{.*\}[^\S\n]*+\n\s*+\{")  # one object ends a line and another starts the next
 
@@ -45,6 +50,7 @@ def load_json(path: Path, columns: Sequence[str]) -> Any:
 
     The content decides, since tools write JSON Lines to .json files and lists to .jsonl files.
     """
+    columns = [normalise_header(name) for name in columns]
     text = read_text(path, max_bytes=MAX_FILE_BYTES)
     if _JSON_LINES.match(text):
         lines = numbered_lines(path, text, MAX_SENTENCES)

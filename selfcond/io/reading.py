@@ -12,6 +12,8 @@ PathLike = str | os.PathLike[str]
 
 MAX_BYTES = 500_000_000
 MAX_ROWS = 10_000_000
+JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+TABLE_SUFFIXES = (".csv", ".tsv", ".parquet", *JSON_SUFFIXES)
 ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
 # Recognised only to be refused. Given every code page to choose from, the library misses Windows-1252.
 LEGACY_ENCODINGS = ["mac-roman", "cp1251", "cp1253", "cp1255", "cp1256", "cp932", "cp949", "gb18030"]
@@ -19,6 +21,11 @@ LEGACY_ENCODINGS = ["mac-roman", "cp1251", "cp1253", "cp1255", "cp1256", "cp932"
 # Only a line feed ends a line: str.splitlines would also cut a sentence at U+0085, U+2028 or a form feed.
 _FILLED_LINE = re.compile(r"^[^\S\n]*+\S.*", re.MULTILINE)
 _GARBLED = re.compile("â€|Ã[¡-¿]")  # UTF-8's punctuation and accents, as Windows-1252 shows them
+
+
+def suffix_of(path: PathLike) -> str:
+    """The suffix that tells a file's kind, in lower case."""
+    return os.path.splitext(path)[1].lower()
 
 
 def read_text(path: PathLike, *, max_bytes: int = MAX_BYTES) -> str:

@@ -10,10 +10,9 @@ import numpy as np
 from selfcond.concepts.building.inputs import check_size, files_in, plain_label, read_cells
 from selfcond.concepts.building.sampling import Built, Candidates, Plan, Pool, check_concept_count, draw
 from selfcond.concepts.building.spelling import respell
-from selfcond.concepts.tables import TABLE_SUFFIXES
 from selfcond.errors import SelfcondError
 from selfcond.io.delimited import has_header
-from selfcond.io.reading import PathLike, excerpt, read_lines
+from selfcond.io.reading import TABLE_SUFFIXES, PathLike, excerpt, read_lines
 
 Row = tuple[str, str]  # text, class
 _NUMBER = re.compile(r"[+-]?[\d.,]+")

@@ -6,10 +6,9 @@ from collections.abc import Iterator, Sequence
 from selfcond.concepts.building.inputs import check_size, files_in, read_cells
 from selfcond.concepts.building.sampling import Built, Candidates, Plan, Pool, check_concept_count, draw
 from selfcond.concepts.building.spelling import respell
-from selfcond.concepts.tables import TABLE_SUFFIXES
 from selfcond.concepts.words import WordIndex, inflections, words
 from selfcond.errors import SelfcondError
-from selfcond.io.reading import PathLike, excerpt, read_text
+from selfcond.io.reading import TABLE_SUFFIXES, PathLike, excerpt, read_text
 
 _HEADING = re.compile(r"\s*(=.*=|#{1,6} .*)\s*")  # a wiki's or Markdown's
 _WRAP = re.compile(r"(?<=\S)[^\S\n]*+\n[^\S\n]*+(?=\S)")

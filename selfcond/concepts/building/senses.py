@@ -9,10 +9,9 @@ from selfcond.concepts.building.inputs import check_size, files_in, plain_label,
 from selfcond.concepts.building.sampling import Built, Candidates, Plan, Pool, check_concept_count, draw
 from selfcond.concepts.building.semcor import Tagged, Use
 from selfcond.concepts.building.spelling import respell
-from selfcond.concepts.tables import TABLE_SUFFIXES
 from selfcond.concepts.words import WordIndex, inflections
 from selfcond.errors import SelfcondError
-from selfcond.io.reading import PathLike, excerpt, read_bytes
+from selfcond.io.reading import TABLE_SUFFIXES, PathLike, excerpt, read_bytes
 
 COLUMNS = ("text", "lemma", "sense")
 HOMOGRAPH_SUFFIX = "-homograph"  # so that a sense and its homograph can be in one set
