@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from selfcond.errors import SelfcondError
 from selfcond.io.files import check_writable
 from selfcond.io.reading import JSON_SUFFIXES, TABLE_SUFFIXES, read_lines
+from selfcond.model.checkpoint import Checkpoint
 from selfcond.store.folder import Store
 
 if TYPE_CHECKING:
@@ -59,15 +60,24 @@ def add_model_options(parser: ArgumentParser, dtype: str = "fp32 on a CPU, else 
     parser.add_argument("-q", "--quiet", action="store_true", help="no progress bars")
 
 
+def checkpoint(args: Namespace) -> Checkpoint:
+    """The model that the options name. It will load without transformers' remarks to programmers."""
+    bars = not args.quiet and sys.stderr.isatty()
+
+    class Quiet(Checkpoint):
+        def load(self) -> tuple[torch.nn.Module, Tokenizer]:
+            from transformers.utils import logging
+
+            logging.set_verbosity_error()
+            if not bars:
+                logging.disable_progress_bar()
+            return super().load()
+
+    return Quiet(args.model, **model_settings(args))
+
+
 def open_model(args: Namespace) -> tuple[torch.nn.Module, Tokenizer]:
-    from transformers.utils import logging
-
-    from selfcond.model.loading import load_model
-
-    logging.set_verbosity_error()
-    if args.quiet or not sys.stderr.isatty():
-        logging.disable_progress_bar()
-    return load_model(args.model, **model_settings(args))
+    return checkpoint(args).load()
 
 
 def model_settings(args: Namespace) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import pyarrow.csv
 
 from selfcond.errors import SelfcondError
 from selfcond.io.delimited import Table, read_rows
-from selfcond.io.files import atomic_write
+from selfcond.io.outputs import EXPERTS
 from selfcond.io.parquet import check_version
 from selfcond_kernels.scoring import COLUMNS
 
@@ -34,7 +34,7 @@ def write_csv(path: Path, table: pa.Table, version: int, facts: dict[str, Any]) 
         cell = "'" + text if text.startswith(FORMULA_STARTS) else text
         constant = pa.DictionaryArray.from_arrays(np.zeros(len(table), np.int8), [cell])
         table = table.append_column(name, constant)
-    with atomic_write(path) as partial:
+    with EXPERTS.write(path) as partial:
         pyarrow.csv.write_csv(table, partial)
 
 

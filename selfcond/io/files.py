@@ -1,16 +1,22 @@
 """Writing files so that a reader finds the old content or the new, never a part."""
 
 import os
+import re
 import shutil
 import tempfile
+import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+import filelock
 
 from selfcond.errors import SelfcondError
 
-PARTIAL = ".partial"
+PARTIAL, LOCK = ".partial", ".lock"
+LOCKING_SECONDS = 60  # far longer than a writer takes from making its lock file to holding it
+_PARTIAL_OR_LOCK = re.compile(rf"(\.[0-9a-f]{{32}}\{PARTIAL})(?:\{LOCK})?")
 
 
 def cache_folder() -> Path:
@@ -29,17 +35,40 @@ def atomic_write(path: Path) -> Iterator[Path]:
     partial = target.with_name(f".{uuid.uuid4().hex}{PARTIAL}")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        yield partial
-        if partial.is_file() and target.is_file():
-            shutil.copymode(target, partial)
-        os.replace(partial, target)
+        clear_partials(target.parent)
+        with _owning(partial, wait=True):
+            yield partial
+            if partial.is_file() and target.is_file():
+                shutil.copymode(target, partial)
+            os.replace(partial, target)
     except OSError as error:
         raise _cannot_write(path, error) from error
-    finally:
-        if partial.is_dir():
-            shutil.rmtree(partial, ignore_errors=True)
-        elif partial.exists():
-            partial.unlink()
+
+
+def clear_partials(folder: Path) -> None:
+    """Remove what killed writers left in `folder`. A live writer holds its lock, and is left alone."""
+    with suppress(OSError):
+        for found in filter(None, map(_PARTIAL_OR_LOCK.fullmatch, os.listdir(folder))):
+            partial = folder / found[1]
+            with suppress(OSError):  # in use, gone since, or another user's
+                if partial.exists() or time.time() - (folder / found[0]).stat().st_mtime > LOCKING_SECONDS:
+                    with _owning(partial, wait=False):
+                        pass
+
+
+@contextmanager
+def _owning(partial: Path, wait: bool) -> Iterator[None]:
+    """Hold the lock of `partial`, which the system frees if the process dies, and remove both at the end."""
+    lock = partial.with_name(partial.name + LOCK)
+    with filelock.FileLock(lock, blocking=wait):
+        try:
+            yield
+        finally:
+            if partial.is_dir():
+                shutil.rmtree(partial, ignore_errors=True)
+            else:
+                partial.unlink(missing_ok=True)
+            lock.unlink(missing_ok=True)
 
 
 def check_writable(path: Path, size: int = 0, *, folder: bool = False) -> None:
@@ -51,6 +80,8 @@ def check_writable(path: Path, size: int = 0, *, folder: bool = False) -> None:
         target = path.resolve()
         existing = next(p for p in ([target] if folder else []) + list(target.parents) if p.exists())
         tempfile.TemporaryFile(dir=existing).close()
+        if size:  # a killed run's remains may hold the room that this one needs
+            clear_partials(existing)
         free = shutil.disk_usage(existing).free
     except OSError as error:
         raise _cannot_write(path, error) from error

@@ -8,12 +8,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from selfcond.errors import SelfcondError
-from selfcond.io.files import atomic_write
+from selfcond.io.outputs import parquet_output
 
 
 def write_parquet(path: Path, table: pa.Table, kind: str, version: int, facts: dict[str, Any]) -> None:
     header = json.dumps({"kind": kind, "version": version, **facts})
-    with atomic_write(path) as partial:
+    with parquet_output(kind).write(path) as partial:
         pq.write_table(table.replace_schema_metadata({"selfcond": header}), partial, write_page_checksum=True)
 
 
