@@ -1,0 +1,43 @@
+import pytest
+import torch
+
+from selfcond.model.fingerprint import fingerprint
+from selfcond_kernels.checksum import TILE, checksum
+
+
+def by_hand(words):
+    total = 0
+    for place, word in enumerate(words):
+        word = (word + 0x9E3779B97F4A7C15 * place) % 2**64
+        word = (word ^ word >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+        word = (word ^ word >> 27) * 0x94D049BB133111EB % 2**64
+        total += word ^ word >> 31
+    return total % 2**64
+
+
+@pytest.mark.parametrize("backend", ["numba", "triton", "reference"])
+def test_every_backend_gives_the_same_checksums(backend, device):
+    generator = torch.Generator().manual_seed(0)
+    tensors = [torch.randint(-(2**63), 2**63 - 1, (n,), generator=generator) for n in (1, 0, TILE + 77, 300)]
+    expected = [by_hand(tile.tolist()) for tensor in tensors for tile in tensor.split(TILE) if len(tile)]
+    placed = [tensor.to("cpu" if backend == "numba" else device) for tensor in tensors]
+    assert [total % 2**64 for total in checksum(placed, backend=backend).tolist()] == expected
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int8])
+def test_any_change_swap_or_sign_shows(dtype):
+    values = torch.arange(1, 38).to(dtype)  # not a whole number of words
+    seen = [fingerprint([values])]
+    for i in range(len(values)):
+        for j in range(i + 1):
+            swapped, flipped = values.clone(), values.clone()
+            swapped[[i, j]], flipped[[i, j]] = values[[j, i]] + (i == j), -values[[i, j]]
+            seen += [fingerprint([swapped]), fingerprint([flipped])]
+    assert len(set(seen)) == len(seen)
+
+
+def test_shape_dtype_order_and_layout_count_and_the_address_does_not():
+    a, b = torch.arange(16.0).view(4, 4), torch.ones(2 * TILE + 1)
+    lists = [[a, b], [b, a], [a.T, b], [a.view(-1), b], [a.view(torch.int32), b], [a[:, ::2], b], [a], []]
+    assert len({fingerprint(tensors) for tensors in lists}) == len(lists)
+    assert fingerprint([b[1:], a[0, 1]]) == fingerprint([b[1:].clone(), torch.tensor(1.0)])
