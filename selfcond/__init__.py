@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from selfcond.conditions.bank import Capacity
     from selfcond.conditions.condition import Condition, combine, load_condition
     from selfcond.conditions.conditioned import conditioned
+    from selfcond.conditions.recipe import Recipe
     from selfcond.experts.files import load_experts
     from selfcond.experts.finding import find_all_experts, find_experts
     from selfcond.experts.ranking import average_precision
@@ -26,6 +27,7 @@ _MODULES = {
     "Concept": "concepts",
     "Condition": "conditions.condition",
     "Experts": "experts.table",
+    "Recipe": "conditions.recipe",
     "Request": "generation.request",
     "Sampling": "generation.request",
     "Store": "store.folder",

@@ -95,8 +95,8 @@ def _find(args: Namespace, concepts: list[Concept], to_file: bool, on_error: OnE
         raise SelfcondError("--ray-workers and --ray-gpus need a cluster; give its address with --ray")
     model, tokenizer = options.open_model(args)
 
-    from selfcond.experts.files import table_bytes
     from selfcond.experts.finding import count_units, find_all_experts
+    from selfcond.experts.writing import table_bytes
 
     rows = min(count_units(model, args.sites), args.top or sys.maxsize) * len(concepts)
     check_writable(args.out, table_bytes(rows, args.out), folder=not to_file)

@@ -10,12 +10,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from selfcond.conditions.recipe import POSITIONS
 from selfcond.errors import SelfcondError, check_choice, check_number
 from selfcond.io.parquet import read_parquet, write_parquet
 from selfcond.model.identity import Identity
 
 VERSION = 1
-POSITIONS = ("all", "reply")
 
 
 def number_layers(layers: Any) -> tuple[list[str], np.ndarray]:

@@ -1,8 +1,7 @@
-"""Saving and loading tables of experts. docs/formats.md has the formats."""
+"""Loading tables of experts. docs/formats.md has the formats."""
 
 import os
 import warnings
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -11,48 +10,25 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from selfcond.errors import SelfcondError, SelfcondWarning
-from selfcond.experts.csv_format import read_csv, write_csv
+from selfcond.experts.csv_format import read_csv
 from selfcond.experts.table import Experts
-from selfcond.io.parquet import read_parquet, write_parquet
+from selfcond.experts.writing import VERSION, check_suffix
+from selfcond.io.parquet import read_parquet
 from selfcond.model.identity import Identity
 from selfcond_kernels.scoring import COLUMNS
 
-VERSION = 1
 SCHEMA = pa.schema([("layer", pa.string()), ("unit", pa.int32()), *((c, pa.float32()) for c in COLUMNS)])
 
 
-def check_suffix(path: Path) -> str:
-    if (suffix := path.suffix.lower()) not in (".parquet", ".csv"):
-        raise SelfcondError(f"{path} cannot be a table of experts; give a name that ends in .parquet or .csv")
-    return suffix
-
-
-def table_bytes(rows: int, path: Path) -> int:
-    """About how much disk a table takes."""
-    return rows * (320 if path.suffix.lower() == ".csv" else 32)
-
-
-def save_experts(experts: Experts, path: str | os.PathLike[str]) -> None:
-    path = Path(path).expanduser()
-    facts = {
-        "concept": experts.concept,
-        "group": experts.group,
-        "identity": experts.identity and asdict(experts.identity),
-        "rows": len(experts),
-        "ranked": experts.ranked,
-        "non_finite": experts.non_finite,
-        "pool": experts.pool,
-        "skipped": experts.skipped,
-        "tuned": dict(experts.tuned),
-    }
-    if check_suffix(path) == ".csv":
-        write_csv(path, experts.table, VERSION, facts)
-    else:
-        write_parquet(path, experts.table, "experts", VERSION, facts)
-
-
 def load_experts(path: str | os.PathLike[str]) -> Experts:
-    """Read a .parquet or .csv table of ours, or ml-selfcond's expertise.csv."""
+    """Read a .parquet or .csv table of ours, or ml-selfcond's expertise.csv.
+
+    Args:
+        path: the table's file.
+
+    Example:
+        condition = load_experts("football.parquet").top(30)
+    """
     path = Path(path).expanduser()
     facts: dict[str, Any] | None
     if check_suffix(path) == ".csv":

@@ -2,18 +2,18 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
 from selfcond.conditions.condition import Condition, number_layers
-from selfcond.errors import SelfcondError, check_choice, check_whole
+from selfcond.conditions.recipe import Recipe, Setting
+from selfcond.errors import SelfcondError
+from selfcond.experts.writing import write_table
 from selfcond.model.identity import Identity
-
-VALUES = ("on_mean", "on_p50", "on_p90", "off_mean")
-KINDS = ("top", "bottom", "random", "det0", "aura")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -42,42 +42,72 @@ class Experts:
         return len(self) == self.ranked
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a .parquet or .csv file."""
-        from selfcond.experts.files import save_experts
-
-        save_experts(self, path)
+        """Write the table to `path`, a .parquet or .csv file, as in `experts.save("football.parquet")`."""
+        facts = {
+            "concept": self.concept,
+            "group": self.group,
+            "identity": self.identity and asdict(self.identity),
+            "rows": len(self),
+            "ranked": self.ranked,
+            "non_finite": self.non_finite,
+            "pool": self.pool,
+            "skipped": self.skipped,
+            "tuned": dict(self.tuned),
+        }
+        write_table(Path(path).expanduser(), self.table, facts)
 
     def any_model(self) -> "Experts":
-        """The same table for any model with the same layers, such as a fine-tune."""
+        """The same table for any model with the same layers, such as a fine-tune.
+
+        Example:
+            selfcond.generate(fine_tune, tokenizer, "Once", experts.any_model().top(30))
+        """
         return replace(self, identity=self.identity and replace(self.identity, signs=""))
 
     def tuned_k(self, chat: bool = False) -> int:
-        mode = "chat" if chat else "completion"
-        if mode not in self.tuned:
-            command = "selfcond tune --chat" if chat else "selfcond tune"
-            raise SelfcondError(f"{self.concept} has no tuned k for {mode}; give k, or run `{command}` first")
-        return self.tuned[mode]
+        """The k that `selfcond tune` recorded in this table for `top`.
+
+        Args:
+            chat: the k for chat prompts, not that for plain ones.
+
+        Example:
+            condition = experts.top(experts.tuned_k())
+        """
+        setting = Setting(chat=chat)
+        if setting.key not in self.tuned:
+            raise setting.untuned(self.concept)
+        return self.tuned[setting.key]
 
     def top(
         self, k: int, value: str | None = None, *, strength: float = 1.0, positions: str | None = None
     ) -> Condition:
-        """do(c, k): overwrite the k best units with `value`, by default their mean response to positives."""
+        """do(c, k): overwrite the best units.
+
+        Args:
+            k: how many; 0 is the plain model.
+            value: the column to force; by default "on_mean", their mean response to positives.
+            strength: the share of the way from a unit's own output to that value.
+            positions: "all" or "reply"; by default "reply" for a chat prompt and "all" for any other.
+
+        Example:
+            selfcond.generate(model, tokenizer, "Once upon a time", experts.top(30))
+        """
         return self.condition("top", k, value, strength=strength, positions=positions)
 
     def bottom(self, k: int, value: str | None = None) -> Condition:
-        """A control: overwrite the k worst units."""
+        """A control: overwrite the `k` worst units with the column `value`, as in `experts.bottom(30)`."""
         return self.condition("bottom", k, value)
 
     def random(self, k: int, value: str | None = None, *, seed: int = 0) -> Condition:
-        """A control: overwrite k units drawn at random."""
+        """A control: overwrite `k` units drawn by `seed` with `value`, as in `experts.random(30, seed=1)`."""
         return self.condition("random", k, value, seed=seed)
 
     def det0(self, k: int) -> Condition:
-        """Suppress the concept: zero the k units with the highest AUROC."""
+        """Suppress the concept: zero the `k` units with the highest AUROC, as in `experts.det0(100)`."""
         return self.condition("det0", k)
 
     def aura(self) -> Condition:
-        """Suppress the concept: damp every unit with AUROC above 0.5, to nothing at AUROC 1."""
+        """Suppress the concept: `experts.aura()` damps every unit with AUROC above 0.5, to nothing at 1."""
         return self.condition("aura")
 
     def condition(
@@ -90,32 +120,32 @@ class Experts:
         positions: str | None = None,
         seed: int = 0,
     ) -> Condition:
-        """Any of the above by name, at any strength and positions."""
-        check_choice("kind of condition", kind, KINDS)
-        if kind != "top" and not self.is_complete:
+        """Any of the above by name. The arguments are those of `selfcond.Recipe`.
+
+        Example:
+            condition = experts.condition("det0", 100, strength=0.5)
+        """
+        return self.make(Recipe(self.concept, kind, k, value, strength, positions, seed))
+
+    def make(self, recipe: Recipe) -> Condition:
+        """The condition that `recipe` describes, as in `experts.make(Recipe(k=30))`. It must give its k."""
+        if recipe.lacks_k:
+            raise SelfcondError("k is None; give a whole number of 0 or more, such as experts.tuned_k()")
+        if recipe.kind != "top" and not self.is_complete:
             raise SelfcondError(
-                f"{kind} needs every unit, and the table for {self.concept} was cut to {len(self):,}; "
+                f"{recipe.kind} needs every unit, and the table for {self.concept} was cut to {len(self):,}; "
                 "find the experts again without --top"
             )
-        if kind == "aura":
-            if k is not None:
-                raise SelfcondError("aura takes no k, since it damps every unit above chance; leave k out")
-            rows = np.flatnonzero(self._column("auroc") > 0.5)
-            scale, shift = 2 - 2 * self._column("auroc")[rows], np.zeros(len(rows))
-        else:
-            rows = self._choose(kind, k, seed)
-            scale = np.zeros(len(rows))
-            shift = scale if kind == "det0" else self._column(value or self._default_value)[rows]
-        if value is not None:
-            check_choice("value", value, VALUES)
-            if kind in ("det0", "aura"):
-                raise SelfcondError(f"{kind} suppresses units and forces no value; leave the value out")
+        rows = self._choose(recipe)
+        zeros = np.zeros(len(rows))
+        scale = 2 - 2 * self._column("auroc")[rows] if recipe.kind == "aura" else zeros
+        shift = self._column(recipe.value or self._default_value)[rows] if recipe.forces_value else zeros
         names, site, units = self._places
         entries = site[rows], units[rows], scale.astype(np.float32), shift.astype(np.float32)
         condition = Condition.from_numbered(
-            names, *entries, name=self.concept, identity=self.identity, positions=positions
+            names, *entries, name=self.concept, identity=self.identity, positions=recipe.positions
         )
-        return condition.with_strength(strength)
+        return condition.with_strength(recipe.strength)
 
     @cached_property
     def _places(self) -> tuple[list[str], np.ndarray, np.ndarray]:
@@ -133,23 +163,21 @@ class Experts:
     def _default_value(self) -> str:
         return "on_mean" if "on_mean" in self.table.column_names else "on_p50"
 
-    def _choose(self, kind: str, k: int | None, seed: int) -> np.ndarray:
-        check_whole("k", k, 0)
-        assert k is not None
+    def _choose(self, recipe: Recipe) -> np.ndarray:
+        kind, k = recipe.kind, recipe.k
+        if k is None:  # aura
+            return np.flatnonzero(self._column("auroc") > 0.5)
         if k > len(self):
             raise SelfcondError(
                 f"k is {k:,}, but the table for {self.concept} holds {len(self):,} units; give a smaller k"
             )
         if kind == "random":
-            check_whole("seed", seed, 0)
-            return np.random.default_rng(seed).permutation(len(self))[:k]
+            return np.random.default_rng(recipe.seed).permutation(len(self))[:k]
         if kind == "det0":
             return np.argsort(-self._column("auroc"), kind="stable")[:k]
         return np.arange(k) if kind == "top" else np.arange(len(self) - k, len(self))
 
     def _column(self, name: str) -> np.ndarray:
-        if name != "auroc":
-            check_choice("value", name, VALUES)
         if name not in self.table.column_names:
             raise SelfcondError(
                 f"the table for {self.concept} has no column {name}; use on_p50, or find the experts again"
