@@ -13,7 +13,9 @@ import numpy as np
 import torch
 
 from bench.distributions import make_labels, make_responses
-from bench.timing import compare, machine, print_table
+from bench.timing import compare
+from selfcond.bench.timing import machine
+from selfcond.io.printing import print_table
 from selfcond_kernels.scoring import average_precision, default_backend
 
 SENTENCES, POSITIVES = 1700, 700  # the size of the paper's concepts
@@ -101,11 +103,11 @@ def against_baselines(device: torch.device, units: int) -> None:
     times = compare({method: work for method, (work, _) in works.items()})
     rates = {method: count / times[method] for method, (_, count) in works.items()}
     print_table(
-        f"Average precision, {SENTENCES:,} sentences x {units:,} units, float32 ({machine(device)})",
         [
             {"method": m, "units/s": rate, "lead of the default": rates[name] / rate}
             for m, rate in rates.items()
         ],
+        f"Average precision, {SENTENCES:,} sentences x {units:,} units, float32 ({machine(device)})",
     )
 
 
@@ -123,7 +125,7 @@ def across_inputs(device: torch.device, responses_per_case: int) -> None:
         time = compare({name: functools.partial(average_precision, responses, labels)}, rounds=3)[name]
         case = {"responses": name, "dtype": str(dtype).removeprefix("torch."), "sentences": f"{sentences:,}"}
         rows.append({**case, "units/s": units / time, "million responses/s": responses.numel() / time / 1e6})
-    print_table("The default backend on other inputs", rows)
+    print_table(rows, "The default backend on other inputs")
 
 
 def main() -> None:

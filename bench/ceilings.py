@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from bench.timing import seconds
+from selfcond.bench.timing import seconds
 from selfcond_kernels.linear import PackingLinear, linear
 
 

@@ -14,7 +14,8 @@ from sklearn.metrics import average_precision_score
 import selfcond
 from bench.ceilings import matmul_flops
 from bench.models import add_model_arguments, open_model
-from bench.timing import machine, print_table, seconds
+from selfcond.bench.timing import machine, seconds
+from selfcond.io.printing import print_table
 from selfcond.model.sites import find_sites
 
 RECIPE_LENGTH, RECIPE_BATCH, RECIPE_UNITS = 128, 8, 1000
@@ -62,7 +63,7 @@ def compare_expected(experts: selfcond.Experts, path: str) -> None:
         name: max(abs(ours[key][name] - float(row[name])) for key, row in expected.items())
         for name in next(iter(expected.values()))
     }
-    print_table(f"Largest difference from {path}; {shared} of the top {len(expected)} are the same", [errors])
+    print_table([errors], f"Largest difference from {path}; {shared} of the top {len(expected)} are the same")
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -87,8 +88,6 @@ def main(argv: list[str] | None = None) -> None:
         model, tokenizer, concept, len(experts), args.recipe_sentences
     )
     print_table(
-        f"{args.model}, {concept.name}: {tokens:,} tokens, {len(experts):,} units; {machine(model.device)}; "
-        f"ceiling {ceiling / 1e9:,.0f} GFLOP/s; from a full store {warm:.2f} s",
         [
             {
                 "way": way,
@@ -98,6 +97,8 @@ def main(argv: list[str] | None = None) -> None:
             }
             for way, t in times.items()
         ],
+        f"{args.model}, {concept.name}: {tokens:,} tokens, {len(experts):,} units; {machine(model.device)}; "
+        f"ceiling {ceiling / 1e9:,.0f} GFLOP/s; from a full store {warm:.2f} s",
     )
     if args.expected:
         compare_expected(experts, args.expected)

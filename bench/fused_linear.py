@@ -14,7 +14,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bench.timing import compare, machine, print_table
+from bench.timing import compare
+from selfcond.bench.timing import machine
+from selfcond.io.printing import print_table
 from selfcond_kernels.overwrite import linear_overwrite, overwrite_, overwrite_reference
 from selfcond_kernels.overwrite.tiles import choose_tile, tiles_for
 
@@ -130,7 +132,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         for tokens in (1, 32, 256, 4096) if on_gpu else (8,):
             shape = {"site": site, "in": features, "out": width, "tokens": tokens}
             rows.append(shape | measure(weights, tokens, args.forced, args.tune))
-    print_table(f"Linear layer in bf16, {args.forced} forced units per row ({machine(args.device)})", rows)
+    print_table(rows, f"Linear layer in bf16, {args.forced} forced units per row ({machine(args.device)})")
 
 
 if __name__ == "__main__":

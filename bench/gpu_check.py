@@ -12,7 +12,7 @@ from importlib.util import find_spec
 
 import torch
 
-from bench.timing import print_table
+from selfcond.io.printing import print_table
 
 LLAMA, GPT2 = "--model random:llama-3-8b", "--model random:gpt2-xl"
 TESTS = "tests/kernels " + " ".join(
@@ -72,7 +72,7 @@ def main() -> None:
         start, deadline = time.monotonic(), deadline + share
         result = run(arguments, deadline - start)
         rows.append({"stage": name, "result": result, "seconds": time.monotonic() - start})
-    print_table("gpu-check", rows)
+    print_table(rows, "gpu-check")
     sys.exit(any(row["result"] != "ok" for row in rows))
 
 

@@ -27,7 +27,8 @@ import numpy as np
 import psutil
 
 import selfcond
-from bench.timing import machine, print_table, seconds
+from selfcond.bench.timing import machine, seconds
+from selfcond.io.printing import print_table
 from selfcond.serve.settings import key_from_environment
 
 HOST = "127.0.0.1"
@@ -205,7 +206,7 @@ def speed(
         for way, name in names.items()
     ]
     print_table(
-        f"{args.clients} clients, {total} requests of {args.tokens} tokens, {args.rounds} rounds", rows
+        rows, f"{args.clients} clients, {total} requests of {args.tokens} tokens, {args.rounds} rounds"
     )
     print(f"\ntexts that differ from the library's: {wrong}")
     return not wrong
@@ -258,8 +259,8 @@ def soak(
     rows = [
         {"": kind, "sent": sent, "answered rightly": right[kind]} for kind, sent in Counter(kinds).items()
     ]
-    print_table(f"{args.clients} clients, {args.requests:,} requests in {elapsed:.0f} s", rows)
-    print_table("The server's resident MB after so many requests", [memory])
+    print_table(rows, f"{args.clients} clients, {args.requests:,} requests in {elapsed:.0f} s")
+    print_table([memory], "The server's resident MB after so many requests")
     return right.total() == args.requests
 
 

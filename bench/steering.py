@@ -14,8 +14,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 import selfcond
-from selfcond.cli.printing import print_table
 from selfcond.io.delimited import read_rows
+from selfcond.io.printing import print_table
 from selfcond.io.reading import read_lines
 from selfcond.perplexity import perplexities
 from selfcond.tuning.prompts import OPENINGS

@@ -12,8 +12,10 @@ import psutil
 import torch
 
 from bench.ceilings import host_to_device
-from bench.timing import compare, machine, print_table
+from bench.timing import compare
+from selfcond.bench.timing import machine
 from selfcond.experts.ranking import Labelled, Ranker, score_blocks
+from selfcond.io.printing import print_table
 from selfcond.model.loading import DTYPES, choose_device
 from selfcond.store.shard import write_shard
 from selfcond.store.stored import SHARD_BYTES, StoredResponses
@@ -86,11 +88,11 @@ def main(argv: list[str] | None = None) -> None:
     rates = {name: (args.units if name == "store" else tenth) / t for name, t in times.items()}
     kernel = rates["kernel in memory, a tenth"]
     print_table(
-        f"{args.units:,} units × {args.sentences:,} sentences, {args.dtype}, files cached; {machine(device)}",
         [
             {"work": n, "seconds": times[n], "units/s": r, "% of kernel": 100 * r / kernel}
             for n, r in rates.items()
         ],
+        f"{args.units:,} units × {args.sentences:,} sentences, {args.dtype}, files cached; {machine(device)}",
     )
     print(f"\nTen times the units: {times['store'] / times['store, a tenth']:.1f}× the time.")
     print(f"Peak non-file memory: {peak / 1e6:,.0f} MB.")

@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from selfcond.cli import options
-from selfcond.cli.printing import print_table, printable
 from selfcond.concepts import Concept, bundled_names, concept_sources
 from selfcond.concepts.sources import SMALL_CLASS, read_concept
 from selfcond.errors import SelfcondError, SelfcondWarning
+from selfcond.io.printing import print_table, printable
 from selfcond.io.reading import read_lines
 
 if TYPE_CHECKING:

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 from selfcond.cli import options
 from selfcond.cli.concept_set import add_concepts_argument, given_concepts
-from selfcond.cli.printing import print_table
 from selfcond.concepts import Concept
 from selfcond.concepts.sources import PAIR_HINT
 from selfcond.errors import SelfcondError
 from selfcond.io.files import check_writable
+from selfcond.io.printing import print_table
 
 if TYPE_CHECKING:
     from selfcond.experts.corpus import OnError

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 from selfcond.cli import options, steering
 from selfcond.cli.parity import predictor_cache, words
-from selfcond.cli.printing import print_columns, printable
 from selfcond.concepts import load_concept
 from selfcond.errors import SelfcondError, check_number
 from selfcond.io.files import atomic_write
+from selfcond.io.printing import print_columns, printable
 from selfcond.io.reading import excerpt, read_lines
 from selfcond.study.design import BASELINES, STRENGTH_NAMES, check_corpus, is_named_for_a_word, keyword
 

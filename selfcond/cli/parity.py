@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from selfcond.cli import options
-from selfcond.cli.printing import print_table
 from selfcond.concepts import load_concept
 from selfcond.errors import SelfcondError, SelfcondWarning, check_choice
 from selfcond.io.files import cache_folder, check_writable
 from selfcond.io.plotting import check_plotting
+from selfcond.io.printing import print_table
 from selfcond.io.reading import TABLE_SUFFIXES, plain_spelling, read_lines
 from selfcond.study.design import GRIDS, Design, Side, check_corpus, default_targets
 from selfcond.study.prompts import OCCUPATIONS, TEMPLATES, Prompt, from_templates, from_texts, spread

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from selfcond.cli import options
 from selfcond.cli.concept_set import add_concepts_argument, given_concepts
-from selfcond.cli.printing import printable
 from selfcond.errors import SelfcondError
 from selfcond.io.files import format_size
+from selfcond.io.printing import printable
 from selfcond.report.detail import Detail
 
 

@@ -5,9 +5,9 @@ from datetime import datetime
 from pathlib import Path
 
 from selfcond.cli import options
-from selfcond.cli.printing import print_table
 from selfcond.errors import SelfcondError
 from selfcond.io.files import format_size
+from selfcond.io.printing import print_table
 from selfcond.store.folder import Entry, Store
 
 

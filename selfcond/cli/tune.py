@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from selfcond.cli import options, steering
-from selfcond.cli.printing import print_table, printable
 from selfcond.concepts import Concept
 from selfcond.errors import SelfcondError, SelfcondWarning
 from selfcond.io.files import atomic_write
 from selfcond.io.plotting import check_plotting
+from selfcond.io.printing import print_table, printable
 from selfcond.io.reading import read_lines
 from selfcond.tuning.setting import Limits
 

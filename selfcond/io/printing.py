@@ -12,19 +12,24 @@ def printable(text: str) -> str:
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found.group())[1:-1], text)
 
 
-def print_table(rows: Sequence[Mapping[str, object]]) -> None:
-    """Rows with the same keys, under a header. Text is set left and numbers right."""
+def print_table(rows: Sequence[Mapping[str, object]], title: str = "", digits: int = 4) -> None:
+    """Rows with the same keys, under a header. Text is set left and numbers right, with `digits` decimals."""
+    if title:
+        print(f"\n{printable(title)}\n")
     columns = []
     for name, first in rows[0].items():
-        cells = [
-            name,
-            *(f"{v:.4f}" if isinstance(v := row[name], float) else printable(str(v)) for row in rows),
-        ]
+        cells = [name, *(_cell(row[name], digits) for row in rows)]
         align = str.ljust if isinstance(first, str) else str.rjust
         width = max(map(len, cells))
         columns.append([align(cell, width) for cell in cells])
     for line in zip(*columns, strict=True):
-        print("  ".join(line).rstrip())
+        print("  ".join(line).rstrip(), flush=True)
+
+
+def _cell(value: object, digits: int) -> str:
+    if not isinstance(value, float):
+        return "-" if value is None else printable(str(value))
+    return f"{value:.1e}" if 0 < abs(value) < 1e-4 else f"{value:.{digits * (abs(value) < 1000)}f}"
 
 
 def print_columns(columns: Sequence[tuple[str, Sequence[str]]]) -> None:

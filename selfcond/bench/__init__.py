@@ -1,0 +1,1 @@
+"""What conditioning costs during generation, measured on a user's own model."""
