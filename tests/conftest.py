@@ -19,6 +19,18 @@ def device():
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
+@pytest.fixture
+def pretend_gpu():
+    """Makes `.to("cuda")` work on a CPU, and watches what the device is asked: see tests/pretend_gpu."""
+    pytest.importorskip("triton")
+    if torch.cuda.is_available():
+        pytest.skip("Triton's interpreter is off beside a real GPU")
+    from tests.pretend_gpu import pretending
+
+    with pretending() as gpu:
+        yield gpu
+
+
 @pytest.fixture(scope="session")
 def shared():
     """Reference data that is not ours to ship, in a folder `shared` beside the checkout."""
