@@ -50,10 +50,9 @@ class Placement(TorchFunctionMode):
                 return self._on_to(args[0], **kwargs)
             there, kwargs["device"] = torch.device(kwargs["device"]).type == "cuda", CPU
         if there and name in _FROM_DATA and not isinstance(args[-1], Tensor):
-            device.sync("copy")
-            device.launch("copy")
             with unobserved():
-                return device.take(function(*args, **kwargs).clone())
+                result = function(*args, **kwargs)
+            return self._on_cuda(result)
         pinned = kwargs.pop("pin_memory", False)
         result = self._call(there, function, *args, **kwargs)
         return pin(result) if pinned else result
@@ -105,7 +104,7 @@ class Placement(TorchFunctionMode):
 
     def _on_copy_(self, target, source, non_blocking=False):
         up = self.device.holds(target)
-        if isinstance(source, Tensor) and up != self.device.holds(source):
+        if isinstance(source, Tensor) and up != self.device.holds(source) and source.numel():
             # The driver stages an upload from pageable memory, which it cannot do in a graph.
             staged = up and not self.device.thread.capturing
             if not (non_blocking and (staged or is_pinned(source if up else target))):
@@ -119,10 +118,6 @@ class Placement(TorchFunctionMode):
 
     def _on_is_pinned(self, tensor):
         return is_pinned(tensor)
-
-    def _on_record_stream(self, tensor, stream):
-        if not self.device.holds(tensor):
-            raise RuntimeError("record_stream takes a CUDA tensor")
 
     def _on_get_device(self, tensor):
         return 0 if self.device.holds(tensor) else -1

@@ -98,6 +98,7 @@ def pretending():
     with pytest.MonkeyPatch.context() as patch, Placement(device), Ops(device):
         for name, value in _cuda(device).items():
             patch.setattr(torch.cuda, name, value)
+        patch.setattr(torch.Tensor, "record_stream", _giving(None))
         patch.setattr(GridExecutor, "__call__", triton_launcher(device))
         patch.setattr(threading.Thread, "start", start_on_device)
         try:
