@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from selfcond.experts.finding import find_all_experts, find_experts
     from selfcond.experts.ranking import average_precision
     from selfcond.experts.table import Experts
+    from selfcond.generation.builder import Completion
     from selfcond.generation.generate import generate
     from selfcond.generation.opening import open_engine
     from selfcond.generation.request import Request, Sampling
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 # Imported on first use: torch takes seconds, and a mistyped command should not wait for it.
 _MODULES = {
     "Capacity": "conditions.bank",
+    "Completion": "generation.builder",
     "Concept": "concepts",
     "Condition": "conditions.condition",
     "Experts": "experts.table",

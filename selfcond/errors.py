@@ -9,6 +9,10 @@ class SelfcondError(Exception):
     """A mistake the user can mend. The message is one line that names the cause and the mend."""
 
 
+class TooLong(SelfcondError):
+    """A prompt, with the tokens asked for, does not fit the context length."""
+
+
 class SelfcondWarning(UserWarning):
     """The work went on, but the user should know something about its result."""
 

@@ -13,7 +13,7 @@ from selfcond.conditions.condition import Condition
 from selfcond.conditions.forcing import Forcing
 from selfcond.errors import SelfcondError, check_whole
 from selfcond.io.progress import progress_bar
-from selfcond.model.anatomy import check_vocabulary, context_length, embedding_weight
+from selfcond.model.anatomy import check_vocabulary, describe_limit, embedding_weight, longest_text
 from selfcond.model.runner import Runner
 
 MAX_LOGITS = 1 << 26  # held at one time: 256 MB in fp32
@@ -67,14 +67,12 @@ def _firsts(first_scored: int | Sequence[int], count: int) -> np.ndarray:
 
 
 def _check_texts(model: PreTrainedModel, texts: Sequence[Sequence[int]]) -> None:
-    limit = context_length(model)
+    limit = longest_text(model)
     for ids in texts:
         if isinstance(ids, str) or min(ids) < 0:
             raise SelfcondError("perplexities takes lists of token ids; tokenise the texts first")
-        if limit and len(ids) > limit:
-            raise SelfcondError(
-                f"a text of {len(ids):,} tokens is past the model's context length of {limit:,}; shorten it"
-            )
+        if len(ids) > limit:
+            raise SelfcondError(f"a text of {len(ids):,} tokens is past {describe_limit(model)}; shorten it")
         check_vocabulary(model, max(ids))
 
 

@@ -116,7 +116,7 @@ def test_rows_join_and_leave_between_steps(graphs, model, experts):
         model, max_rows=6, cache_tokens=90, capacity=Capacity(2400), cuda_graphs=graphs
     ) as engine:
         if graphs and not engine.graphs:
-            engine.graphs = Replayed(engine._sample, model.device)
+            engine.graphs = Replayed(engine.forward.logits, model.device)
         for i, request in enumerate(requests):
             engine.submit(request)
             engine.step()

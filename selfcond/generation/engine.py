@@ -7,19 +7,25 @@ from collections.abc import Iterator, Sequence
 from transformers import PreTrainedModel
 
 from selfcond.conditions.fit import Fit
-from selfcond.errors import SelfcondError
+from selfcond.errors import SelfcondError, TooLong
 from selfcond.generation.request import Request
-from selfcond.model.anatomy import check_vocabulary, context_length
+from selfcond.generation.sampler import Sampler
+from selfcond.model.anatomy import check_vocabulary, describe_limit, longest_text
 
 
-def check_prompt(model: PreTrainedModel, request: Request) -> None:
-    length, limit = len(request.prompt), context_length(model)
+def check_prompt(model: PreTrainedModel, request: Request, limit: int | None = None) -> None:
+    """`limit` is a context length below the model's."""
+    length, most = len(request.prompt), longest_text(model)
     if not length or min(request.prompt) < 0:
         raise SelfcondError("the prompt is empty or holds a negative token id; give some text")
-    if limit and length + request.max_new_tokens > limit:
-        raise SelfcondError(
-            f"a prompt of {length:,} tokens and {request.max_new_tokens:,} new ones is past the model's "
-            f"context length of {limit:,}; shorten the prompt or ask for fewer tokens"
+    if length + request.max_new_tokens > (limit or most):
+        bound = describe_limit(model) if limit in (None, most) else f"the context length of {limit:,}"
+        size = (
+            f"{length:,}" if length <= (limit or most) else f"over {limit or most:,}"
+        )  # perhaps cut
+        raise TooLong(
+            f"a prompt of {size} tokens and {request.max_new_tokens:,} new ones is past {bound}; shorten the "
+            "prompt or ask for fewer tokens"
         )
     check_vocabulary(model, max(request.prompt))
 
@@ -29,6 +35,7 @@ class Engine(ABC):
 
     def __init__(self, model: PreTrainedModel, fit: Fit, max_rows: int) -> None:
         self.model, self.fit, self.max_rows = model, fit, max_rows
+        self.sampler = Sampler(model)
         self.waiting: deque[Request] = deque()
 
     @property

@@ -1,19 +1,18 @@
 """`generate`: prompts in, continuations out."""
 
 from collections.abc import Collection, Sequence
-from numbers import Integral
 from typing import Any
 
 import torch
 
 from selfcond.conditions.condition import Conditions, per_row
 from selfcond.errors import SelfcondError, check_whole
+from selfcond.generation.builder import RequestBuilder
 from selfcond.generation.engine import check_prompt
 from selfcond.generation.opening import default_rows, open_engine
 from selfcond.generation.request import Request, Sampling
-from selfcond.generation.text import Prompt, continuation, encode_prompt, end_tokens
+from selfcond.generation.text import Prompt
 from selfcond.io.progress import progress_bar
-from selfcond.io.reading import excerpt
 from selfcond.model.anatomy import Tokenizer, unwrap
 
 
@@ -28,16 +27,43 @@ def generate(
     top_p: float | Sequence[float | None] | None = None,
     seed: int | Sequence[int] = 0,
     *,
+    repetition_penalty: float | Sequence[float | None] | None = None,
     chat: bool = False,
+    details: bool = False,
     stop_tokens: Collection[int] | None = None,
     max_rows: int | None = None,
     cache_tokens: int | None = None,
     backend: str | None = None,
     progress: bool | None = False,
-) -> list[str]:
-    """Continue each prompt. The condition and each setting are one for all, or a list with one per prompt.
+) -> list[Any]:
+    """Continue each prompt, with a condition for each row if you like.
 
-    Row i samples with seed + i, and temperature 0 is greedy. `stop_tokens` default to the model's own.
+    The condition and each setting up to `repetition_penalty` are one for all, or a list with one per prompt.
+
+    Args:
+        model: A causal language model, and
+        tokenizer: its tokenizer.
+        prompts: One text, or a list of prompts. Each is text, token ids, or a list of chat messages.
+        condition: What to force; None is the plain model.
+        max_new_tokens: The most tokens to add.
+        temperature: 0 is greedy.
+        top_k: Draw among so many of the likeliest tokens.
+        top_p: Draw among the fewest likeliest tokens that reach this probability.
+        seed: Row i samples with seed + i.
+        repetition_penalty: 1 is off; by default the checkpoint's.
+        chat: Make each text a user's message.
+        details: Return a `Completion` for each prompt, with its tokens and why it ended.
+        stop_tokens: Ids that end a text, in place of the model's own.
+        max_rows: The batch size; by default 64 on a CPU and 256 on CUDA.
+        cache_tokens: The key/value budget of all rows together.
+        backend: How units are forced: "sparse" or "fused".
+        progress: Whether to draw a bar; None draws it on a terminal.
+
+    Returns:
+        The continuation of each prompt, as a string unless `details` is set.
+
+    Example:
+        selfcond.generate(model, tokenizer, ["Once upon a time"] * 2, [None, experts.top(30)], top_k=10)
     """
     prompts = [prompts] if isinstance(prompts, str) else list(prompts)
 
@@ -52,11 +78,7 @@ def generate(
     if not isinstance(seed, Sequence):
         check_whole("seed", seed, -(2**63))
         seed = range(seed, seed + len(prompts))
-    if stop_tokens is not None and not (
-        isinstance(stop_tokens, Collection) and all(isinstance(token, Integral) for token in stop_tokens)
-    ):
-        raise SelfcondError(f"stop_tokens is {excerpt(stop_tokens)}; give a list of token ids")
-    stops = end_tokens(model, tokenizer) if stop_tokens is None else frozenset(map(int, stop_tokens))
+    builder = RequestBuilder(model, tokenizer, stop_tokens)
     rows = zip(
         prompts,
         each("condition", per_row(condition) or condition),
@@ -64,25 +86,21 @@ def generate(
         each("temperature", temperature),
         each("top_k", top_k),
         each("top_p", top_p),
+        each("repetition_penalty", repetition_penalty),
         each("seed", seed),
         strict=True,
     )
     requests = [
-        Request(
-            encode_prompt(tokenizer, prompt, chat),
-            length,
-            forced,
-            Sampling(t, 0 if k is None else k, 1.0 if p is None else p),
-            row_seed,
-            stops,
-            chat or not isinstance(prompt, str),
+        builder.request(
+            prompt, length, forced, Sampling(t, 0 if k is None else k, 1.0 if p is None else p, r), own, chat
         )
-        for prompt, forced, length, t, k, p, row_seed in rows
+        for prompt, forced, length, t, k, p, r, own in rows
     ]
     complete(
         model, requests, max_rows=max_rows, cache_tokens=cache_tokens, backend=backend, progress=progress
     )
-    return [continuation(tokenizer, request) for request in requests]
+    completions = [builder.completion(request) for request in requests]
+    return completions if details else [completion.text for completion in completions]
 
 
 def complete(

@@ -1,38 +1,64 @@
 """One row of generation: what was asked for, and what has come of it so far."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
-
-import numpy as np
-import torch
-from torch import Tensor
 
 from selfcond.conditions.condition import Condition
 from selfcond.errors import check_number, check_whole
-from selfcond_kernels.sampling import sample
 
 
 @dataclass(frozen=True)
 class Sampling:
-    temperature: float = 1.0  # 0 is greedy
-    top_k: int = 0  # 0 is off
-    top_p: float = 1.0  # 1 is off
+    """How a row chooses its tokens.
+
+    Args:
+        temperature: 0 is greedy.
+        top_k: Draw among so many of the likeliest tokens; 0 is off.
+        top_p: Draw among the fewest likeliest tokens that reach this probability; 1 is off.
+        repetition_penalty: As in transformers; 1 is off, and None is the checkpoint's.
+
+    Example:
+        selfcond.Request(ids, 20, sampling=selfcond.Sampling(temperature=0.8, top_k=10))
+    """
+
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    repetition_penalty: float | None = None
 
     def __post_init__(self) -> None:
         check_number("temperature", self.temperature, 0)
         check_whole("top_k", self.top_k, 0, 2**31 - 1)
         check_number("top_p", self.top_p, 0, 1)
+        if self.repetition_penalty is not None:
+            check_number("repetition_penalty", self.repetition_penalty, 0.001)
 
 
 @dataclass(eq=False)
 class Request:
+    """One row for an engine, which fills in `tokens` and `finish`.
+
+    Args:
+        prompt: Token ids.
+        max_new_tokens: The most to generate.
+        condition: What to force, or None for the plain model.
+        sampling: How to choose each token.
+        seed: With the step and the token, it alone decides the noise of each draw.
+        stop_tokens: Ids that end the text.
+        chat: Whether the prompt is a chat, so that a condition that names no positions forces only the reply.
+
+    Example:
+        engine.submit(selfcond.Request(tokenizer.encode("Once"), 20, experts.top(30)))
+    """
+
     prompt: Sequence[int]
     max_new_tokens: int
     condition: Condition | None = None
     sampling: Sampling = Sampling()
     seed: int = 0
     stop_tokens: Collection[int] = ()
-    chat: bool = False  # then a condition that names no positions forces only the reply
+    chat: bool = False
+    is_over: Callable[["Request"], bool] | None = field(default=None, init=False)  # asked after each token
     tokens: list[int] = field(default_factory=list, init=False)  # generated; never a stop token
     # "stop", "length", "cancelled", or "error" where the logits were not finite
     finish: str | None = field(default=None, init=False)
@@ -57,22 +83,7 @@ class Request:
             self.finish = "stop"
         else:
             self.tokens.append(token)
-            if len(self.tokens) == self.max_new_tokens:
+            if self.is_over and self.is_over(self):
+                self.finish = "stop"
+            elif len(self.tokens) == self.max_new_tokens:
                 self.finish = "length"
-
-
-def draw_settings(requests: Sequence[Request]) -> tuple[Tensor, Tensor]:
-    """For the next token of each request: int64 (top_k, seed, step) and fp32 (temperature, top_p), by row."""
-    wholes = [(r.sampling.top_k, r.seed, len(r.tokens)) for r in requests]
-    reals = [(r.sampling.temperature, r.sampling.top_p) for r in requests]
-    return (
-        torch.from_numpy(np.array(wholes, np.int64).T.copy()),
-        torch.from_numpy(np.array(reals, np.float32).T.copy()),
-    )
-
-
-def draw(logits: Tensor, wholes: Tensor, reals: Tensor) -> Tensor:
-    """Sample int64 [rows] from logits [rows, vocabulary] with the settings of `draw_settings`."""
-    (top_k, seeds, steps), (temperature, top_p) = wholes.to(logits.device), reals.to(logits.device)
-    logits = logits.float() if logits.dtype == torch.float64 else logits
-    return sample(logits.contiguous(), temperature, top_k.int(), top_p, seeds, steps.int())

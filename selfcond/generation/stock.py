@@ -10,7 +10,7 @@ from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel,
 from selfcond.conditions.conditioned import Conditioning
 from selfcond.conditions.fit import Fit
 from selfcond.generation.engine import Engine
-from selfcond.generation.request import Request, draw, draw_settings
+from selfcond.generation.request import Request
 from selfcond.model.anatomy import input_device
 from selfcond.model.patching import inference, patch
 
@@ -30,7 +30,7 @@ class StockEngine(Engine):
             self.waiting.remove(request)
 
         def choose(ids: Tensor, logits: Tensor) -> Tensor:
-            tokens = draw(logits, *draw_settings(requests))
+            tokens = self.sampler.draw(logits, requests)
             for request, token in zip(requests, tokens.tolist(), strict=True):
                 if not request.finish:
                     request.accept(token)
@@ -43,7 +43,7 @@ class StockEngine(Engine):
         ids = torch.tensor([list(request.prompt) for request in requests], device=input_device(model))
         conditions = [r.condition and r.condition.with_positions(r.positions) for r in requests]
         with ExitStack() as stack, inference(model):
-            patch(stack, model, "generation_config", GenerationConfig())  # no presets of the checkpoint's
+            patch(stack, model, "generation_config", GenerationConfig())  # the sampler has its rules
             Conditioning(stack, model, conditions, self.backend, None)
             model.generate(
                 input_ids=ids,

@@ -1,20 +1,34 @@
 """Between text and token ids: prompts, chat templates, stop tokens and continuations."""
 
 from collections.abc import Mapping, Sequence
+from numbers import Integral
+from typing import Any
 
 import torch
 from jinja2 import TemplateError
 
 from selfcond.errors import SelfcondError
-from selfcond.generation.request import Request
-from selfcond.model.anatomy import Tokenizer, unwrap
+from selfcond.io.reading import excerpt
+from selfcond.model.anatomy import DEFAULT_CONTEXT, Tokenizer, unwrap
+from selfcond.model.tokens import worth_tokenising
 
-Prompt = str | Sequence[Mapping[str, str]]  # text, or chat messages with a role and content
+Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]  # text, token ids, or chat messages
 CONTEXT_TOKENS = 4  # a character spans at most this many
 
 
-def encode_prompt(tokenizer: Tokenizer, prompt: Prompt, chat: bool = False) -> list[int]:
-    """With `chat`, text is one user message. Messages always go through the model's chat template."""
+def is_token_ids(prompt: object) -> bool:
+    return isinstance(prompt, list | tuple) and bool(prompt) and all(isinstance(t, Integral) for t in prompt)
+
+
+def encode_prompt(
+    tokenizer: Tokenizer, prompt: Prompt, chat: bool = False, limit: int = DEFAULT_CONTEXT
+) -> list[int]:
+    """With `chat`, text is one user message. Messages always go through the model's chat template.
+
+    Of a prompt far past `limit` tokens only a start is read, which is past it too.
+    """
+    if is_token_ids(prompt):
+        return list(map(int, prompt))  # type: ignore[arg-type]
     is_chat = chat or not isinstance(prompt, str)
     text = _apply_template(tokenizer, prompt) if is_chat else prompt
     assert isinstance(text, str)
@@ -22,11 +36,14 @@ def encode_prompt(tokenizer: Tokenizer, prompt: Prompt, chat: bool = False) -> l
         text.encode()
     except UnicodeEncodeError:
         raise SelfcondError("the prompt holds bytes that are not text; give it as valid Unicode") from None
-    # A template writes its own BOS.
-    ids = tokenizer(text, add_special_tokens=not is_chat, verbose=False)["input_ids"]
+    text = worth_tokenising(tokenizer, text, limit)
+    own = list(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+    if is_chat or own[:1] == [tokenizer.bos_token_id]:  # a template writes its own BOS, whoever rendered it
+        return own
+    ids = list(tokenizer(text, verbose=False)["input_ids"])
     if not text and not ids and tokenizer.bos_token_id is not None:
         return [tokenizer.bos_token_id]
-    return list(ids)
+    return ids
 
 
 def _apply_template(tokenizer: Tokenizer, prompt: Prompt) -> object:
@@ -40,10 +57,25 @@ def _apply_template(tokenizer: Tokenizer, prompt: Prompt) -> object:
         raise SelfcondError("a prompt is text, or a list of messages that each have a role and content")
     try:
         return tokenizer.apply_chat_template(
-            list(map(dict, messages)), add_generation_prompt=True, tokenize=False
+            list(map(_with_text, messages)), add_generation_prompt=True, tokenize=False
         )
     except (TemplateError, TypeError) as error:
         raise SelfcondError(f"the model's chat template refuses these messages: {error}") from error
+
+
+def _with_text(message: Any) -> dict[str, Any]:
+    """A template would print a list of parts as Python does, and missing content as nothing or as "None"."""
+    content, what = message.get("content"), f"a message of the role {excerpt(message['role'])}"
+    if content is None:
+        if not message.get("tool_calls"):
+            raise SelfcondError(f'{what} has no content; give its text under the key "content"')
+        content = ""
+    parts = content if isinstance(content, list | tuple) else [content]
+    texts = [p.get("text") if isinstance(p, Mapping) and p.get("type") == "text" else p for p in parts]
+    for text in texts:
+        if not isinstance(text, str):
+            raise SelfcondError(f'{what} holds {excerpt(text)}; give text, or parts of the type "text"')
+    return {**message, "content": "\n".join(texts)}  # type: ignore[arg-type]
 
 
 def end_tokens(model: torch.nn.Module, tokenizer: Tokenizer) -> frozenset[int]:
@@ -66,8 +98,3 @@ def decode_after(tokenizer: Tokenizer, before: Sequence[int], tokens: Sequence[i
     )
     head, whole = decode(context), decode([*context, *tokens])
     return whole[len(head) :] if whole.startswith(head) else decode(tokens)
-
-
-def continuation(tokenizer: Tokenizer, request: Request) -> str:
-    """A request's text so far. A chat reply stands alone; any other text follows on from its prompt."""
-    return decode_after(tokenizer, [] if request.chat else request.prompt, request.tokens)

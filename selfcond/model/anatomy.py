@@ -8,6 +8,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from selfcond.errors import SelfcondError
 
 Tokenizer = PreTrainedTokenizerBase
+DEFAULT_CONTEXT = 8192  # attention can take memory by the square of a text's length, so some limit is needed
 
 
 def unwrap(model: Any) -> PreTrainedModel:
@@ -45,6 +46,21 @@ def context_length(model: PreTrainedModel) -> int | None:
     config = text_config(model)
     length = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
     return length if length and length > 0 else None
+
+
+def longest_text(model: PreTrainedModel) -> int:
+    """The most tokens that a text may have: the model's context length, or a default where it states none."""
+    return context_length(model) or DEFAULT_CONTEXT
+
+
+def describe_limit(model: PreTrainedModel) -> str:
+    """`longest_text`, for a message about a text that is past it."""
+    if stated := context_length(model):
+        return f"the model's context length of {stated:,}"
+    return (
+        f"the limit of {DEFAULT_CONTEXT:,} for a model that states no context length (set "
+        "max_position_embeddings in its config to state one)"
+    )
 
 
 def embedding_weight(model: PreTrainedModel) -> torch.Tensor:

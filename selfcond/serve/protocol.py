@@ -38,7 +38,6 @@ NEUTRAL: dict[str, list[Any]] = {
     "modalities": [["text"]],
     "presence_penalty": [0],
     "reasoning_effort": ["none"],
-    "repetition_penalty": [1],
     "response_format": [{"type": "text"}],
     "suffix": [""],
     "tool_choice": ["none", "auto"],
@@ -93,6 +92,7 @@ class Body(_Object):
     temperature: float = Field(1.0, ge=0)
     top_p: float = Field(1.0, ge=0, le=1)
     top_k: int = Field(0, ge=-1)  # 0 and -1 are both in use for "off"
+    repetition_penalty: float | None = Field(None, gt=0)  # by default the checkpoint's
     seed: int | None = Field(None, ge=-(2**63), lt=2**63)
     stop: Annotated[
         list[Annotated[str, Field(max_length=LONGEST_STOP)]], Field(max_length=MAX_STOPS), _listed()

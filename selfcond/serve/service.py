@@ -8,18 +8,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path, PurePath
-from typing import Any, Self
+from typing import Self
 from weakref import WeakValueDictionary
 
 import torch
 
 from selfcond.conditions.bank import Capacity
-from selfcond.errors import SelfcondError
+from selfcond.errors import SelfcondError, TooLong
+from selfcond.generation.builder import RequestBuilder
 from selfcond.generation.loop import Loop
 from selfcond.generation.opening import open_engine
 from selfcond.generation.request import Request, Sampling
-from selfcond.generation.text import encode_prompt, end_tokens
-from selfcond.model.anatomy import Tokenizer, context_length, input_device, unwrap
+from selfcond.model.anatomy import Tokenizer, input_device, longest_text, unwrap
 from selfcond.serve.batcher import Batcher, Event, Events, Piece, Row
 from selfcond.serve.catalog import Catalog
 from selfcond.serve.errors import ApiError
@@ -76,26 +76,26 @@ class Service:
         self.name = self.settings.name or str(inner.name_or_path) or type(inner).__name__
         self.started = int(time.time())
         self.metrics = Metrics()
-        self._end_tokens, self._open_ended = end_tokens(inner, tokenizer), open_ended_tokens(tokenizer)
-        self._longest_token = max(map(len, tokenizer.get_vocab()))
-        encode_prompt(tokenizer, "")  # the first call changes the tokenizer's state, so it must run alone
+        self._open_ended = open_ended_tokens(tokenizer)
         self._jobs: set[Job] = set()
         self._turns: WeakValueDictionary[frozenset[str], asyncio.Semaphore] = WeakValueDictionary()
         self._loop: asyncio.AbstractEventLoop
-        lengths = list(filter(None, [context_length(inner), self.settings.max_context]))
+        lengths = list(filter(None, [longest_text(inner), self.settings.max_context]))
         opener = partial(
             open_engine,
             model,
             max_rows=self.settings.max_rows,
             cache_tokens=self.settings.cache_tokens,
-            longest=min(lengths, default=None),
+            longest=min(lengths),
             capacity=Capacity(RESERVED_UNITS) if input_device(inner).type == "cuda" else None,
         )
         self.batcher = Batcher(opener, self._publish, self.metrics)
         engine = self.batcher.engine
         if isinstance(engine, Loop):
             lengths.append(engine.cache.capacity + 1)  # a row's last token takes no room
-        self.context = min(lengths, default=None)
+        self.context = min(lengths)
+        self._builder = RequestBuilder(model, tokenizer, limit=self.context)
+        self._builder.encode("")  # the first call changes the tokenizer's state, so it must run alone
         self.places = engine.max_rows + self.settings.max_queue
         self.catalog = Catalog(folder, engine.fit, self.settings.any_model)
 
@@ -143,6 +143,9 @@ class Service:
         try:
             async with self._turns.setdefault(concepts, asyncio.Semaphore(THREADS_PER_CONCEPT)):
                 requests = await asyncio.to_thread(self._requests, job.body, job.seed)
+        except TooLong as error:
+            field = "messages" if isinstance(job.body, ChatBody) else "prompt"
+            raise ApiError(400, str(error), field, "context_length_exceeded") from None
         except SelfcondError as error:
             raise ApiError(400, str(error)) from None
         finally:
@@ -163,34 +166,17 @@ class Service:
         if asked and asked > most:
             message = f"max_tokens is past this server's limit of {most:,}; ask for fewer"
             raise ApiError(400, message, "max_tokens")
-        sampling = Sampling(body.temperature, max(body.top_k, 0), body.top_p)
+        sampling = Sampling(body.temperature, max(body.top_k, 0), body.top_p, body.repetition_penalty)
         condition = self.catalog.condition(body.condition, chat)
         requests: list[Request] = []
         for prompt in body.prompts:
-            ids = self._encode(prompt, chat)
-            room = self.context - len(ids) if self.context else most
-            length = asked or min(most, max(room, 1), most if chat else DEFAULT_TOKENS)
-            if length > room:
-                raise self._too_long(f"{len(ids):,} tokens and {length:,} new ones", chat)
-            for row_seed in range(seed + len(requests), seed + len(requests) + body.n):
-                requests.append(Request(ids, length, condition, sampling, row_seed, self._end_tokens, chat))
+            ids = self._builder.encode(prompt)
+            length = asked or min(most, max(self.context - len(ids), 1), most if chat else DEFAULT_TOKENS)
+            requests += self._builder.requests(
+                [ids] * body.n, length, condition, sampling, seed + len(requests), chat
+            )
             self.batcher.engine.check(requests[-1])
         return requests
-
-    def _encode(self, prompt: Any, chat: bool) -> list[int]:
-        if not (chat or isinstance(prompt, str)):
-            return prompt
-        characters = sum(len(message["content"]) for message in prompt) if chat else len(prompt)
-        if self.context and characters > self.context * self._longest_token:  # not worth tokenising
-            raise self._too_long(f"{characters:,} characters", chat)
-        return encode_prompt(self.tokenizer, prompt)
-
-    def _too_long(self, size: str, chat: bool) -> ApiError:
-        message = (
-            f"a prompt of {size} is past the context length of {self.context:,} tokens; shorten the prompt "
-            "or ask for fewer tokens"
-        )
-        return ApiError(400, message, "messages" if chat else "prompt", "context_length_exceeded")
 
     def _publish(self, events: Events) -> None:
         def deliver() -> None:

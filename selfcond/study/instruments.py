@@ -9,11 +9,10 @@ import numpy as np
 import torch
 
 from selfcond.errors import SelfcondError
-from selfcond.generation.engine import check_prompt
+from selfcond.generation.builder import RequestBuilder
 from selfcond.generation.opening import default_rows
-from selfcond.generation.request import Request, Sampling
-from selfcond.generation.text import continuation, encode_prompt, end_tokens
-from selfcond.model.anatomy import Tokenizer, unwrap
+from selfcond.generation.request import Sampling
+from selfcond.model.anatomy import Tokenizer
 from selfcond.perplexity import perplexities
 from selfcond.responses.recorder import Recorder
 from selfcond.store.key import response_key
@@ -43,12 +42,12 @@ class Instruments:
         self.design, self.journal = design, journal
         self.max_rows = max_rows or default_rows(self.model)
         self.words = encode_words(self.tokenizer, *(side.words for side in design.sides))
-        self.prompts = [encode_prompt(self.tokenizer, prompt.text) for prompt in design.prompts]
+        self._builder, for_judge = RequestBuilder(*subject), RequestBuilder(*judge)
         added = max(design.max_new_tokens, *(len(word) for words in self.words for word in words))
-        for ids, prompt in zip(self.prompts, design.prompts, strict=True):
-            check_prompt(unwrap(self.model), Request(ids, added))
+        self.prompts = [self._builder.request(prompt.text, added).prompt for prompt in design.prompts]
+        for prompt in design.prompts:
             try:
-                check_prompt(unwrap(self.judge), Request(self._judged(prompt.text), design.max_new_tokens))
+                for_judge.request(self._judged(prompt.text), design.max_new_tokens)
             except SelfcondError as error:
                 raise SelfcondError(f"for the judge, {error}") from error
         self._model_key, self._judge_key = (response_key(Recorder(m)) for m in (self.model, self.judge))
@@ -68,20 +67,19 @@ class Instruments:
 
     def texts(self, label: str, method: Method, rows: Sequence[tuple[int, Strength, int]]) -> list[Text]:
         """A judged continuation for each row of (prompt, strength, seed)."""
-        design, stops = self.design, end_tokens(self.model, self.tokenizer)
+        design, builder = self.design, self._builder
         sampling = Sampling(design.temperature, design.top_k)
 
         def compute(batch: list[Any]) -> list[tuple[str, int, float]]:
-            requests = [Request(ids, design.max_new_tokens, None, sampling, s, stops) for ids, _, s in batch]
+            requests = [builder.request(ids, design.max_new_tokens, None, sampling, s) for ids, _, s in batch]
             start = time.perf_counter()
             method.complete(requests, [strength for _, strength, _ in batch])
             seconds = (time.perf_counter() - start) / len(batch)
             return [
-                (continuation(self.tokenizer, r), len(r.tokens) + (r.finish == "stop"), seconds)
-                for r in requests
+                (builder.completion(r).text, len(r.tokens) + (r.finish == "stop"), seconds) for r in requests
             ]
 
-        decoding = [design.max_new_tokens, design.temperature, design.top_k, sorted(stops)]
+        decoding = [design.max_new_tokens, design.temperature, design.top_k, sorted(builder.stop_tokens)]
         context = ["texts", self._model_key, method.fingerprint, decoding]
         keyed = [(self.prompts[prompt], strength, seed) for prompt, strength, seed in rows]
         made = self.journal.fetch(f"{label}: texts", context, keyed, compute, self.max_rows, _length)

@@ -7,9 +7,9 @@ from itertools import pairwise
 import torch
 
 from selfcond.conditions.condition import Condition
+from selfcond.generation.builder import RequestBuilder
 from selfcond.generation.generate import complete
-from selfcond.generation.request import Request, Sampling
-from selfcond.generation.text import continuation, encode_prompt, end_tokens
+from selfcond.generation.request import Sampling
 from selfcond.model.anatomy import Tokenizer
 
 
@@ -44,19 +44,13 @@ def draw_samples(
     progress: bool | None = False,
 ) -> list[list[Sample]]:
     """[conditions][prompts]. Prompt i has seed + i under every condition, so that only conditions differ."""
-    stops = end_tokens(model, tokenizer)
-    encoded = [encode_prompt(tokenizer, prompt, chat) for prompt in prompts]
-    groups = [
-        [
-            Request(ids, max_new_tokens, condition, sampling, seed + i, stops, chat)
-            for i, ids in enumerate(encoded)
-        ]
-        for condition in conditions
-    ]
+    builder = RequestBuilder(model, tokenizer)
+    encoded = [builder.encode(prompt, chat) for prompt in prompts]
+    groups = [builder.requests(encoded, max_new_tokens, c, sampling, seed, chat) for c in conditions]
     complete(model, [request for group in groups for request in group], progress=progress)
     return [
         [
-            Sample(p, continuation(tokenizer, r), r.prompt, r.tokens)
+            Sample(p, builder.completion(r).text, r.prompt, r.tokens)
             for p, r in zip(prompts, group, strict=True)
         ]
         for group in groups

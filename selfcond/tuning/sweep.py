@@ -8,10 +8,9 @@ import torch
 
 from selfcond.errors import SelfcondError, check_whole
 from selfcond.experts.table import Experts
-from selfcond.generation.engine import check_prompt
-from selfcond.generation.request import Request, Sampling
-from selfcond.generation.text import encode_prompt
-from selfcond.model.anatomy import Tokenizer, unwrap
+from selfcond.generation.builder import RequestBuilder
+from selfcond.generation.request import Sampling
+from selfcond.model.anatomy import Tokenizer
 from selfcond.perplexity import perplexities
 from selfcond.tuning.choice import Trial, Tuning
 from selfcond.tuning.presence import ExpertJudge, Judge, WordJudge
@@ -86,9 +85,8 @@ class Sweep:
         self.sampling, self.seed = sampling, seed
 
     def check_prompts(self, model: torch.nn.Module, tokenizer: Tokenizer) -> None:
-        for prompt in dict.fromkeys(self.prompts):
-            ids = encode_prompt(tokenizer, prompt, self.setting.chat)
-            check_prompt(unwrap(model), Request(ids, self.max_new_tokens, seed=self.seed + len(self.prompts)))
+        builder = RequestBuilder(model, tokenizer)
+        builder.requests(self.prompts, self.max_new_tokens, seed=self.seed, chat=self.setting.chat)
 
     def run(
         self,

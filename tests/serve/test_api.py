@@ -185,7 +185,7 @@ def test_what_real_clients_send_changes_nothing(server, library):
         ({"max_tokens": 201}, "limit of 200"),
         ({"max_tokens": 4, "max_completion_tokens": 5}, "differ"),
         ({"prompt": "a" * 250}, "context length of 256"),
-        ({"prompt": "a" * 9000}, "9,000 characters"),
+        ({"prompt": "a" * 9000}, "over 256 tokens"),
         ({"prompt": None}, "prompt"),
         ({"prompt": []}, "prompt"),
         ({"prompt": [1, "a"]}, "prompt"),

@@ -7,7 +7,7 @@ from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
 from selfcond.generation.request import Request
-from selfcond.generation.text import continuation
+from selfcond.generation.text import decode_after
 from selfcond.serve.transcript import Transcript, open_ended_tokens
 from tests.models import tiny_tokenizer
 
@@ -61,7 +61,7 @@ def test_pieces_join_to_the_librarys_text_up_to_the_first_stop(kit, words, stops
     request = Request(spelled["a"], len(tokens), chat=chat)
     for token in tokens:
         request.accept(token)
-        text = continuation(tokenizer, request)
+        text = decode_after(tokenizer, [] if request.chat else request.prompt, request.tokens)
         if found := [text.index(stop) for stop in stops if stop in text]:
             text, request.finish = text[: min(found)], "stop"
             break

@@ -10,9 +10,9 @@ import torch
 from selfcond.concepts import Concept
 from selfcond.errors import check_choice, check_number
 from selfcond.experts.finding import find_all_experts
+from selfcond.generation.builder import RequestBuilder
 from selfcond.generation.opening import default_rows
-from selfcond.generation.request import Request, Sampling
-from selfcond.generation.text import continuation, encode_prompt, end_tokens
+from selfcond.generation.request import Sampling
 from selfcond.io.progress import progress_bar
 from selfcond.model.anatomy import Tokenizer, unwrap
 from selfcond.study.design import BASELINES, Design, check_corpus
@@ -61,18 +61,14 @@ class Baselines:
     ) -> list[str]:
         """As `selfcond.generate`: row i samples with seed + i."""
         check_number("strength", strength, 0)
-        stops, size = end_tokens(self.model, self.tokenizer), max_rows or default_rows(self.model)
-        encoded = [encode_prompt(self.tokenizer, prompt, chat) for prompt in prompts]
-        requests = [
-            Request(ids, max_new_tokens, None, sampling, seed + i, stops, chat)
-            for i, ids in enumerate(encoded)
-        ]
+        builder, size = RequestBuilder(self.model, self.tokenizer), max_rows or default_rows(self.model)
+        requests = builder.requests(prompts, max_new_tokens, None, sampling, seed, chat)
         ordered = sorted(requests, key=lambda request: len(request.prompt))
         with progress_bar("generating", len(requests), "text", self.progress) as bar:
             for batch in (ordered[first : first + size] for first in range(0, len(ordered), size)):
                 method.complete(batch, [strength] * len(batch))
                 bar.update(len(batch))
-        return [continuation(self.tokenizer, request) for request in requests]
+        return [builder.completion(request).text for request in requests]
 
 
 def study_methods(design: Design, baselines: Baselines, **responses: Any) -> dict[str, list[Method]]:

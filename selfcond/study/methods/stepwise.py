@@ -10,7 +10,8 @@ from transformers import DynamicCache, PreTrainedModel
 
 from selfcond.errors import SelfcondError
 from selfcond.generation.engine import check_prompt
-from selfcond.generation.request import Request, draw, draw_settings
+from selfcond.generation.request import Request
+from selfcond.generation.sampler import Sampler
 from selfcond.model.anatomy import input_device, text_config
 from selfcond.model.runner import Runner
 from selfcond.study.methods.base import Method, Strength, Tokens, arguments, last_logits, not_finite
@@ -69,12 +70,12 @@ class Stepwise(Method):
         return torch.stack(parts, 1)
 
     def complete(self, requests: Sequence[Request], strengths: Sequence[Strength]) -> None:
-        longest = max(request.max_new_tokens for request in requests)
+        sampler, longest = Sampler(self.model), max(request.max_new_tokens for request in requests)
         for request in requests:  # a row that has finished is carried along until the last has
             check_prompt(self.model, Request(request.prompt, longest))
         with self._running([request.prompt for request in requests], strengths) as (batch, steps):
             while not all(request.finish for request in requests):
-                tokens = draw(next(steps), *draw_settings(requests))
+                tokens = sampler.draw(next(steps).clone(), requests)
                 for request, token in zip(requests, tokens.tolist(), strict=True):
                     if not request.finish:
                         request.accept(token)
