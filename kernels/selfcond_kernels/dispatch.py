@@ -11,17 +11,38 @@ from torch import Tensor
 
 # The kernels' float types, with the code by which the CPU kernels know them.
 FLOATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
-_MODULES = {"triton": "gpu", "numba": "cpu", "reference": "reference"}
-_ON_CUDA = "triton" if importlib.util.find_spec("triton") else "reference"  # Triton is for Linux only
+BACKENDS = ("numba", "triton", "reference")  # every op has these; scoring has "cpp" too
+ON_CPU = ("cpp", "numba")
+_MODULES = {"cpp": "cpp_backend", "numba": "cpu", "triton": "gpu", "reference": "reference"}
+# What a backend may lack, and the message for it.
+_NEEDS = {
+    "cpp": ("selfcond_kernels._scoring", "the C++ extension is not built; reinstall with a C++ compiler"),
+    "triton": ("triton", "the triton package is not installed; install it"),
+}
 
 
-def choose(backend: str | None, tensor: Tensor) -> str:
+@functools.cache
+def _installed(backend: str) -> bool:
+    return backend not in _NEEDS or importlib.util.find_spec(_NEEDS[backend][0]) is not None
+
+
+@functools.cache
+def fastest(device_type: str, offered: tuple[str, ...] = BACKENDS) -> str:
+    """The backend for a kind of device, of those that an op offers and that are installed."""
+    native = {"cpu": ON_CPU, "cuda": ("triton",)}.get(device_type, ())
+    return next((backend for backend in native if backend in offered and _installed(backend)), "reference")
+
+
+def choose(backend: str | None, tensor: Tensor, offered: tuple[str, ...] = BACKENDS) -> str:
+    """The fastest backend for a tensor, or the named one if it can take the tensor."""
     if backend is None:
-        return "numba" if tensor.is_cpu else _ON_CUDA if tensor.is_cuda else "reference"
-    if backend not in _MODULES:
-        raise ValueError(f"unknown backend {backend!r}: use one of {', '.join(_MODULES)}")
-    if backend == "numba" and not tensor.is_cpu:
-        raise ValueError(f"the numba backend takes CPU tensors, not {tensor.device}: leave backend unset")
+        return fastest("cpu" if tensor.is_cpu else tensor.device.type, offered)
+    if backend not in offered:
+        raise ValueError(f"unknown backend {backend!r}: use one of {', '.join(offered)}")
+    if not _installed(backend):
+        raise ValueError(f"{_NEEDS[backend][1]}, or leave backend unset")
+    if backend in ON_CPU and not tensor.is_cpu:
+        raise ValueError(f"the {backend} backend takes CPU tensors, not {tensor.device}: leave backend unset")
     if backend == "triton" and not tensor.is_cuda and os.environ.get("TRITON_INTERPRET") != "1":
         raise ValueError(
             f"Triton takes CUDA tensors, not {tensor.device}: move them or set TRITON_INTERPRET=1"

@@ -14,7 +14,7 @@ pytest.importorskip("triton")
 
 def launches():
     """The shortest row, the longest of one warp and of all, one past the registers, and a shared sort."""
-    from selfcond_kernels.scoring.triton_backend import launch, launch_shared
+    from selfcond_kernels.scoring.gpu import launch, launch_shared
 
     for sentences, units, dtype in [
         (256, 1, torch.float16),
@@ -49,3 +49,10 @@ def test_subnormals_are_not_flushed(kernels):
     """The key of a positive whose response is zero is a subnormal. The interpreter cannot show its loss."""
     for kernel in kernels:
         assert not re.search(r"\b(add|mul|fma|neg|min|max|setp)\S*\.ftz", kernel.ptx), kernel
+
+
+def test_every_division_is_rounded_as_ieee_754_says(kernels):
+    """The interpreter divides exactly whatever a GPU would do."""
+    divisions = {k: set(re.findall(r"\b(?:div|rcp)\.\S*f(?:32|64)", k.ptx)) for k in kernels}
+    assert all(found <= {"div.rn.f32", "div.rn.f64"} for found in divisions.values()), divisions
+    assert all("div.rn.f32" in found for k, found in divisions.items() if k.name != "keys_kernel")

@@ -83,7 +83,7 @@ def _score_declined(
     pieces: Sequence[np.ndarray], dtype: torch.dtype, concepts: Iterable[Classes], out: np.ndarray
 ) -> None:
     """The concept is too long, or these units hold a magnitude that leaves no bit for the label."""
-    from selfcond_kernels.scoring import numba_backend
+    from selfcond_kernels.scoring import cpu
 
     declined = out[:, 0] == _scoring.DECLINED
     units = np.flatnonzero(declined.any(0))
@@ -91,4 +91,4 @@ def _score_declined(
     responses = torch.from_numpy(columns).view(dtype)
     for scores, own, classes in zip(out, declined, concepts, strict=True):
         if own.any():
-            scores[:, own] = numba_backend.score(responses, classes).numpy()[:, own[units]]
+            scores[:, own] = cpu.score(responses, classes).numpy()[:, own[units]]
