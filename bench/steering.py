@@ -18,7 +18,7 @@ from selfcond.io.delimited import read_rows
 from selfcond.io.printing import print_table
 from selfcond.io.reading import read_lines
 from selfcond.perplexity import perplexities
-from selfcond.tuning.prompts import OPENINGS
+from selfcond.steering.prompts import OPENINGS
 from selfcond.tuning.sweep import tune
 
 CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"

@@ -1,6 +1,7 @@
 """Find a language model's expert units for a concept, and overwrite them to steer its text."""
 
 from importlib import import_module
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from selfcond.errors import SelfcondError, SelfcondWarning
@@ -15,16 +16,21 @@ if TYPE_CHECKING:
     from selfcond.experts.finding import find_all_experts, find_experts
     from selfcond.experts.ranking import average_precision
     from selfcond.experts.table import Experts
+    from selfcond.export.folding import fold, folded
     from selfcond.generation.builder import Completion
     from selfcond.generation.generate import generate
     from selfcond.generation.opening import open_engine
     from selfcond.generation.request import Request, Sampling
+    from selfcond.model.checkpoint import Checkpoint
     from selfcond.model.loading import load_model
+    from selfcond.perplexity import perplexities
     from selfcond.store.folder import Store
+    from selfcond.tuning.sweep import tune
 
 # Imported on first use: torch takes seconds, and a mistyped command should not wait for it.
 _MODULES = {
     "Capacity": "conditions.bank",
+    "Checkpoint": "model.checkpoint",
     "Completion": "generation.builder",
     "Concept": "concepts",
     "Condition": "conditions.condition",
@@ -38,21 +44,27 @@ _MODULES = {
     "conditioned": "conditions.conditioned",
     "find_all_experts": "experts.finding",
     "find_experts": "experts.finding",
+    "fold": "export.folding",
+    "folded": "export.folding",
     "generate": "generation.generate",
     "load_concept": "concepts",
     "load_condition": "conditions.condition",
     "load_experts": "experts.files",
     "load_model": "model.loading",
     "open_engine": "generation.opening",
+    "perplexities": "perplexity",
+    "tune": "tuning.sweep",
 }
 __all__ = ["SelfcondError", "SelfcondWarning", *_MODULES]
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
-        raise AttributeError(f"module 'selfcond' has no attribute {name!r}")
-    return getattr(import_module(f"selfcond.{_MODULES[name]}"), name)
+    if name in _MODULES:
+        return getattr(import_module(f"selfcond.{_MODULES[name]}"), name)
+    if name.isalpha() and find_spec(f"selfcond.{name}"):  # a subpackage, such as `concepts`
+        return import_module(f"selfcond.{name}")
+    raise AttributeError(f"module 'selfcond' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return [*__all__, "concepts"]

@@ -9,12 +9,13 @@ import torch
 
 import selfcond
 from selfcond import SelfcondError
+from selfcond.conditions.recipe import Recipe, Setting
 from selfcond.io import plotting
+from selfcond.steering.samples import Sample
 from selfcond.tuning.choice import Trial, Tuning
+from selfcond.tuning.limits import Limits
 from selfcond.tuning.presence import READERS, ExpertJudge, WordJudge
 from selfcond.tuning.record import record_in_table
-from selfcond.tuning.samples import Sample
-from selfcond.tuning.setting import Limits, Setting
 from selfcond.tuning.sweep import tune
 from tests.models import PETS, snapshot, tiny_model
 
@@ -72,7 +73,7 @@ def trial(k, hits, perplexity=100.0, looping=0, empty=0):
 
 
 def choose(*trials, **setting):
-    return Tuning("pets", Setting(**setting), Limits(), trials)
+    return Tuning("pets", Setting(Recipe(**setting)), Limits(), trials)
 
 
 def test_the_strongest_fluent_k_is_chosen():
@@ -261,7 +262,7 @@ def test_recording_keeps_a_csv_as_a_spreadsheet_saved_it(experts, tmp_path):
     path.write_bytes(before := "".join(f"{line};café\r\n" for line in lines).encode("utf-8-sig"))
     assert record_in_table(path, Setting(), 7) and record_in_table(path, Setting(), 8)
     assert path.read_bytes().replace(b"&k_completion=8", b"") == before
-    assert record_in_table(path, setting := Setting(chat=True, strength=0.5), 9)
+    assert record_in_table(path, setting := Setting(Recipe(strength=0.5), chat=True), 9)
     assert selfcond.load_experts(path).tuned == {"completion": 8, setting.key: 9}
 
 
@@ -272,9 +273,9 @@ def test_recording_keeps_a_csv_as_a_spreadsheet_saved_it(experts, tmp_path):
         (["--kind", "det0", "--value", "on_p50"], "forces no value"),
         (["--experts", "second.parquet"], "one concept"),
         (["--plot", "sweep.bmp"], "end the name in"),
-        (["--out", "pets.parquet"], "end its name in .jsonl"),
+        (["--out", "pets.parquet"], "end the name in .jsonl"),
         (["--words", ","], "word list is empty"),
-        (["--words", "words.txt"], "--words-file"),
+        (["--words", "words.txt"], "words.txt"),
         (["--prompt", "A", "-n", 2], "cannot show an effect"),
         (["--temperature", 0, "-n", 2], "only one text"),
         (["-n", 99999], "past the limit"),

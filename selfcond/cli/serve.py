@@ -1,19 +1,15 @@
 """selfcond serve"""
 
-import gc
 import logging
 import sys
 from argparse import Namespace
 from dataclasses import fields
-from importlib.util import find_spec
 from pathlib import Path
 
 from selfcond.cli import options
-from selfcond.errors import SelfcondError
-from selfcond.serve.binding import bind, listen, url_of
-from selfcond.serve.settings import KEY_VARIABLE, Settings, check_folder
+from selfcond.serve.running import serve
+from selfcond.serve.settings import KEY_VARIABLE, Settings
 
-NEEDS = ("fastapi", "uvicorn", "prometheus_client", "cachetools")
 LIMITS = {
     "max_rows": "batch size (default: 64, or 256 on CUDA)",
     "max_queue": f"rows that may wait for the batch (default: {Settings.max_queue})",
@@ -29,7 +25,7 @@ def add_parser(commands: options.Commands) -> None:
     about = "Serve an OpenAI-compatible API with a condition for each request."
     parser = options.add_command(commands, "serve", about, run)
     parser.add_argument(
-        "--experts", type=Path, required=True, metavar="FOLDER", help="tables, each named for its concept"
+        "--experts", type=Path, required=True, metavar="FOLDER", help="tables and saved conditions"
     )
     parser.add_argument("--any-model", action="store_true", help="accept tables made on a fine-tune's base")
     parser.add_argument("--name", help="the model's name in the API (default: as --model)")
@@ -47,21 +43,9 @@ def add_parser(commands: options.Commands) -> None:
 def run(args: Namespace) -> None:
     given = {field.name: getattr(args, field.name) for field in fields(Settings)}
     settings = Settings(**{name: value for name, value in given.items() if value is not None})
-    check_folder(args.experts)
-    if missing := [name for name in NEEDS if find_spec(name) is None]:
-        raise SelfcondError(f"serving needs {missing[0]}; install selfcond with the extra `serve`")
-    with bind(args.host, args.port, settings) as listener:
-        from selfcond.serve.server import Server
-        from selfcond.serve.service import Service
+    logging.basicConfig(format="selfcond: %(asctime)s %(message)s")
 
-        logging.basicConfig(format="selfcond: %(asctime)s %(message)s")
-        with Service(*options.open_model(args), args.experts, settings) as service:
-            listen(listener)
-            announcement = f"selfcond: serving {service.name} at {url_of(listener)}"
-            gc.freeze()  # or each full collection walks all of torch and transformers while every row waits
-            try:
-                Server(service, lambda: print(announcement, file=sys.stderr, flush=True)).run([listener])
-            finally:
-                gc.unfreeze()  # or Triton reports its frozen objects as leaks at exit
-        if failure := service.batcher.failure:
-            raise SelfcondError(f"the model failed and could not be started again: {failure}")
+    def announce(name: str, url: str) -> None:
+        print(f"selfcond: serving {name} at {url}", file=sys.stderr, flush=True)
+
+    serve(options.checkpoint(args), args.experts, settings, host=args.host, port=args.port, on_ready=announce)

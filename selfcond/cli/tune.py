@@ -2,26 +2,19 @@
 
 from __future__ import annotations
 
-import json
 import math
-import warnings
 from argparse import Namespace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from selfcond.cli import options, steering
-from selfcond.concepts import Concept
-from selfcond.errors import SelfcondError, SelfcondWarning
-from selfcond.io.files import atomic_write
-from selfcond.io.plotting import check_plotting
+from selfcond.errors import SelfcondError
+from selfcond.io.lists import read_list
 from selfcond.io.printing import print_table, printable
-from selfcond.io.reading import read_lines
-from selfcond.tuning.setting import Limits
+from selfcond.tuning.limits import Limits
+from selfcond.tuning.running import tune_checkpoint
 
 if TYPE_CHECKING:
-    import torch
-
-    from selfcond.experts.table import Experts
     from selfcond.tuning.choice import Tuning
 
 EXAMPLES = 3
@@ -35,7 +28,6 @@ def add_parser(commands: options.Commands) -> None:
     prompts.add_argument("--prompts", type=Path, metavar="FILE", help="a prompt on each line")
     parser.add_argument("-n", type=options.whole(1), help="texts for each prompt and k (default: 32 in all)")
     parser.add_argument("--chat", action="store_true", help="treat prompts as messages to a chat model")
-    parser.add_argument("--positions", choices=["all", "reply"], help="default: reply with --chat, else all")
     words = parser.add_mutually_exclusive_group()
     words.add_argument(
         "--words",
@@ -70,82 +62,36 @@ def add_parser(commands: options.Commands) -> None:
     group.add_argument("--out", type=Path, metavar="FILE.jsonl", help="write each text with its measures")
     group.add_argument("--no-record", action="store_true", help="only report")
     options.add_sampling_options(parser, 32, "every k uses the same seeds, from this one on")
-    steering.add_steering_options(parser)
+    steering.add_steering_options(parser, saved=False)
     options.add_model_options(parser)
 
 
 def run(args: Namespace) -> None:
-    if len(given := args.concept or args.experts) > 1:
-        raise SelfcondError("tune takes one concept or table; run it once for each")
-    if args.kind == "aura":
-        raise SelfcondError("aura has no k to tune; use it as it is, or soften it with --strength")
-    options.check_texts_file(args.out)
-    limits = Limits(args.max_perplexity, args.max_repetition, args.max_empty, args.fluent_below)
-    prompts = options.read_prompts(args.prompts) if args.prompts else args.prompt
-    words = _words(args)
-    (source,) = sources = steering.read_sources(args)
-    plot = _plot_path(args, source)
-    if plot and args.out and plot.resolve() == args.out.resolve():
-        raise SelfcondError(f"the plot and the texts would both go to {plot}; choose another --out")
-    for output in filter(None, (plot, args.out)):
-        options.check_output(output, [args.prompts, args.words_file, *given])
-
-    from selfcond.generation.request import Sampling
-    from selfcond.tuning.plot import plot_tuning
-    from selfcond.tuning.presence import WordJudge
-    from selfcond.tuning.sweep import Sweep
-
-    judge = None if words is None else WordJudge(words)
-    sweep = Sweep(
-        steering.setting(args),
-        ks=options.k_list(args) or None,
-        prompts=prompts,
-        n=args.n,
-        max_new_tokens=args.max_new_tokens,
-        sampling=Sampling(args.temperature, args.top_k, args.top_p),
-        seed=args.seed,
+    shared = ("n", "chat", "max_new_tokens", "temperature", "top_k", "top_p", "seed", "out")
+    recipe = steering.recipe(args)
+    tuning, recorded, plot = tune_checkpoint(
+        options.checkpoint(args),
+        steering.sources(args),
+        recipe,
+        options.k_list(args) or None,
+        words=args.words or args.words_file,
+        prompts=read_list(args.prompts) if args.prompts else args.prompt,
+        limits=Limits(args.max_perplexity, args.max_repetition, args.max_empty, args.fluent_below),
+        record=not args.no_record,
+        plot=args.plot or not args.no_plot,
+        progress=not args.quiet,
+        on_measured=_report,
+        **{name: getattr(args, name) for name in shared},
     )
-    model, tokenizer = options.open_model(args)
-    sweep.check_prompts(model, tokenizer)  # before any responses are computed
-    (experts,) = steering.find_tables(args, sources, model, tokenizer, max(sweep.ks or [0]))
-    tuning = sweep.run(model, tokenizer, experts, judge, limits, progress=not args.quiet)
-    _report(tuning)
-    records = not (args.no_record or tuning.setting.is_control)
-    if records and tuning.k:
-        print(f"recorded in {_record(args, model, source, tuning.k)}; `selfcond generate` uses it without -k")
-    if args.out:
-        _write_texts(args.out, tuning)
+    if recorded:
+        place = f"your cache, {recorded.parent}" if recorded.suffix == ".json" else recorded
+        print(f"recorded in {place}; generate, serve and export use it where no k is given")
     if plot:
-        plot_tuning(tuning, plot)
         print(f"plot: {plot}")
-    if records and not tuning.k:
-        raise SelfcondError(f"nothing was recorded, as {tuning.why_no_k}")
     if not tuning.k:
+        if not (args.no_record or recipe.is_control):
+            raise SelfcondError(f"nothing was recorded, as {tuning.why_no_k}")
         print(printable(tuning.why_no_k))
-
-
-def _words(args: Namespace) -> list[str] | None:
-    if not (args.words or args.words_file):
-        return None
-    if args.words and len(args.words) == 1 and Path(args.words[0]).suffix in (".txt", ".csv"):
-        raise SelfcondError(f"--words takes the words themselves; use --words-file {args.words[0]}")
-    parts = args.words or read_lines(args.words_file)
-    return [word for part in parts for word in part.split(",") if word.strip()]
-
-
-def _plot_path(args: Namespace, source: Concept | Experts) -> Path | None:
-    if args.plot:
-        check_plotting(args.plot)
-    if args.plot or args.no_plot:
-        return args.plot
-    stem = Path(source.name) if isinstance(source, Concept) else args.experts[0].with_suffix("")
-    path = stem.with_name(f"{stem.name}-tune{'-chat' * args.chat}.png")
-    try:
-        check_plotting(path)
-    except SelfcondError as error:  # nobody asked for this plot, so it does not stop the sweep
-        warnings.warn(f"no plot is drawn: {error}", SelfcondWarning, stacklevel=1)
-        return None
-    return path
 
 
 def _report(tuning: Tuning) -> None:
@@ -171,36 +117,3 @@ def _report(tuning: Tuning) -> None:
         print("  " + printable(" ".join(text.split())))
     if best is tuning.trials[-1]:
         print("it is the largest k that was tried; a larger one may be stronger")
-
-
-def _record(args: Namespace, model: torch.nn.Module, source: Concept | Experts, k: int) -> str:
-    """Returns where it went."""
-    from selfcond.experts.files import load_experts
-    from selfcond.tuning.record import record_in_table, table_digest
-
-    cached = steering.cached_k(args, model, source)
-    # A table takes only a k found on the model that it names, and only if it was not replaced meanwhile.
-    if not isinstance(source, Concept) and source.identity and source.identity.signs:
-        (path,) = args.experts
-        unchanged = path.is_file() and table_digest(load_experts(path)) == table_digest(source)
-        if unchanged and record_in_table(path, steering.setting(args), k):
-            cached.path.unlink(missing_ok=True)
-            return str(path)
-    cached.write(k)
-    return f"your cache, {cached.path.parent}"
-
-
-def _write_texts(path: Path, tuning: Tuning) -> None:
-    with atomic_write(path) as partial, partial.open("w", encoding="utf-8") as file:
-        for trial in tuning.trials:
-            for sample, presence, perplexity in zip(
-                trial.samples, trial.presences, trial.perplexities, strict=True
-            ):
-                row: dict[str, Any] = {
-                    "prompt": sample.prompt,
-                    "text": sample.text,
-                    "concept": tuning.concept,
-                }
-                row |= {"k": trial.k, "presence": presence, "repetition": sample.repetition}
-                row["perplexity"] = perplexity if math.isfinite(perplexity) else None
-                file.write(json.dumps(row) + "\n")

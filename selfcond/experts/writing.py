@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 from selfcond.errors import SelfcondError
 from selfcond.experts.csv_format import write_csv
 from selfcond.io.files import atomic_write
+from selfcond.io.outputs import EXPERTS
 from selfcond.io.parquet import write_parquet
 
 VERSION = 1
@@ -31,7 +32,9 @@ def table_bytes(rows: int, path: Path) -> int:
 
 
 def write_table(path: Path, table: pa.Table, facts: dict[str, Any]) -> None:
-    if check_suffix(path) == ".csv":
+    suffix = check_suffix(path)
+    EXPERTS.check(path)
+    if suffix == ".csv":
         write_csv(path, table, VERSION, facts)
     else:
         write_parquet(path, table, "experts", VERSION, facts)

@@ -6,8 +6,8 @@ from selfcond.conditions.condition import Condition
 from selfcond.errors import SelfcondError
 from selfcond.generation.request import Sampling
 from selfcond.model.anatomy import Tokenizer
-from selfcond.tuning.prompts import MESSAGES
-from selfcond.tuning.samples import Sample, draw_samples
+from selfcond.steering.prompts import MESSAGES
+from selfcond.steering.samples import Sample, draw_samples
 
 PROMPTS = MESSAGES[:12]
 REPLY_TOKENS = 24

@@ -20,7 +20,15 @@ from selfcond.model.sites import Layout, Site
 
 
 def fold(model: nn.Module, condition: Condition) -> None:
-    """Write the condition into the model's weights for good, with the config flags that its biases need."""
+    """Write the condition into the model's weights for good, with the config flags that its biases need.
+
+    Args:
+        model: an unquantised causal language model.
+        condition: one for all rows and positions.
+
+    Example:
+        selfcond.fold(model, experts.top(30))
+    """
     folding = Folding(model, condition)
     with claimed(folding.model, "fold"), ExitStack() as undo:
         folding.apply(undo)
@@ -29,7 +37,16 @@ def fold(model: nn.Module, condition: Condition) -> None:
 
 @contextmanager
 def folded(model: nn.Module, condition: Condition) -> Iterator[None]:
-    """`fold` until the block ends; the model is then bit for bit as before."""
+    """`fold` until the block ends; the model is then bit for bit as before.
+
+    Args:
+        model: an unquantised causal language model.
+        condition: one for all rows and positions.
+
+    Example:
+        with selfcond.folded(model, experts.top(30)):
+            model.generate(**batch)
+    """
     folding = Folding(model, condition)
     with ExitStack() as undo:
         with claimed(folding.model, "fold"):

@@ -38,7 +38,15 @@ def export(
 ) -> None:
     """Write the model, in its present dtype, with `condition` folded in. The model itself ends unchanged.
 
-    A condition that breaks a chat model's replies is refused, unless the export is for `plain_completion`.
+    Args:
+        model: an unquantised causal language model.
+        tokenizer: its tokenizer, which is written too.
+        condition: one for all rows and positions.
+        folder: a new or empty folder.
+        plain_completion: accept a condition that breaks a chat model's replies.
+
+    Example:
+        export(model, tokenizer, experts.top(30), "gpt2-football")
     """
     folder = Path(folder)
     folding = Folding(model, condition)

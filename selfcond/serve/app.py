@@ -14,8 +14,9 @@ from starlette.exceptions import HTTPException
 from selfcond.serve.completions import Completions
 from selfcond.serve.errors import ApiError, json_response
 from selfcond.serve.guard import Guard
-from selfcond.serve.protocol import ChatBody, CompletionBody
+from selfcond.serve.protocol import ChatBody, CompletionBody, refusal
 from selfcond.serve.service import Service
+from selfcond.steering.errors import ConditionError
 
 
 def create_app(service: Service) -> FastAPI:
@@ -64,7 +65,7 @@ def create_app(service: Service) -> FastAPI:
     async def index() -> Response:
         return HTMLResponse(page, headers=page_headers)
 
-    for kind in (ApiError, HTTPException, Exception):
+    for kind in (ApiError, ConditionError, HTTPException, Exception):
         app.add_exception_handler(kind, _as_response)
     routes = {getattr(route, "path", "") for route in app.routes}
     app.add_middleware(Guard, key=service.settings.api_key, metrics=service.metrics, routes=routes)
@@ -74,6 +75,8 @@ def create_app(service: Service) -> FastAPI:
 async def _as_response(request: Request, error: Any) -> Response:
     if isinstance(error, ApiError):
         return error.response()
+    if isinstance(error, ConditionError):
+        return refusal(error).response()
     if isinstance(error, HTTPException):
         response = ApiError(
             error.status_code, f"{error.detail}: {request.method} {request.scope['path']}"

@@ -4,12 +4,22 @@ import json
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    ValidationError,
+    model_validator,
+)
 
+from selfcond.conditions.recipe import Recipe
 from selfcond.serve.errors import ApiError
+from selfcond.steering.errors import ConditionError, UnknownConcept, UnreadableFolder, UnusableConcept
+from selfcond.steering.parsing import parse_condition
 
 MAX_CHOICES = 128  # prompts times n
-MAX_CONDITIONS = 16
 MAX_STOPS, LONGEST_STOP = 16, 256
 
 # Bookkeeping and hints, which leave the text as it is.
@@ -66,18 +76,6 @@ class _Object(BaseModel):
         return given
 
 
-class ConditionSpec(_Object):
-    """The arguments of `Experts.condition`, which checks their values."""
-
-    concept: str
-    k: int | None = None
-    kind: str = "top"
-    value: str | None = None
-    strength: float = 1.0
-    positions: str | None = None
-    seed: int = Field(0, lt=2**63)
-
-
 class StreamOptions(_Object):
     include_usage: bool = False
     include_obfuscation: bool = False  # padding of the events; none is added
@@ -85,7 +83,7 @@ class StreamOptions(_Object):
 
 class Body(_Object):
     model: str | None = None
-    condition: Annotated[list[ConditionSpec], Field(max_length=MAX_CONDITIONS), _listed()] = []
+    condition: Annotated[tuple[Recipe, ...], PlainValidator(parse_condition)] = ()
     max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)
     n: int = Field(1, ge=1, le=MAX_CHOICES)
@@ -117,6 +115,8 @@ class Body(_Object):
             raise ApiError(400, f"the body is not valid JSON: {error}", code="invalid_json") from None
         try:
             body = cls.model_validate(_without_neutral(fields) if isinstance(fields, dict) else fields)
+        except ConditionError as error:
+            raise refusal(error) from None
         except ValidationError as error:
             first = error.errors(include_url=False, include_input=False)[0]
             param = ".".join(map(str, first["loc"]))
@@ -125,6 +125,16 @@ class Body(_Object):
         if body.max_tokens not in (None, body.new_tokens):
             raise ApiError(400, "max_tokens and max_completion_tokens differ; give one", "max_tokens")
         return body
+
+
+def refusal(error: ConditionError) -> ApiError:
+    if isinstance(error, UnreadableFolder):
+        return ApiError(503, str(error))
+    if isinstance(error, UnknownConcept):
+        return ApiError(400, f"{error}; /v1/concepts lists them", error.where, "concept_not_found")
+    return ApiError(
+        400, str(error), error.where, "concept_unusable" if isinstance(error, UnusableConcept) else None
+    )
 
 
 def _without_neutral(fields: dict[str, Any]) -> dict[str, Any]:

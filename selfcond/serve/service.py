@@ -21,12 +21,13 @@ from selfcond.generation.opening import open_engine
 from selfcond.generation.request import Request, Sampling
 from selfcond.model.anatomy import Tokenizer, input_device, longest_text, unwrap
 from selfcond.serve.batcher import Batcher, Event, Events, Piece, Row
-from selfcond.serve.catalog import Catalog
 from selfcond.serve.errors import ApiError
 from selfcond.serve.metrics import Metrics
-from selfcond.serve.protocol import MAX_CHOICES, Body, ChatBody
+from selfcond.serve.protocol import MAX_CHOICES, Body, ChatBody, refusal
 from selfcond.serve.settings import Settings, check_folder
 from selfcond.serve.transcript import Transcript, open_ended_tokens
+from selfcond.steering.catalog import Catalog
+from selfcond.steering.errors import ConditionError
 
 DEFAULT_TOKENS = 16  # of a completion, as in OpenAI's API; a chat reply runs to its end
 THREADS_PER_CONCEPT = 2  # of the event loop's pool, which has at least 5
@@ -147,7 +148,7 @@ class Service:
             field = "messages" if isinstance(job.body, ChatBody) else "prompt"
             raise ApiError(400, str(error), field, "context_length_exceeded") from None
         except SelfcondError as error:
-            raise ApiError(400, str(error)) from None
+            raise refusal(error) if isinstance(error, ConditionError) else ApiError(400, str(error)) from None
         finally:
             self.batcher.preparing -= 1
         for index, request in enumerate(requests):

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from selfcond.tuning.samples import Sample
-from selfcond.tuning.setting import Limits, Setting
+from selfcond.conditions.recipe import Setting
+from selfcond.steering.samples import Sample
+from selfcond.tuning.limits import Limits
 
 # Standard errors by which presence must move. It is more than 2 because a sweep tries about ten k.
 LEAST_EFFECT = 2.5
@@ -71,7 +72,7 @@ class Tuning:
 
     def effect(self, trial: Trial) -> float:
         """How far presence has moved the wanted way."""
-        return (trial.presence - self.plain.presence) * (-1 if self.setting.suppresses else 1)
+        return (trial.presence - self.plain.presence) * (-1 if self.setting.recipe.suppresses else 1)
 
     def is_effective(self, trial: Trial) -> bool:
         # If k changed nothing, both sets of texts would share one spread.
@@ -90,7 +91,7 @@ class Tuning:
 
     @property
     def why_no_k(self) -> str:
-        moves = f"{'lowers' if self.setting.suppresses else 'raises'} the presence of {self.concept}"
+        moves = f"{'lowers' if self.setting.recipe.suppresses else 'raises'} the presence of {self.concept}"
         if all(self.faults(trial) for trial in self.trials[1:]):
             return "no k stays fluent; try smaller k, a lower strength or a lower temperature"
         if effective := [trial.k for trial in self.trials if self.is_effective(trial)]:
@@ -101,3 +102,16 @@ class Tuning:
     def rows(self) -> list[dict[str, float]]:
         names = ("k", "presence", "presence_error", "perplexity", "repetition", "empty")
         return [{name: getattr(trial, name) for name in names} for trial in self.trials]
+
+    @property
+    def texts(self) -> list[dict[str, object]]:
+        """Every text, with its measures."""
+        return [
+            {"prompt": sample.prompt, "text": sample.text, "concept": self.concept, "k": trial.k}
+            | {"presence": presence, "repetition": sample.repetition}
+            | {"perplexity": perplexity if math.isfinite(perplexity) else None}
+            for trial in self.trials
+            for sample, presence, perplexity in zip(
+                trial.samples, trial.presences, trial.perplexities, strict=True
+            )
+        ]

@@ -11,7 +11,15 @@ BLUE, ORANGE, RED, GREEN = "#0072b2", "#e69f00", "#d55e00", "#009e73"
 
 
 def plot_tuning(tuning: Tuning, path: str | os.PathLike[str]) -> None:
-    """Presence, perplexity, repetition and empty texts over k. Dashed lines are the limits of fluency."""
+    """Presence, perplexity, repetition and empty texts over k. Dashed lines are the limits of fluency.
+
+    Args:
+        tuning: what `tune` returned.
+        path: the figure's file, whose suffix chooses the format.
+
+    Example:
+        plot_tuning(selfcond.tune(model, tokenizer, experts), "football.png")
+    """
     figure = new_figure(7, 6.5)
     presence, perplexity, shares = panels = figure.subplots(3, sharex=True)
     columns = {name: np.array([row[name] for row in tuning.rows]) for name in tuning.rows[0]}

@@ -2,21 +2,23 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
 
+from selfcond.conditions.recipe import Recipe, Setting
 from selfcond.errors import SelfcondError, check_whole
 from selfcond.experts.table import Experts
 from selfcond.generation.builder import RequestBuilder
 from selfcond.generation.request import Sampling
 from selfcond.model.anatomy import Tokenizer
 from selfcond.perplexity import perplexities
+from selfcond.steering.prompts import MESSAGES, OPENINGS
+from selfcond.steering.samples import Sample, draw_samples
 from selfcond.tuning.choice import Trial, Tuning
+from selfcond.tuning.limits import Limits
 from selfcond.tuning.presence import ExpertJudge, Judge, WordJudge
-from selfcond.tuning.prompts import MESSAGES, OPENINGS
-from selfcond.tuning.samples import Sample, draw_samples
-from selfcond.tuning.setting import Limits, Setting
 
 GRID = (5, 10, 20, 30, 50, 75, 100, 150, 200, 300, 500)
 WIDE_GRID = (1000, 2000, 5000)  # tried where they are under WIDE_SHARE of the units
@@ -47,13 +49,33 @@ def tune(
     limits: Limits | None = None,
     progress: bool | None = False,
 ) -> Tuning:
-    """Sweep k with `n` texts for each prompt. The result's `k` is the strongest that stays fluent, or None.
+    """Generate at many k in one run, and find the strongest that stays fluent. Nothing is written.
 
-    Presence is judged by `words`, by `judge` (texts -> numbers from 0 to 1), or else by the experts.
+    Args:
+        model: a causal language model.
+        tokenizer: its tokenizer.
+        experts: the concept's table.
+        ks: the values to try; by default 5 to 500, and more on a large model.
+        words: those that show the concept. Without them or a judge, the experts read the texts.
+        judge: takes texts, and gives each a number from 0 to 1.
+        prompts: by default 16 neutral ones.
+        n: texts for each prompt and k; by default as many as make 32 for each k.
+        chat: treat the prompts as messages to a chat model.
+        kind, value, strength, positions: as in `selfcond.Recipe`. A k holds only for these and `chat`.
+        max_new_tokens, sampling: how the texts are drawn. Tune with the sampling that you will use.
+        seed: every k uses the same seeds, from this one on.
+        limits: what counts as fluent.
+        progress: show bars; None shows them on a terminal.
+
+    Returns:
+        The measures. Its `k` is None if none qualifies, and `why_no_k` then says why.
+
+    Example:
+        condition = experts.top(selfcond.tune(model, tokenizer, experts, words=["goal", "league*"]).k)
     """
     if words is not None and judge is not None:
         raise SelfcondError("both words and a judge were given; give one")
-    setting = Setting(chat, kind, value, strength, positions)
+    setting = Setting(Recipe(experts.concept, kind, None, value, strength, positions, seed), chat)
     sweep = Sweep(setting, ks, prompts, n, max_new_tokens, sampling or Sampling(), seed)
     judge = judge if words is None else WordJudge(words)
     return sweep.run(model, tokenizer, experts, judge, limits or Limits(), progress)
@@ -98,7 +120,7 @@ class Sweep:
         progress: bool | None = False,
     ) -> Tuning:
         grid = sorted({0, *map(int, _default_grid(experts) if self.ks is None else self.ks)})
-        conditions = [self.setting.condition(experts, k, self.seed) for k in grid]
+        conditions = [experts.make(replace(self.setting.recipe, k=k)) for k in grid]
         judge = judge or ExpertJudge(model, tokenizer, experts)
         groups = draw_samples(
             model,

@@ -202,7 +202,7 @@ def test_what_real_clients_send_changes_nothing(server, library):
         ({"seed": 2**63 - 1, "n": 2}, "seed"),
         ({"stop": [1]}, "stop"),
         ({"stream": "yes"}, "stream"),
-        ({"condition": "pets"}, "JSON object"),
+        ({"condition": 7}, "JSON object"),
         ({"condition": {"k": 3}}, "concept"),
         ({"condition": {"concept": "\ud800" * 2000}}, "concept"),
         ({"condition": {"concept": "rain"}}, "no tuned k"),

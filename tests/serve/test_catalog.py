@@ -9,8 +9,7 @@ import pytest
 
 import selfcond
 from selfcond.conditions.fit import Fit
-from selfcond.serve import catalog
-from selfcond.serve.protocol import ConditionSpec
+from selfcond.steering import catalog, saved
 from tests.models import PETS, tiny_model
 from tests.serve.harness import PATIENCE, answer, wait_until
 
@@ -99,7 +98,7 @@ def test_a_slow_table_holds_up_nobody_else(serve, monkeypatch, expected):
             release.wait(PATIENCE)
         return selfcond.load_experts(path)
 
-    monkeypatch.setattr(catalog, "load_experts", slow)
+    monkeypatch.setattr(saved, "load_experts", slow)
     with serve() as server:
         waiting = [server.send(PATH, body("rain")) for _ in range(40)]
         wait_until(lambda: reading.is_set() and len(server.service._jobs) == 40)
@@ -114,9 +113,39 @@ def test_equal_conditions_are_one_object_in_a_bounded_cache(folder, monkeypatch)
     tables = catalog.Catalog(folder, Fit(tiny_model()))
 
     def made(k):
-        return tables.condition([ConditionSpec(concept="pets", k=k)], chat=False)
+        return tables.condition([selfcond.Recipe(concept="pets", k=k)], chat=False)
 
     with ThreadPoolExecutor(8) as pool:
         first, *others = pool.map(made, [12, None] * 8)  # 12 is the tuned k
     assert all(other is first for other in others)
     assert len({made(k) for k in range(4)}) == 4 and made(12) is not first
+
+
+def test_a_saved_condition_is_served_by_name(serve, tmp_path, tables, library, expected, bos_tokenizer):
+    def text(condition):
+        return server.text(**body("") | {"condition": condition})
+
+    pets, rain = (experts.top(20) for experts in tables.values())
+    pets.save(tmp_path / "mine.parquet")
+    tables["pets"].save(tmp_path / "table.parquet")
+    selfcond.find_experts(tiny_model(seed=1), bos_tokenizer, PETS).top(5).save(tmp_path / "foreign.parquet")
+    with serve(tmp_path) as server:
+        listing = server.ask("/v1/concepts")[1]
+        assert [(c["id"], c["object"]) for c in listing["data"]] == [
+            ("mine", "condition"),
+            ("table", "concept"),
+        ]
+        assert listing["data"][0]["units"] == 20 and "different model" in listing["unusable"][0]["problem"]
+        assert text("mine") == text({"concept": "mine"}) == expected["pets"]
+        rain.save(tmp_path / "mine.parquet")
+        assert text("mine") == expected["rain"]
+        tuned = tables["pets"].top(12)
+        for given, condition in [
+            ("table", tuned),
+            (["table", "mine"], selfcond.combine(tuned, rain)),
+            ({"concept": "mine", "strength": 0.5}, rain.with_strength(0.5)),
+            ({"concept": "mine", "positions": "reply"}, rain.with_positions("reply")),
+        ]:
+            assert text(given) == library("The cat", condition, 16, 0)[0]
+        status, reply = server.ask(PATH, body("mine"))
+        assert status == 400 and "leave k out" in reply["error"]["message"]

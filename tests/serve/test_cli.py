@@ -11,7 +11,7 @@ import sys
 import pytest
 
 import selfcond
-from selfcond.cli import options
+from selfcond.model.checkpoint import Checkpoint
 from selfcond.serve.binding import bind
 from selfcond.serve.settings import Settings
 from tests.models import tiny_model
@@ -32,7 +32,7 @@ from tests.serve.harness import PATIENCE, Client, stream_events
 )
 def test_a_mistake_is_refused_before_the_model_is_loaded(cli, folder, monkeypatch, arguments, says):
     monkeypatch.setenv("SELFCOND_API_KEY", "")
-    monkeypatch.setattr("selfcond.cli.options.open_model", None)
+    monkeypatch.setattr(Checkpoint, "load", None)
     status, _, error = cli("serve", "--model", "unused", "--experts", folder, *arguments)
     assert status == 1 and says in error and error.count("\n") == 1
 
@@ -46,8 +46,8 @@ def test_a_port_in_use_is_named(cli, folder, tiny_folder):
 
 def test_a_port_taken_while_the_model_loads_is_named(cli, folder, tiny_folder, monkeypatch):
     with bind("127.0.0.1", 0, Settings()) as rival:
-        open_model, port = options.open_model, rival.getsockname()[1]
-        monkeypatch.setattr(options, "open_model", lambda args: rival.listen() or open_model(args))
+        load, port = Checkpoint.load, rival.getsockname()[1]
+        monkeypatch.setattr(Checkpoint, "load", lambda named: rival.listen() or load(named))
         status, _, error = cli("serve", "--model", tiny_folder, "--experts", folder, "--port", port)
     assert status == 1 and f"port {port}" in error and "serving" not in error
 

@@ -1,0 +1,158 @@
+"""A folder of tables and saved conditions as it is now, and the conditions that requests make of them."""
+
+import logging
+import os
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+from cachetools import LRUCache, cached
+
+from selfcond.conditions.condition import Condition, combine
+from selfcond.conditions.recipe import Recipe, Setting
+from selfcond.errors import SelfcondError
+from selfcond.io.outputs import CONDITION
+from selfcond.model.identity import Identity
+from selfcond.steering.errors import ConditionError, UnknownConcept, UnreadableFolder, UnusableConcept
+from selfcond.steering.saved import Saved, follow, load_saved
+from selfcond.steering.tuned import TunedK
+
+TABLE_BYTES = 1 << 30
+CONDITION_BYTES = 1 << 28
+MOST_CONDITIONS = 512
+MOST_SUMMARIES = 1 << 16
+
+log = logging.getLogger(__name__)
+
+
+class Target(Protocol):
+    """All that a catalog knows of the model. `Fit` is one, for a model in this process."""
+
+    identity: Identity
+
+    def check(self, condition: Condition) -> object:
+        """Raise a SelfcondError for a condition that is not for this model."""
+
+
+class _File(NamedTuple):
+    """One version of a file: writing to it, or replacing it, makes another."""
+
+    path: Path
+    stamp: tuple[int, ...]
+
+
+class _Summary(NamedTuple):
+    facts: dict[str, Any]
+    tuned: TunedK | None = None  # of a usable table
+
+
+class Catalog:
+    """Conditions by name. Every call sees the folder as it is then, and any thread may call.
+
+    Args:
+        folder: holds tables and saved conditions, each named by its file's name without the suffix.
+        target: the model that they must fit.
+        any_model: accept those that were made on another model with the same layers.
+
+    Example:
+        condition = Catalog(Path("experts"), Fit(model)).condition(parse_condition("football"), chat=False)
+    """
+
+    def __init__(self, folder: Path, target: Target, any_model: bool = False) -> None:
+        self.folder, self.target, self.any_model = folder, target, any_model
+        self._saved = _remembered(self._read, TABLE_BYTES, lambda saved: saved.table.nbytes)
+        self._summary = _remembered(self._summarise, MOST_SUMMARIES, lambda summary: 1)
+        # Equal requests get the same object, and so share a slot in the batch.
+        self._condition = _remembered(
+            self._build, CONDITION_BYTES, lambda made: max(12 * len(made), CONDITION_BYTES // MOST_CONDITIONS)
+        )
+
+    def summaries(self) -> list[dict[str, Any]]:
+        """One for each file. That of a file which cannot be used holds its `problem`."""
+        files = filter(None, map(_version, self._entries().values()))
+        listed = [
+            facts | ({"tuned": tuned.known()} if tuned else {}) for facts, tuned in map(self._summary, files)
+        ]
+        return sorted(listed, key=lambda summary: summary["id"])
+
+    def condition(self, recipes: Sequence[Recipe], chat: bool) -> Condition | None:
+        """The recipes together, or None for none. `chat` chooses the tuned k. Raises a ConditionError."""
+        if not recipes:
+            return None
+        entries = self._entries()
+        files = [self._usable(entries, recipe.concept) for recipe in recipes]
+        try:
+            parts = zip(files, recipes, strict=True)
+            return self._condition(tuple((file, self._with_k(file, recipe, chat)) for file, recipe in parts))
+        except SelfcondError as error:
+            raise ConditionError(self._without_paths(error)) from None
+
+    def _entries(self) -> dict[str, os.DirEntry[str]]:
+        """By concept. A request's name is only ever a key of this, never part of a path."""
+        try:
+            with os.scandir(self.folder) as listing:
+                found = [(*os.path.splitext(entry.name), entry) for entry in listing]
+        except OSError as error:
+            raise UnreadableFolder(f"the folder of tables cannot be read: {error.strerror}") from None
+        return {
+            name: entry
+            for wanted in (".csv", ".parquet")  # the later one wins
+            for name, suffix, entry in found
+            if suffix.lower() == wanted and not name.startswith(".")
+        }
+
+    def _usable(self, entries: dict[str, os.DirEntry[str]], concept: str) -> _File:
+        file = _version(entries[concept]) if concept in entries else None
+        if file is None:
+            raise UnknownConcept(f"there is no concept {concept!r}")
+        if problem := self._summary(file).facts.get("problem"):
+            raise UnusableConcept(problem)
+        return file
+
+    def _with_k(self, file: _File, recipe: Recipe, chat: bool) -> Recipe:
+        tuned = self._summary(file).tuned
+        if tuned is None:
+            recipe.check_for_saved(recipe.concept)
+        return replace(recipe, k=tuned.get(Setting(recipe, chat))) if tuned and recipe.lacks_k else recipe
+
+    def _read(self, file: _File) -> Saved:
+        saved = load_saved(file.path, CONDITION.holds(file.path), self.any_model)
+        self.target.check(saved if isinstance(saved, Condition) else saved.top(1))
+        return saved
+
+    def _summarise(self, file: _File) -> _Summary:
+        facts = {"id": file.path.stem, "object": "concept"}
+        try:
+            saved = self._saved(file)
+            if isinstance(saved, Condition):
+                own = {"object": "condition", "units": len(saved), "positions": saved.positions, "tuned": {}}
+                return _Summary(facts | own)
+            tuned = replace(TunedK.of_table(self.target.identity, saved), name=file.path.stem)
+        except Exception as error:  # whatever is wrong with one file, the others go on
+            problem = f"the file {file.path.name} cannot be used: {self._without_paths(error)}"
+            log.warning("%s", problem)
+            return _Summary(facts | {"problem": problem})
+        return _Summary(facts | {"units": len(saved), "complete": saved.is_complete}, tuned)
+
+    def _build(self, parts: tuple[tuple[_File, Recipe], ...]) -> Condition:
+        made = [follow(recipe, self._saved(file)) for file, recipe in parts]
+        return made[0] if len(made) == 1 else combine(*made)
+
+    def _without_paths(self, error: Exception) -> str:
+        return str(error).replace(f"{self.folder}{os.sep}", "")
+
+
+def _version(entry: os.DirEntry[str]) -> _File | None:
+    try:
+        status = entry.stat()
+    except OSError:  # removed since the listing, or a link to nothing
+        return None
+    stamp = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return _File(Path(entry.path), stamp) if entry.is_file() else None
+
+
+def _remembered(make: Callable[[Any], Any], room: int, size: Callable[[Any], int]) -> Callable[[Any], Any]:
+    """Callers that want the same thing wait for one call; the others do not wait."""
+    return cached(LRUCache(room, size), condition=threading.Condition())(make)

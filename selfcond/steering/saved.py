@@ -1,0 +1,26 @@
+"""A table of experts and a saved condition, wherever either will do."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from selfcond.conditions.condition import Condition, load_condition
+from selfcond.conditions.recipe import Recipe
+from selfcond.experts.files import load_experts
+from selfcond.experts.table import Experts
+
+Saved = Experts | Condition
+
+
+def load_saved(path: Path, is_condition: bool, any_model: bool = False) -> Saved:
+    saved = load_condition(path) if is_condition else load_experts(path)
+    if isinstance(saved, Condition) and not saved.name:
+        saved = replace(saved, name=path.stem)
+    return saved.any_model() if any_model else saved
+
+
+def follow(recipe: Recipe, saved: Saved) -> Condition:
+    """What the recipe makes of a table, or of a condition: its strength multiplies the saved one."""
+    if isinstance(saved, Experts):
+        return saved.make(recipe)
+    recipe.check_for_saved(saved.name)
+    return saved.with_positions(recipe.positions or saved.positions).with_strength(recipe.strength)

@@ -1,0 +1,85 @@
+"""`selfcond generate --method` as one call: texts from FUDGE or PPLM."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from selfcond.concepts import DEFAULT_COLUMNS, Columns
+from selfcond.errors import SelfcondError, check_choice, check_number
+from selfcond.io.files import cache_folder
+from selfcond.io.lists import word_list
+from selfcond.io.reading import PathLike, read_lines
+from selfcond.model.checkpoint import Checkpoint
+from selfcond.steering.sources import read_concepts
+from selfcond.steering.texts import Texts
+from selfcond.study.design import BASELINES, check_corpus, is_named_for_a_word, keyword
+
+
+def baseline_texts(
+    checkpoint: Checkpoint,
+    method: str,
+    concepts: Sequence[PathLike],
+    texts: Texts,
+    *,
+    strength: float | None = None,
+    targets: PathLike | Sequence[str] | None = None,
+    corpus: PathLike | None = None,
+    columns: Columns = DEFAULT_COLUMNS,
+    keep_predictors: bool = True,
+    progress: bool | None = False,
+    on_note: Callable[[str], object] | None = None,
+) -> list[dict[str, Any]]:
+    """Steer to each concept in turn. The rows are those of `generate_texts`, with `method` and `strength`.
+
+    Args:
+        checkpoint: the model, which loads once all else has been checked.
+        method: "fudge" or "pplm".
+        concepts: anything that `load_concept` takes.
+        texts: the prompts and sampling.
+        strength: FUDGE's λ, or PPLM's step size; each has a default.
+        targets: words to steer to; by default the concept's name.
+        corpus: a text file to train FUDGE on; by default the concept's sentences.
+        columns: how to read a concept that is a table.
+        keep_predictors: keep FUDGE's predictors in the cache.
+        progress: as for `selfcond.generate`.
+        on_note: hears how each predictor's training went.
+
+    Example:
+        baseline_texts(Checkpoint("openai-community/gpt2"), "fudge", ["woman"], Texts(["The doctor said"]))
+    """
+    check_choice("baseline", method, BASELINES)
+    strength = BASELINES[method] if strength is None else strength
+    check_number("strength", strength, 0)
+    if (words := None if targets is None else word_list(targets)) == []:
+        raise SelfcondError("the list of target words is empty; give one or more")
+    texts.check(len(concepts), [corpus, *concepts])
+    aims = [(concept, words or [keyword(concept)]) for concept in read_concepts(concepts, columns)]
+    lines = read_lines(Path(corpus)) if corpus else None
+    for concept, own in aims:
+        if method == "pplm" and not words and not is_named_for_a_word(concept):
+            raise SelfcondError(f"no positive holds the word {own[0]!r}; give --targets to steer to")
+        if lines is not None:
+            check_corpus(lines, own)
+    model, tokenizer, sampling = texts.open(checkpoint)
+
+    from selfcond.study.methods.building import Baselines
+
+    cache = cache_folder() / "predictors" if keep_predictors else None
+    baselines = Baselines(model, tokenizer, lines, cache, progress)
+    written: list[str] = []
+    for concept, own in aims:
+        made = baselines.make(method, concept, own)
+        if made.report and on_note:
+            on_note(f"{concept.name}: {made.report}")
+        written += baselines.generate(
+            made,
+            texts.rows,
+            strength,
+            texts.max_new_tokens,
+            sampling,
+            texts.seed + len(written),
+            chat=texts.chat,
+            max_rows=texts.max_rows,
+        )
+    facts = {"k": None, "method": method, "strength": strength}
+    return texts.finish([{"concept": concept.name, **facts} for concept, _ in aims], written)
