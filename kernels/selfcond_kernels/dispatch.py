@@ -4,6 +4,7 @@ import functools
 import importlib
 import importlib.util
 import os
+import struct
 from types import ModuleType
 
 import torch
@@ -83,3 +84,26 @@ def check_table(
 
 def describe(tensor: Tensor) -> str:
     return f"{tensor.dtype} {list(tensor.shape)} on {tensor.device}"
+
+
+def check_alike(name: str, tensor: Tensor, like: Tensor, shape: tuple[int, ...] | None = None) -> None:
+    """`check_floats`, with the shape of `like` too unless another is given."""
+    shape = like.shape if shape is None else shape
+    check_floats(name, tensor, len(shape), like)
+    if tensor.shape != shape:
+        raise ValueError(f"{name} must have the shape {list(shape)}, not {list(tensor.shape)}")
+
+
+def address(tensor: Tensor | None) -> int:
+    """An optional tensor as an argument of a CPU kernel: 0 if it is absent."""
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def rows_of(tensor: Tensor | None) -> tuple[int, int]:
+    """The address and row stride of an optional matrix."""
+    return (0, 0) if tensor is None else (tensor.data_ptr(), tensor.stride(0))
+
+
+def float_bits(value: float) -> int:
+    """An fp32 argument of a CPU kernel, which reads it with `from_bits`."""
+    return struct.unpack("i", struct.pack("f", value))[0]

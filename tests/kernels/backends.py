@@ -3,6 +3,8 @@
 import importlib.util
 import itertools
 import os
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -24,6 +26,12 @@ def variants(configurations, options):
     if os.environ.get("ALL_VARIANTS") == "1":
         return list(itertools.product(configurations, options))
     return list(zip(configurations, itertools.cycle(options)))
+
+
+def launching():
+    """For `compile_launches`: lets a public op hand CPU tensors to Triton, which only compiles."""
+    environment = SimpleNamespace(environ={"TRITON_INTERPRET": "1"})
+    return mock.patch("selfcond_kernels.dispatch.os", environment)
 
 
 def home(backend, device):

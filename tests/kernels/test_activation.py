@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from selfcond_kernels.activation import gelu_tanh
+from selfcond_kernels.activation import KINDS, activate, gelu_tanh
+from tests.kernels.backends import every_backend, every_dtype, home, non_finite, randn
 
 
 def exact(x):
@@ -36,3 +37,52 @@ def test_other_inputs_go_to_torch():
             assert gelu_tanh(other).equal(torch.nn.functional.gelu(other, approximate="tanh"))
     assert torch.autograd.gradcheck(gelu_tanh, x.double().requires_grad_())
     assert gelu_tanh(x.requires_grad_()).requires_grad
+
+
+FORMULAS = {
+    "silu": lambda x: x / (1 + (-x).exp()),
+    "gelu_tanh": exact,
+    "gelu": lambda x: x * torch.erfc(-x / 2**0.5) / 2,
+    "relu": lambda x: x.clamp(min=0),
+    "relu2": lambda x: x.clamp(min=0) ** 2,
+}
+every_kind = pytest.mark.parametrize("kind", KINDS)
+
+
+@non_finite
+@every_backend
+@every_dtype
+@every_kind
+def test_gates_a_merged_output_in_place(backend, device, dtype, kind):
+    merged = 3 * randn(7, 2 * 1201 + 1, dtype=dtype, device=home(backend, device))
+    expected, z, up = merged.clone(), merged[:, :1201], merged[:, 1201:-1]
+    expected[:, :1201] = FORMULAS[kind](z.double()) * up.double()
+    activate(z, kind, z, up, backend=backend)
+    torch.testing.assert_close(merged, expected)
+
+
+@every_kind
+def test_is_accurate_to_fp32_rounding(kind):
+    z = torch.linspace(-20, 20, 100_001)[None]
+    activate(z, kind, out := torch.empty_like(z))
+    assert ((out - FORMULAS[kind](z.double())).abs() <= 2**-22 * z.abs().maximum(out)).all()
+
+
+@non_finite
+@every_backend
+@every_kind
+def test_nan_and_large_values_pass_through(backend, device, kind):
+    z = torch.tensor([[0.0, torch.nan, 1e15, -1e15, 200, -200]], device=home(backend, device))
+    activate(z, kind, out := torch.empty_like(z), backend=backend)
+    torch.testing.assert_close(out, FORMULAS[kind](z.double()).float(), equal_nan=True)
+
+
+def test_bad_input_is_refused():
+    z = randn(2, 4)
+    for arguments, message in [
+        (("tanh", z), "unknown activation"),
+        (("relu", z[:1]), "out must"),
+        (("relu", z, z.half()), "up must"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            activate(z, *arguments)

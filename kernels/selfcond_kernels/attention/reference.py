@@ -1,29 +1,25 @@
-"""Attention in plain torch, a token at a time."""
+"""Attention in plain torch, a token at a time, so that tiles mean nothing to it."""
 
 import torch
 from torch import Tensor
 
+from selfcond_kernels.attention import Queries
+from selfcond_kernels.attention.cache import Cache
+from selfcond_kernels.attention.cache.reference import locate
+
 
 @torch.no_grad()
-def attend(
-    q: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    starts: Tensor,
-    ends: Tensor,
-    scale: float,
-    softcap: float,
-    out: Tensor,
-) -> None:
+def attend(queries: Queries, cache: Cache, out: Tensor) -> None:
+    q, starts, ends, _, scale, softcap, sinks = queries
+    keys, values, pages = cache
     grouped = q.float().unflatten(1, (keys.shape[0], -1))  # [tokens, kv_heads, group, dim]
     for token, (start, end) in enumerate(zip(starts.tolist(), ends.tolist(), strict=True)):
-        scores = scale * grouped[token] @ keys[:, start:end].float().mT
+        seen = (
+            slice(start, end) if pages is None else locate(torch.arange(start, end, device=q.device), pages)
+        )
+        scores = scale * grouped[token] @ keys[:, seen].float().mT
         if softcap:
             scores = softcap * torch.tanh(scores / softcap)
-        out[token] = (scores.softmax(-1) @ values[:, start:end].float()).flatten(0, 1)
-
-
-@torch.no_grad()
-def append(keys: Tensor, values: Tensor, k: Tensor, v: Tensor, places: Tensor) -> None:
-    keys[:, places] = k.transpose(0, 1)
-    values[:, places] = v.transpose(0, 1)
+        if sinks is not None:
+            scores = torch.cat([scores, sinks.view(keys.shape[0], -1, 1)], -1)
+        out[token] = (scores.softmax(-1)[..., : end - start] @ values[:, seen].float()).flatten(0, 1)

@@ -4,47 +4,89 @@ from typing import Any
 
 from torch import Tensor
 
-from selfcond_kernels.dispatch import FLOATS
-from selfcond_kernels.numba_support import Kernel, claim_task, floats, ints, read, refuse, write
+from selfcond_kernels.dispatch import FLOATS, address
+from selfcond_kernels.numba_support import FP32, Kernel, claim_task, floats, ints, read, refuse, write
+from selfcond_kernels.vectors import LANES, if_below, inlined, load, magnitude, store
 
-ROWS = 16  # per task
+ROWS = 4  # per task
+
+
+@inlined
+def _first_from(units: Any, begin: int, end: int, unit: int) -> int:
+    """The first entry of a span whose unit is at least `unit`."""
+    while begin < end:
+        middle = (begin + end) // 2
+        begin, end = (middle + 1, end) if units[middle] < unit else (begin, middle)
+    return begin
 
 
 @Kernel
 def _overwrite(frame: Any) -> None:
-    z, stride, tokens, width, dtype = frame[0], frame[1], frame[2], frame[3], frame[4]
-    slots, spans, slot_count = ints(frame[5]), ints(frame[6]), frame[7]
-    units, scale, shift, entries = ints(frame[8]), floats(frame[9]), floats(frame[10]), frame[11]
+    z, stride, tokens, width, dtype, slots = frame[0], frame[1], frame[2], frame[3], frame[4], ints(frame[5])
+    spans, sites, slot_count, merged, part_count = ints(frame[6]), frame[7], frame[8], frame[9], frame[10]
+    units, scale, shift, entries, parts = ints(frame[11]), frame[12], frame[13], frame[14], ints(merged)
     while True:
-        first = claim_task(frame) * ROWS
-        if first >= tokens:
+        top = claim_task(frame) * ROWS
+        if top >= tokens:
             return
-        for token in range(first, min(first + ROWS, tokens)):
+        for token in range(top, min(top + ROWS, tokens)):
             slot = slots[token]
-            if slot < 0:
-                continue
-            if slot >= slot_count or spans[2 * slot] < 0 or spans[2 * slot + 1] > entries:
-                refuse(frame)
-                return
-            for entry in range(spans[2 * slot], spans[2 * slot + 1]):
-                if not 0 <= units[entry] < width:
+            for part in range(0, 4 * part_count if slot >= 0 else 0, 4):
+                site, first, count, column = 0, 0, width, 0
+                if merged:
+                    site, first, count, column = (
+                        parts[part],
+                        parts[part + 1],
+                        parts[part + 2],
+                        parts[part + 3],
+                    )
+                if slot >= slot_count or not 0 <= site < sites or not 0 <= column <= column + count <= width:
                     refuse(frame)
                     return
-                index, value = token * stride + units[entry], shift[entry]
-                if scale[entry] != 0:
-                    value += scale[entry] * read(z, index, dtype)
-                write(z, index, dtype, value)
+                entry, end = spans[2 * (site * slot_count + slot)], spans[2 * (site * slot_count + slot) + 1]
+                if entry < 0 or end > entries:
+                    refuse(frame)
+                    return
+                if first:
+                    entry = _first_from(units, entry, end, first)
+                while entry < end:
+                    unit = units[entry] - first
+                    if merged and unit >= count:
+                        break
+                    if not 0 <= unit < count:
+                        refuse(frame)
+                        return
+                    index, last = token * stride + column + unit, entry + LANES - 1
+                    if dtype == FP32 and last < end and units[last] - first == unit + LANES - 1 < count:
+                        a, b = load(scale + 4 * entry), load(shift + 4 * entry)  # a run of adjacent units
+                        store(z + 4 * index, a * if_below(0.0, magnitude(a), load(z + 4 * index), 0.0) + b)
+                        entry += LANES
+                        continue
+                    value = floats(shift)[entry]
+                    if floats(scale)[entry] != 0:
+                        value += floats(scale)[entry] * read(z, index, dtype)
+                    write(z, index, dtype, value)
+                    entry += 1
 
 
 class Writer:
-    """`overwrite_` for one site, with all that does not change worked out once.
+    """`overwrite_` for one output, with all that does not change worked out once.
 
     Between matmuls, which empty the caches, each line of Python costs microseconds.
     """
 
-    def __init__(self, spans: Tensor, units: Tensor, scale: Tensor, shift: Tensor) -> None:
-        self._tables = spans, units, scale, shift  # keeps the addresses valid
-        self._arguments = spans.data_ptr(), len(spans), *(t.data_ptr() for t in self._tables[1:]), len(units)
+    def __init__(
+        self, spans: Tensor, units: Tensor, scale: Tensor, shift: Tensor, parts: Tensor | None = None
+    ) -> None:
+        self._tables = spans, units, scale, shift, parts  # keeps the addresses valid
+        sites, part_count = (1, 1) if parts is None else (len(spans), len(parts))
+        self._arguments = (
+            *(spans.data_ptr(), sites, spans.shape[-2], address(parts), part_count),
+            *(units.data_ptr(), scale.data_ptr(), shift.data_ptr(), len(units)),
+        )
+        # Span lengths are unknown here, so a row counts as the mean that the list has room for, or as enough
+        # to keep a sparse decode step on one thread.
+        self._row_work = max(128, part_count * len(units) // max(1, spans.numel() // 2))
 
     def __call__(self, z: Tensor, slots: Tensor, stride: int | None = None) -> None:
         """z is [..., width], contiguous unless its rows' `stride` is given; slots is contiguous int32."""
@@ -59,13 +101,26 @@ class Writer:
             FLOATS[z.dtype],
             slots.data_ptr(),
             *self._arguments,
-            work=tokens * 128,  # span lengths are unknown here; this keeps a decode step on one thread
+            work=tokens * self._row_work,
         ):
             raise ValueError(
-                f"a condition is out of range: there are {self._arguments[1]} slots, "
+                f"a condition is out of range: there are {self._arguments[2]} slots, "
                 f"{self._arguments[-1]} entries and {width} units"
+                + (
+                    f", and parts must lie within those and the {self._arguments[1]} sites"
+                    if self._arguments[3]
+                    else ""
+                )
             )
 
 
-def overwrite_(z: Tensor, slots: Tensor, spans: Tensor, units: Tensor, scale: Tensor, shift: Tensor) -> None:
-    Writer(spans, units, scale, shift)(z, slots, z.stride(0))
+def overwrite_(
+    z: Tensor,
+    slots: Tensor,
+    spans: Tensor,
+    units: Tensor,
+    scale: Tensor,
+    shift: Tensor,
+    parts: Tensor | None = None,
+) -> None:
+    Writer(spans, units, scale, shift, parts)(z, slots, z.stride(0))

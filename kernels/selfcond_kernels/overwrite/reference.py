@@ -23,5 +23,19 @@ def overwrite_reference(
     return torch.where(forced, torch.where(a == 0, b, a * z + b).to(z.dtype), z)
 
 
-def overwrite_(z: Tensor, slots: Tensor, spans: Tensor, units: Tensor, scale: Tensor, shift: Tensor) -> None:
-    z.copy_(overwrite_reference(z, slots, spans, units, scale, shift))
+def overwrite_(
+    z: Tensor,
+    slots: Tensor,
+    spans: Tensor,
+    units: Tensor,
+    scale: Tensor,
+    shift: Tensor,
+    parts: Tensor | None = None,
+) -> None:
+    if parts is None:
+        z.copy_(overwrite_reference(z, slots, spans, units, scale, shift))
+        return
+    for site, first, count, column in parts.tolist():
+        whole = torch.nn.functional.pad(z[:, column : column + count], (first, 0))
+        result = overwrite_reference(whole, slots, spans[site], units.clamp(max=first + count), scale, shift)
+        z[:, column : column + count] = result[:, first:].detach()
