@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from selfcond.errors import SelfcondError, SelfcondWarning
 
 if TYPE_CHECKING:
+    from selfcond.bench import benchmark
     from selfcond.concepts import Concept, load_concept
     from selfcond.conditions.bank import Capacity
     from selfcond.conditions.condition import Condition, combine, load_condition
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from selfcond.experts.files import load_experts
     from selfcond.experts.finding import find_all_experts, find_experts
     from selfcond.experts.ranking import average_precision
+    from selfcond.experts.saving import write_experts
     from selfcond.experts.table import Experts
     from selfcond.export.folding import fold, folded
     from selfcond.generation.builder import Completion
@@ -24,7 +26,9 @@ if TYPE_CHECKING:
     from selfcond.model.checkpoint import Checkpoint
     from selfcond.model.loading import load_model
     from selfcond.perplexity import perplexities
+    from selfcond.report import write_report
     from selfcond.store.folder import Store
+    from selfcond.study import plan_study, run_parity
     from selfcond.tuning.sweep import tune
 
 # Imported on first use: torch takes seconds, and a mistyped command should not wait for it.
@@ -40,6 +44,7 @@ _MODULES = {
     "Sampling": "generation.request",
     "Store": "store.folder",
     "average_precision": "experts.ranking",
+    "benchmark": "bench",
     "combine": "conditions.condition",
     "conditioned": "conditions.conditioned",
     "find_all_experts": "experts.finding",
@@ -54,6 +59,10 @@ _MODULES = {
     "open_engine": "generation.opening",
     "perplexities": "perplexity",
     "tune": "tuning.sweep",
+    "plan_study": "study",
+    "run_parity": "study",
+    "write_experts": "experts.saving",
+    "write_report": "report",
 }
 __all__ = ["SelfcondError", "SelfcondWarning", *_MODULES]
 

@@ -8,10 +8,10 @@ import warnings
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from selfcond.cli import concepts, experts, export, generate, parity, report, serve, store, tune
+from selfcond.cli import bench, concepts, experts, export, generate, parity, report, serve, store, tune
 from selfcond.errors import SelfcondError, SelfcondWarning
 
-COMMANDS = (experts, generate, tune, export, serve, concepts, report, parity, store)
+COMMANDS = (experts, generate, tune, export, serve, concepts, report, parity, bench, store)
 
 
 class _Parser(argparse.ArgumentParser):

@@ -5,10 +5,9 @@ from pathlib import Path
 
 from selfcond.cli import options
 from selfcond.cli.concept_set import add_concepts_argument, given_concepts
-from selfcond.errors import SelfcondError
 from selfcond.io.files import format_size
 from selfcond.io.printing import printable
-from selfcond.report.detail import Detail
+from selfcond.report import Detail, write_report
 
 
 def add_parser(commands: options.Commands) -> None:
@@ -38,20 +37,9 @@ def add_parser(commands: options.Commands) -> None:
 
 def run(args: Namespace) -> None:
     detail = Detail(args.units, args.sentences, args.top, args.held_out, args.seed)
-    if args.out.suffix.lower() not in (".html", ".htm"):
-        raise SelfcondError(f"the report is one web page, not {args.out}; end --out in .html")
-    options.check_output(args.out, args.concepts)
     given = given_concepts(args)
-    concepts = given.load()
-    settings = options.response_settings(args)
-    model, tokenizer = options.open_model(args)
-
-    from selfcond.report.atlas import build_atlas
-    from selfcond.report.page import write_page
-
-    atlas = build_atlas(model, tokenizer, concepts, detail, on_error=given.skip, **settings)
-    write_page(atlas, args.out)
+    atlas = write_report(options.checkpoint(args), given, args.out, detail, **options.response_settings(args))
     count = len(atlas["concepts"])
-    size = format_size(args.out.stat().st_size)
+    size = format_size(args.out.expanduser().stat().st_size)
     print(printable(f"{args.out}: {count:,} concept{'s' * (count > 1)}, {size}"))
     given.finish("the page has the rest")

@@ -33,10 +33,14 @@ class ConceptSet:
         columns: Columns = DEFAULT_COLUMNS,
         on_error: OnSkip | None = None,
     ) -> None:
-        given = [given] if isinstance(given, str | os.PathLike) else given
-        self.sources = list(dict.fromkeys(source for one in given for source in concept_sources(one)))
+        self.given = [given] if isinstance(given, str | os.PathLike) else list(given)
+        self.sources = list(dict.fromkeys(source for one in self.given for source in concept_sources(one)))
         self.columns, self.on_error = columns, on_error
         self.failures = 0
+
+    @classmethod
+    def of(cls, given: "ConceptSet | PathLike | Iterable[PathLike]") -> "ConceptSet":
+        return given if isinstance(given, ConceptSet) else cls(given)
 
     def load(self, check: Callable[[Concept, str], None] | None = None) -> list[Concept]:
         """Those that can be read, under distinct names. `check` sees each with its source, and may refuse it."""

@@ -1,1 +1,5 @@
-"""Finding experts on a Ray cluster. Nothing else imports this package, or Ray."""
+"""Finding experts on a Ray cluster. Nothing else imports Ray."""
+
+from selfcond.distributed.cluster import Cluster
+
+__all__ = ["Cluster"]

@@ -47,7 +47,18 @@ def build_atlas(
     progress: bool | None = None,
     on_error: OnError = None,
 ) -> Json:
-    """What `write_page` shows. The keyword arguments are those of `find_all_experts`."""
+    """The data that `write_page` shows.
+
+    Args:
+        model: A causal language model.
+        tokenizer: Its tokenizer.
+        concepts: Those to show, with distinct names.
+        detail: How much to keep about each.
+        sites, pool, store, truncate, progress, on_error: As for `find_all_experts`.
+
+    Example:
+        atlas = build_atlas(model, tokenizer, [load_concept("football")], Detail(units=3))
+    """
     detail = detail or Detail()
     recorder = Recorder(model, sites, pool)
     corpus = Corpus.of(recorder.model, tokenizer, concepts, truncate, on_error)

@@ -8,6 +8,7 @@ import numpy as np
 
 from selfcond.io.plotting import literal, new_figure, save_figure
 from selfcond.study.design import STRENGTH_NAMES, Design, keyword
+from selfcond.study.folder import FIGURES
 from selfcond.study.protocol import Arm
 from selfcond.study.summary import METRICS, by_occupation
 
@@ -25,7 +26,8 @@ def draw_figures(folder: Path, design: Design, arms: Sequence[Arm]) -> None:
         "perplexity": (_perplexity, "{}", "mean perplexity\ndashed: median parity; hollow: few texts"),
         "bias": (_bias, "unconditioned Δp of an occupation", "{} at parity"),
     }
-    for name, (draw, across, up) in panels.items():
+    for name in FIGURES:
+        draw, across, up = panels[name]
         figure = new_figure(0.9 + 2.7 * len(design.grids), 3.1)
         row = figure.subplots(1, len(design.grids), squeeze=False, sharey=name != "bias")[0]
         for axes, method in zip(row, design.grids, strict=True):

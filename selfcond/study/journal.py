@@ -10,9 +10,18 @@ from typing import Any
 import xxhash
 
 from selfcond.errors import SelfcondError
+from selfcond.io.outputs import Output, head
 from selfcond.io.progress import progress_bar
 
 VERSION = 1  # part of every key: raise it when the same inputs come to give another result
+SCHEMA = "results (key TEXT PRIMARY KEY, value TEXT NOT NULL)"
+# Read as bytes: after a kill, SQLite opens a database only to mend it, and this one may not be ours.
+JOURNAL = Output(
+    "a study's journal",
+    lambda path: (
+        head(path).startswith(b"SQLite format 3") and f"CREATE TABLE {SCHEMA}".encode() in head(path)
+    ),
+)
 
 
 class Journal:
@@ -20,7 +29,7 @@ class Journal:
 
     def __init__(self, database: sqlite3.Connection, progress: bool | None) -> None:
         self.database, self.progress = database, progress
-        database.execute("CREATE TABLE IF NOT EXISTS results (key TEXT PRIMARY KEY, value TEXT NOT NULL)")
+        database.execute(f"CREATE TABLE IF NOT EXISTS {SCHEMA}")
 
     def fetch(
         self,
@@ -57,7 +66,7 @@ class Journal:
 
 @contextmanager
 def open_journal(path: Path, progress: bool | None = False) -> Iterator[Journal]:
-    path.parent.mkdir(parents=True, exist_ok=True)
+    JOURNAL.check(path).parent.mkdir(parents=True, exist_ok=True)
     try:
         with closing(sqlite3.connect(path)) as database:
             yield Journal(database, progress)

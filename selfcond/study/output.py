@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from selfcond.io.files import atomic_write
 from selfcond.io.parquet import write_parquet
 from selfcond.study.design import Design
+from selfcond.study.folder import SUMMARY, TABLES
 from selfcond.study.protocol import Arm
 from selfcond.study.summary import strengths_at_parity
 
@@ -19,7 +19,7 @@ VERSION = 1
 
 
 def write_tables(folder: Path, design: Design, arms: Sequence[Arm]) -> None:
-    for name, rows in (("curves", _curves), ("points", _points), ("texts", _texts)):
+    for name, rows in zip(TABLES, (_curves, _points, _texts), strict=True):
         table = [
             {"method": arm.method, "concept": design.sides[arm.side].concept.name, **row}
             for arm in arms
@@ -35,7 +35,7 @@ def write_summary(path: Path, design: Design, facts: dict[str, Any], methods: di
     ]
     settings["prompts"] = len(design.prompts)
     summary = {"version": VERSION, **facts, "settings": settings, "methods": methods}
-    with atomic_write(path) as partial:
+    with SUMMARY.write(path) as partial:
         partial.write_text(json.dumps(summary, indent=2, allow_nan=False) + "\n", encoding="utf-8")
 
 

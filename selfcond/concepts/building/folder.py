@@ -4,11 +4,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from selfcond.concepts.concept import Concept
-from selfcond.concepts.formats import READERS, to_json
+from selfcond.concepts.formats import READERS, VERSION_KEY, to_json
 from selfcond.concepts.sources import CONCEPT_LIST, folder_entries, pair_in
 from selfcond.errors import SelfcondError
-from selfcond.io.files import atomic_write, check_writable
+from selfcond.io.files import check_writable
+from selfcond.io.outputs import json_output
 from selfcond.io.reading import PathLike
+
+CONCEPT = json_output("a concept", lambda data: data.keys() >= {VERSION_KEY, "sentences"})
 
 
 def check_folder(folder: Path, inputs: Sequence[PathLike] = ()) -> None:
@@ -38,11 +41,11 @@ def write_concepts(concepts: Sequence[Concept], folder: PathLike, replace: bool 
         path = existing.get(name.casefold(), folder / name)
         if path.is_file() and path.read_bytes() == data:
             continue
-        if path.exists() and not replace:
+        if CONCEPT.check(path).exists() and not replace:
             raise SelfcondError(f"{path} exists and differs; choose another --out, or pass --replace")
         pending.append((path, concept))
         size += len(data)
     check_writable(folder, size, folder=True)
     for path, concept in pending:
-        with atomic_write(path) as partial:
+        with CONCEPT.write(path) as partial:
             partial.write_bytes(to_json(concept).encode())

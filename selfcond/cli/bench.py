@@ -1,0 +1,62 @@
+"""selfcond bench"""
+
+from argparse import ArgumentParser, Namespace
+from dataclasses import replace
+from pathlib import Path
+
+from selfcond.bench import QUICK, Plan, benchmark
+from selfcond.bench.results import table_rows, title
+from selfcond.cli import options
+from selfcond.errors import SelfcondError
+from selfcond.io.printing import print_table
+
+LISTS = {"--batch": "batch sizes", "--conditions": "distinct conditions in a batch"}
+COUNTS = {"--prompt-tokens": "in each prompt", "--new-tokens": "for each row", "--rounds": "timed runs"}
+
+
+def add_parser(commands: options.Commands) -> None:
+    parser = options.add_command(commands, "bench", "Measure what conditions cost during generation.", run)
+    parser.add_argument("--out", type=Path, required=True, metavar="FILE.json", help="a plot goes beside it")
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--experts", type=Path, metavar="FILE", help="force this table's best units (default: random units)")
+    add("--condition", type=Path, metavar="FILE", help="force this saved condition")
+    add_plan_options(parser)
+    options.add_model_options(parser)
+
+
+def add_plan_options(parser: ArgumentParser) -> None:
+    parser.add_argument("--quick", action="store_true", help="fewer points, tokens and rounds")
+    options.add_k_list(parser, f"forced units in each row (default: {_default('k')})")
+    for flag, about in (LISTS | COUNTS).items():
+        many = "+" if flag in LISTS else None
+        about += f" (default: {_default(flag)})"
+        parser.add_argument(flag, type=options.whole(1), nargs=many, metavar="N", help=about)
+
+
+def plan(args: Namespace) -> Plan:
+    given = {_field(flag): getattr(args, _field(flag)) for flag in LISTS | COUNTS}
+    given["k"] = options.k_list(args)
+    return replace(QUICK if args.quick else Plan(), **{name: value for name, value in given.items() if value})
+
+
+def run(args: Namespace) -> None:
+    if args.condition and args.k:
+        raise SelfcondError("a saved condition's units are fixed; leave -k out, or give --experts")
+    results = benchmark(
+        options.checkpoint(args),
+        args.out,
+        experts=args.experts,
+        condition=args.condition,
+        plan=plan(args),
+        progress=not args.quiet,
+    )
+    print_table(table_rows(results), title(results), digits=1)
+
+
+def _field(flag: str) -> str:
+    return flag.lstrip("-").replace("-", "_")
+
+
+def _default(flag: str) -> str:
+    value = getattr(Plan, _field(flag))
+    return " ".join(map(str, value)) if isinstance(value, tuple) else str(value)

@@ -1,0 +1,196 @@
+"""Every command and save function replaces only its own kind of file, and a killed one leaves nothing."""
+
+import json
+import os
+import shutil
+import sqlite3
+import subprocess
+import sys
+from contextlib import closing
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import selfcond
+from selfcond.concepts.building.folder import write_concepts
+from selfcond.io.files import atomic_write, check_writable
+from selfcond.io.outputs import TEXTS, write_results, write_texts
+from selfcond.io.plotting import DPI, new_figure, save_figure
+from selfcond.report.page import write_page
+from tests.models import PETS, tiny_model
+
+pytestmark = pytest.mark.filterwarnings("ignore::selfcond.SelfcondWarning")
+
+ROW = {"prompt": "A", "text": " cat", "concept": "pets", "k": 3, "seed": 0}
+NAMES = [
+    "t.csv", "t.parquet", "condition.parquet", "t.jsonl", "t.json", "t.html", "t.png", "t.svg", "t.pdf",
+]  # fmt: skip
+
+
+@pytest.fixture(scope="module")
+def save(tokenizer):
+    """Writes our own kind of file, chosen by its name."""
+    experts = selfcond.find_experts(tiny_model(), tokenizer, PETS)
+    writers = {
+        "t.csv": experts.save,
+        "t.parquet": experts.save,
+        "condition.parquet": experts.top(3).save,
+        "t.jsonl": lambda path: write_texts(path, [ROW]),
+        "t.json": lambda path: write_results(path, "bench", 1, {}),
+        "t.html": lambda path: write_page({"version": 1}, path),
+    }
+    return lambda path: writers.get(path.name, lambda path: save_figure(new_figure(), path))(path)
+
+
+def make_foreign(path):
+    """A user's file of the format that the name promises."""
+    path.parent.mkdir(exist_ok=True)
+    if path.suffix == ".parquet":
+        pq.write_table(pa.table({"layer": ["a"], "unit": [0], "ap": [1.0]}), path)
+    elif path.suffix in (".png", ".svg", ".pdf"):
+        new_figure().savefig(path, dpi=DPI)
+    elif path.suffix == ".sqlite":
+        with closing(sqlite3.connect(path)) as database:
+            database.execute("CREATE TABLE results (name TEXT)")
+    else:
+        texts = {".csv": "text,label\nA cat.,1\n", ".html": "<!doctype html><title>Atlas of experts</title>"}
+        path.write_text(texts.get(path.suffix, json.dumps({"version": 1, "prompt": "A", "text": "b"}) + "\n"))
+    return path.read_bytes()
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_save_replaces_its_own_kind_and_nothing_else(name, save, tmp_path):
+    (path := tmp_path / name).touch()  # as mktemp leaves it
+    save(path), save(path)
+    path.chmod(0o444)
+    with pytest.raises(selfcond.SelfcondError, match="read-only"):
+        save(path)
+    path.unlink()
+    before = make_foreign(theirs := tmp_path / "theirs" / name)
+    path.symlink_to(theirs)
+    for target in (theirs, path):
+        with pytest.raises(selfcond.SelfcondError, match="not overwritten"):
+            save(target)
+    assert theirs.read_bytes() == before
+    assert sorted(os.listdir(tmp_path)) == [name, "theirs"]
+
+
+def test_a_table_and_a_condition_do_not_replace_each_other(save, tmp_path):
+    for own, other in (("t.parquet", "condition.parquet"), ("condition.parquet", "t.parquet")):
+        save(tmp_path / own)
+        (tmp_path / own).rename(tmp_path / other)
+        with pytest.raises(selfcond.SelfcondError, match="not overwritten"):
+            save(tmp_path / other)
+        (tmp_path / other).unlink()
+
+
+def test_our_file_with_a_users_additions_is_theirs(save, tmp_path):
+    save(table := tmp_path / "t.csv")
+    table.write_text("".join(f"{line},note\n" for line in table.read_text().splitlines()))
+    (texts := tmp_path / "t.jsonl").write_text(f"{json.dumps(ROW)}\n{json.dumps(ROW | {'label': 1})}\n")
+    for path in (table, texts):
+        with pytest.raises(selfcond.SelfcondError, match="not overwritten"):
+            save(path)
+
+
+def test_released_files_are_our_own(save, shared, tmp_path):
+    released = {
+        "experts.csv": "t.csv",
+        "experts.parquet": "t.parquet",
+        "condition.parquet": "condition.parquet",
+    }
+    for old, name in released.items():
+        shutil.copyfile(shared / "released" / "e88a884" / f"llama-{old}", tmp_path / name)
+        before = (tmp_path / name).read_bytes()
+        save(tmp_path / name)
+        assert (tmp_path / name).read_bytes() != before
+
+
+@pytest.mark.parametrize(
+    ("name", "size"),
+    [
+        *((f"t.{kind}", (7, 6.5)) for kind in ("png", "svg", "pdf")),
+        *(("t.png", (0.9 + 2.7 * n, 3.1)) for n in (1, 2, 3)),
+    ],
+)
+def test_plots_drawn_before_they_were_marked_are_our_own(name, size, save, tmp_path):
+    figure = new_figure(*size)
+    figure.supxlabel("forced units, k (dashed: the most that counts as fluent)")
+    figure.savefig(tmp_path / name, dpi=DPI)
+    save(tmp_path / name)
+    assert b"selfcond" in (tmp_path / name).read_bytes()
+
+
+def test_a_file_that_appears_while_we_write_is_kept(tmp_path):
+    path = tmp_path / "t.jsonl"
+    with pytest.raises(selfcond.SelfcondError, match="not overwritten"), TEXTS.write(path) as partial:
+        partial.write_text(json.dumps(ROW))
+        path.write_text("mine")
+    assert os.listdir(tmp_path) == [path.name] and path.read_text() == "mine"
+
+
+def test_replace_is_for_built_concepts_only(tmp_path):
+    before = make_foreign(path := tmp_path / "pets.json")
+    with pytest.raises(selfcond.SelfcondError, match="not overwritten"):
+        write_concepts([PETS], tmp_path, replace=True)
+    assert path.read_bytes() == before
+
+
+PARITY_FILES = ["summary.json", "progress.sqlite", "curves.parquet", "texts.parquet", "bias.png"]
+COMMANDS = [
+    ("experts football --out {path}", "t.csv"),
+    ("experts football --out {path}", "t.parquet"),
+    ("experts football --out {folder}", "football.parquet"),
+    ("report football --out {path}", "t.html"),
+    *(("parity --out {folder}", name) for name in PARITY_FILES),
+]
+
+
+@pytest.mark.parametrize(("command", "name"), COMMANDS)
+def test_a_command_refuses_a_foreign_file_before_it_loads_the_model(command, name, cli, tmp_path):
+    before = make_foreign(path := tmp_path / "out" / name)
+    status, _, error = cli(*command.format(path=path, folder=path.parent).split(), "--model", "/absent")
+    assert status == 1 and f"{path} exists and is not" in error.splitlines()[-1]
+    assert os.listdir(path.parent) == [name] and path.read_bytes() == before
+
+
+def test_refusals_need_no_torch(tmp_path):
+    runs = []
+    for number, (command, name) in enumerate(COMMANDS):
+        make_foreign(path := tmp_path / str(number) / name)
+        runs.append([*command.format(path=path, folder=path.parent).split(), "--model", "/absent"])
+    code = f"import sys; from selfcond.cli import main; assert all(map(main, {runs})); "
+    subprocess.run([sys.executable, "-c", code + "assert 'torch' not in sys.modules"], check=True)
+
+
+WRITER = """
+import sys, pathlib
+from selfcond.io.files import atomic_write
+with atomic_write(pathlib.Path(sys.argv[1])) as partial:
+    partial.mkdir()
+    (partial / "weights").write_text("many")
+    print(partial.name, flush=True)
+    sys.stdin.read()
+"""
+
+
+@pytest.mark.parametrize("by", ["writing", "asking for room"])
+def test_a_killed_writers_folder_is_cleared_and_a_live_ones_is_not(by, tmp_path):
+    def start(name):
+        command = [sys.executable, "-c", WRITER, str(tmp_path / name)]
+        return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+
+    (tmp_path / ".mine.partial").touch()
+    with start("live") as live, start("killed") as killed:
+        kept, left = (tmp_path / process.stdout.readline().strip() for process in (live, killed))
+        killed.kill(), killed.wait()
+        assert left.is_dir()
+        if by == "writing":
+            with atomic_write(tmp_path / ".mine.partial") as partial:
+                partial.touch()
+        else:
+            check_writable(tmp_path, 1, folder=True)
+        assert kept.is_dir() and not left.exists()
+    assert live.returncode == 0
+    assert sorted(os.listdir(tmp_path)) == [".mine.partial", "live"]
