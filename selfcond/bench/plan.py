@@ -65,4 +65,4 @@ class Plan:
         return points
 
 
-QUICK = Plan((32, 1), (300, 3000), (32, 1), new_tokens=16, rounds=6, stock_rounds=2, seconds=10)
+QUICK = Plan((32, 1), (300, 3000), (32, 1), new_tokens=12, rounds=6, stock_rounds=2, seconds=10)

@@ -36,7 +36,8 @@ def add_plan_options(parser: ArgumentParser) -> None:
 def plan(args: Namespace) -> Plan:
     given = {_field(flag): getattr(args, _field(flag)) for flag in LISTS | COUNTS}
     given["k"] = options.k_list(args)
-    return replace(QUICK if args.quick else Plan(), **{name: value for name, value in given.items() if value})
+    base = replace(QUICK, seconds=None if args.rounds else QUICK.seconds) if args.quick else Plan()
+    return replace(base, **{name: value for name, value in given.items() if value})
 
 
 def run(args: Namespace) -> None:
