@@ -1,13 +1,16 @@
 """Faults in a concept that would let something other than the concept pick its experts."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from selfcond.concepts.columns import DEFAULT_COLUMNS, Columns
 from selfcond.concepts.concept import Concept
+from selfcond.concepts.sets import ConceptSet, OnSkip
 from selfcond.concepts.sources import SMALL_CLASS
-from selfcond.concepts.words import words
+from selfcond.concepts.words import LONG_TEXT, words
+from selfcond.io.reading import PathLike
 
 LENGTH_MARGIN = 0.1  # from an AUROC of 0.5
 CASE_MARGIN = 0.5  # between the classes' shares of sentences with a capital
@@ -22,6 +25,10 @@ class Check:
     overlap: int  # sentences in both classes, likewise
     length_auroc: float  # in characters or in words, whichever predicts the label better
     capitals: tuple[float, float]  # the share of positives, and of negatives, that hold a capital
+
+    @property
+    def is_small(self) -> bool:
+        return min(self.positives, self.negatives) < SMALL_CLASS
 
     @property
     def length_stands_in(self) -> bool:
@@ -40,7 +47,7 @@ class Check:
             )
         if self.overlap:
             found.append(f"overlap: {self.overlap:,} in both classes, but for case, spacing or punctuation")
-        if min(self.positives, self.negatives) < SMALL_CLASS:
+        if self.is_small:
             found.append(f"size: with under {SMALL_CLASS} sentences in a class, units rank high by chance")
         if not BALANCE[0] <= share <= BALANCE[1]:
             found.append(f"imbalance: {share:.0%} are positive, so an AP of {share:.2f} is chance")
@@ -57,12 +64,26 @@ class Check:
         return found
 
 
+def check_concepts(
+    given: PathLike | Iterable[PathLike], columns: Columns = DEFAULT_COLUMNS, on_error: OnSkip | None = None
+) -> list[tuple[Concept, Check]]:
+    """Each concept in some files and folders, with what is found in it. Arguments are `ConceptSet`'s.
+
+    Example:
+        >>> [check.findings() for concept, check in check_concepts("football")]
+        [[]]
+    """
+    return [(concept, check_concept(concept)) for concept in ConceptSet(given, columns, on_error).read()]
+
+
 def check_concept(concept: Concept) -> Check:
     classes = concept.positives, concept.negatives
-    positive, negative = ({" ".join(words(text)) or text.strip() for text in part} for part in classes)
-    capitals = [sum(text != text.lower() for text in part) / len(part) for part in classes]
+    positive, negative = (set(map(_wording, part)) for part in classes)
+    capitals = [
+        sum(text[:LONG_TEXT] != text[:LONG_TEXT].lower() for text in part) / len(part) for part in classes
+    ]
     by_characters = _auroc(*([len(text) for text in part] for part in classes))
-    by_words = _auroc(*([len(text.split()) for text in part] for part in classes))
+    by_words = _auroc(*([len(text.split(maxsplit=LONG_TEXT)) for text in part] for part in classes))
     return Check(
         positives=len(concept.positives),
         negatives=len(concept.negatives),
@@ -77,6 +98,11 @@ def length_ranks(positives: np.ndarray, others: np.ndarray) -> np.ndarray:
     """For each of the other lengths, the share of positives that are shorter, with ties as a half."""
     ordered = np.sort(positives)
     return (ordered.searchsorted(others, "left") + ordered.searchsorted(others, "right")) / (2 * len(ordered))
+
+
+def _wording(text: str) -> str:
+    """The text less its case, spacing and punctuation."""
+    return text if len(text) > LONG_TEXT else " ".join(words(text)) or text.strip()
 
 
 def _auroc(positives: Sequence[int], negatives: Sequence[int]) -> float:

@@ -11,7 +11,7 @@ from selfcond.io.reading import excerpt
 class Columns:
     """The names of the columns of sentences and of labels, and the label of the positives.
 
-    With `positive`, every other label is negative. Without it, labels are 1 and 0, true and false, or the like.
+    With `positive`, every other label is negative. Without it, labels are 1 and 0, or the like.
     """
 
     text: str = "text"

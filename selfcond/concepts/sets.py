@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterable
 
+from selfcond.concepts.bundled import bundled_names
 from selfcond.concepts.columns import DEFAULT_COLUMNS, Columns
 from selfcond.concepts.concept import Concept
 from selfcond.concepts.sources import concept_sources, read_concept, warn_if_small
@@ -43,7 +44,7 @@ class ConceptSet:
         return given if isinstance(given, ConceptSet) else cls(given)
 
     def load(self, check: Callable[[Concept, str], None] | None = None) -> list[Concept]:
-        """Those that can be read, under distinct names. `check` sees each with its source, and may refuse it."""
+        """Those that can be read, under distinct names. `check` may refuse each, given it and its source."""
         names: set[str] = set()  # in one case: some file systems see no other difference
 
         def admit(concept: Concept, source: str) -> None:
@@ -88,3 +89,17 @@ class ConceptSet:
             raise error
         self.failures += 1
         self.on_error(what, error)
+
+
+def list_concepts(
+    given: PathLike | Iterable[PathLike] = (),
+    columns: Columns = DEFAULT_COLUMNS,
+    on_error: OnSkip | None = None,
+) -> list[Concept]:
+    """The concepts in some files and folders, or by default the bundled ones. Arguments are `ConceptSet`'s.
+
+    Example:
+        >>> [concept.name for concept in list_concepts()]
+        ['football', 'man', 'woman']
+    """
+    return ConceptSet(given or bundled_names(), columns, on_error).read()

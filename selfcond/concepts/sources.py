@@ -7,13 +7,21 @@ from pathlib import Path
 
 from selfcond.concepts.bundled import bundled_names, load_bundled
 from selfcond.concepts.columns import DEFAULT_COLUMNS, Columns
-from selfcond.concepts.concept import Concept, check_name
-from selfcond.concepts.formats import READERS, read_pair, read_table
+from selfcond.concepts.concept import Concept
+from selfcond.concepts.folders import (
+    CONCEPT_LIST,
+    folder_entries,
+    folder_sources,
+    listed_sources,
+    may_hold_concepts,
+    pair_in,
+    warn_skipped,
+)
+from selfcond.concepts.formats import READERS, read_pair, read_table, warn_if_label_unused
+from selfcond.concepts.tables import naming_options
 from selfcond.errors import SelfcondError, SelfcondWarning
-from selfcond.io.delimited import read_rows
-from selfcond.io.reading import PathLike, excerpt
+from selfcond.io.reading import PathLike, excerpt, suffix_of
 
-CONCEPT_LIST = "concept_list.csv"
 SMALL_CLASS = 50
 
 PAIR_HINT = "two text files go together, as POSITIVES.txt,NEGATIVES.txt"
@@ -46,14 +54,15 @@ def load_concept(
     if negatives is None:
         concept = read_concept(source, columns)
     else:
-        concept = read_pair(_path(source), _path(negatives))
+        concept = _read_pair((_path(source), _path(negatives)), columns)
     warn_if_small([concept])
     return concept
 
 
 def read_concept(source: PathLike, columns: Columns = DEFAULT_COLUMNS) -> Concept:
     """`load_concept` without its warning about size."""
-    return _load(_text(source), columns)
+    with naming_options("text", "label"):
+        return _load(_text(source), columns)
 
 
 def warn_if_small(concepts: Sequence[Concept]) -> None:
@@ -77,29 +86,21 @@ def concept_sources(source: PathLike) -> list[str]:
     if _is_bundled(text):
         return [text]
     if not os.path.isdir(path):
-        return _listed(path) if path.name.lower() == CONCEPT_LIST else [text]
-    if pair_in(path):
-        return [text]
-    entries = folder_entries(path)
-    if listing := [entry for entry in entries if entry.name.lower() == CONCEPT_LIST]:
-        return _listed(listing[0])
-    found = [e for e in entries if (_class_files(e) if os.path.isdir(e) else e.suffix.lower() in READERS)]
-    if not found:
-        raise SelfcondError(
-            f"the folder {path} holds no concept; it needs {CONCEPT_LIST}, positive.txt and negative.txt, "
-            f"or files that end in {', '.join(READERS)}"
-        )
-    return [str(entry) for entry in found]
+        return listed_sources(path) if path.name.lower() == CONCEPT_LIST else [text]
+    return [text] if pair_in(path) else folder_sources(path)
 
 
 def _load(source: str, columns: Columns) -> Concept:
     if _is_bundled(source):
+        warn_if_label_unused(f"the bundled {source}", columns)
         return load_bundled(source)
     path = _path(source)
     if os.path.isdir(path) and (pair := pair_in(path)):
-        return read_pair(*pair)
+        others = (entry for entry in folder_entries(path) if entry not in pair)
+        warn_skipped(path, others, f"lies beside {pair[0].name} and {pair[1].name}")
+        return _read_pair(pair, columns)
     if not os.path.exists(path):
-        return read_pair(*_comma_pair(source))
+        return _read_pair(_comma_pair(source), columns)
     if os.path.isdir(path) or path.name.lower() == CONCEPT_LIST:
         first, *others = concept_sources(source)
         if others:
@@ -107,7 +108,7 @@ def _load(source: str, columns: Columns) -> Concept:
                 f"{path} holds {len(others) + 1:,} concepts; name one of them, such as {first}"
             )
         return _load(first, columns)
-    suffix = path.suffix.lower()
+    suffix = suffix_of(path)
     if suffix in READERS:
         return READERS[suffix](path, columns)
     if suffix != ".txt":
@@ -117,15 +118,19 @@ def _load(source: str, columns: Columns) -> Concept:
     try:
         return read_table(path, columns)  # spreadsheets save tab-delimited tables as .txt
     except SelfcondError as error:
-        raise SelfcondError(f"{error} ({PAIR_HINT})") from None
+        raise type(error)(f"{error} ({PAIR_HINT})") from None
+
+
+def _read_pair(pair: tuple[Path, Path], columns: Columns) -> Concept:
+    warn_if_label_unused(pair[0], columns)
+    return read_pair(*pair)
 
 
 def _is_bundled(source: str) -> bool:
-    """The user's own concept comes before a bundled one; an unrelated folder of the same name does not."""
+    """The user's own file or folder comes first, unless it is a folder that is plainly something else."""
     if source not in bundled_names():
         return False
-    path = Path(source)
-    return not (_class_files(path) or os.path.isfile(path / CONCEPT_LIST))
+    return not (may_hold_concepts(Path(source)) if os.path.isdir(source) else os.path.lexists(source))
 
 
 def _comma_pair(source: str) -> tuple[Path, Path]:
@@ -140,50 +145,6 @@ def _comma_pair(source: str) -> tuple[Path, Path]:
         f"no concept {source!r}: there is no such file or folder; "
         f"check the path, or use a bundled concept ({', '.join(bundled_names())})"
     )
-
-
-def pair_in(folder: Path) -> tuple[Path, Path] | None:
-    files = _class_files(folder)
-    if not files:
-        return None
-    if [file.name[0].lower() for file in files] != ["n", "p"]:
-        raise SelfcondError(
-            f"the folder {folder} holds {', '.join(file.name for file in files)}; "
-            "it needs one positive.txt and one negative.txt"
-        )
-    return files[1], files[0]
-
-
-def _class_files(folder: Path) -> list[Path]:
-    """The folder's negative.txt and positive.txt, in that order, however they are spelled."""
-    names = ("negative.txt", "negatives.txt", "positive.txt", "positives.txt")
-    if not (os.path.isdir(folder) and os.access(folder, os.R_OK)):
-        return []
-    return [entry for entry in folder_entries(folder) if entry.name.lower() in names]
-
-
-def folder_entries(folder: Path) -> list[Path]:
-    """What a folder holds, less hidden files and Excel's lock files."""
-    try:
-        names = [name for name in os.listdir(folder) if not name.startswith((".", "~$"))]
-    except OSError as error:
-        raise SelfcondError(f"cannot read {folder}: {error.strerror}; check the path") from error
-    return [folder / name for name in sorted(names, key=lambda name: (name.lower(), name))]
-
-
-def _listed(listing: Path) -> list[str]:
-    """ml-selfcond's layout: each row names the file GROUP/CONCEPT.json beside the list."""
-    table = read_rows(listing, ["group", "concept"])
-    sources = []
-    for line, group, name in zip(table.lines, table.columns["group"], table.columns["concept"], strict=True):
-        group, name = group.strip(), name.strip()
-        try:
-            for part in (group, name) if group else (name,):
-                check_name(part)  # so that a list cannot point outside its folder
-        except SelfcondError as error:
-            raise SelfcondError(f"{listing}, line {line}: {error}") from None
-        sources.append(str(listing.parent / group / f"{name}.json"))
-    return list(dict.fromkeys(sources))
 
 
 def _text(source: PathLike) -> str:

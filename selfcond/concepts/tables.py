@@ -1,23 +1,26 @@
-"""Named columns out of a table, be it CSV, TSV, JSON Lines, a JSON list or Parquet."""
+"""Named columns out of a table, be it CSV, TSV, .xlsx, JSON Lines, a JSON list or Parquet."""
 
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from selfcond.concepts.concept import MAX_SENTENCES
 from selfcond.errors import SelfcondError
-from selfcond.io.delimited import normalise_header, read_rows
-from selfcond.io.files import format_size
+from selfcond.io.delimited import MissingColumnError, normalise_header, read_rows
 from selfcond.io.reading import (
     JSON_SUFFIXES,
     check_row_count,
+    check_unpacked_size,
     excerpt,
     numbered_lines,
     read_bytes,
     read_text,
+    some,
+    suffix_of,
 )
 
 MAX_FILE_BYTES = 250_000_000
@@ -34,15 +37,26 @@ class Records:
 def read_records(path: Path, columns: Sequence[str]) -> Records:
     """A file whose suffix is not JSON's or Parquet's is taken for delimited text."""
     columns = [normalise_header(name) for name in columns]
-    if path.suffix.lower() == ".parquet":
+    if suffix_of(path) == ".parquet":
         return _read_parquet(path, columns)
-    if path.suffix.lower() not in JSON_SUFFIXES:
+    if suffix_of(path) not in JSON_SUFFIXES:
         table = read_rows(path, columns, max_bytes=MAX_FILE_BYTES, max_rows=MAX_SENTENCES)
         return Records(zip(table.lines, *(table.columns[name] for name in columns), strict=True), "line")
     data = load_json(path, columns)
     if not isinstance(data, Records):
-        raise SelfcondError(f"{path} is not a table; give objects with {_keys(columns)}, one a line")
+        raise MissingColumnError(f"{path} is not a table; give objects with {_keys(columns)}, one a line")
     return data
+
+
+@contextmanager
+def naming_options(*roles: str) -> Iterator[None]:
+    """Add to the error for a missing column the options that name it, such as --text-column for "text"."""
+    try:
+        yield
+    except MissingColumnError as error:
+        options = " and ".join(f"--{role}-column" for role in roles)
+        arguments = ", ".join(f"{role}_column" for role in roles)
+        raise SelfcondError(f"{error}, or name yours with {options} (in Python, {arguments})") from None
 
 
 def load_json(path: Path, columns: Sequence[str]) -> Any:
@@ -65,6 +79,17 @@ def load_json(path: Path, columns: Sequence[str]) -> Any:
     return Records(_cells(path, enumerate(data, 1), columns, "item"), "item")
 
 
+def parquet_columns(path: Path) -> list[str]:
+    """Empty if the file is not Parquet."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    try:
+        return list(pq.read_schema(path).names)
+    except (pa.ArrowException, OSError):
+        return []
+
+
 def _read_parquet(path: Path, columns: Sequence[str]) -> Records:
     import pyarrow as pa  # slow to import, and no other format needs it
     import pyarrow.parquet as pq
@@ -77,10 +102,7 @@ def _read_parquet(path: Path, columns: Sequence[str]) -> Records:
         size = 0
         for batch in file.iter_batches(batch_size=1024, columns=names):
             size += batch.nbytes
-            if size > MAX_FILE_BYTES:
-                raise SelfcondError(
-                    f"{path} unpacks past the limit of {format_size(MAX_FILE_BYTES)}; use a part of it"
-                )
+            check_unpacked_size(path, size, MAX_FILE_BYTES)
             for column, name in zip(cells, names, strict=True):
                 column += batch[name].to_pylist()
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
@@ -91,8 +113,8 @@ def _read_parquet(path: Path, columns: Sequence[str]) -> Records:
 def _parquet_column(path: Path, names: list[str], wanted: str, columns: Sequence[str]) -> str:
     found = [name for name in names if normalise_header(name) == wanted]
     if len(found) != 1:
-        raise SelfcondError(
-            f"{path} has {'more than one' if found else 'no'} {wanted} column (found {excerpt(names)}); "
+        raise (SelfcondError if found else MissingColumnError)(
+            f"{path} has {'more than one' if found else 'no'} {wanted} column (found {excerpt(names, 200)}); "
             f"give it one named {' and one named '.join(columns)}"
         )
     return found[0]
@@ -138,8 +160,9 @@ def _cells(
 ) -> Iterator[tuple[Any, ...]]:
     for number, fields in objects:
         if not isinstance(fields, dict) or not all(name in fields for name in columns):
-            raise SelfcondError(
-                f"{path}, {unit} {number}: found {excerpt(fields)}; give an object with {_keys(columns)}"
+            found = f"the keys {some(list(fields), 20)}" if isinstance(fields, dict) else excerpt(fields)
+            raise MissingColumnError(
+                f"{path}, {unit} {number}: found {found}; give an object with {_keys(columns)}"
             )
         yield number, *(fields[name] for name in columns)
 

@@ -1,18 +1,33 @@
-"""CSV and TSV files, as people and spreadsheets save them."""
+"""CSV, TSV and .xlsx files, as people and spreadsheets save them."""
 
 import csv
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
 
 from selfcond.errors import SelfcondError
-from selfcond.io.reading import MAX_BYTES, MAX_ROWS, PathLike, check_row_count, excerpt, read_text
+from selfcond.io.reading import (
+    MAX_BYTES,
+    MAX_ROWS,
+    PathLike,
+    check_row_count,
+    excerpt,
+    read_text,
+    some,
+    suffix_of,
+)
+from selfcond.io.workbook import Sheet, read_sheets
 
 MAX_TITLE_LINES = 50
 DELIMITERS = ",\t;|"
 _LINE = re.compile(r".*\n|.+")  # as in reading.py, only a line feed ends one
 _QUOTED_CELL = re.compile(r'(?<![^\t\n])"(?:[^"]++|"")*+"(?![^\t\n])')
+
+
+class MissingColumnError(SelfcondError):
+    """A caller that has options for the columns' names may add them to the message."""
 
 
 @dataclass(frozen=True)
@@ -29,8 +44,13 @@ def read_rows(
     path: PathLike, required: Sequence[str], *, max_bytes: int = MAX_BYTES, max_rows: int = MAX_ROWS
 ) -> Table:
     """The table under the first line that names every column in `required`, less its blank rows."""
-    text = read_text(path, max_bytes=max_bytes)
-    header = _find_header(path, text, required)
+    if suffix_of(path) == ".xlsx":
+        header, preamble, rows = _open_workbook(path, required, max_bytes, max_rows)
+    else:
+        text = read_text(path, max_bytes=max_bytes)
+        header = _find_header(path, _text_headers(text), required)
+        preamble = text[: header.end].split("\n")[: header.number - 1]
+        rows = _rows(path, text[header.end :], header)
     for name in required:
         if header.names.count(name) > 1:
             raise SelfcondError(f"{path}, line {header.number}: two columns are named {name}; rename one")
@@ -38,7 +58,9 @@ def read_rows(
     targets = [(cells, header.names.index(name)) for name, cells in columns.items()]
     width = len(header.names)
     lines = []
-    for number, row in _rows(path, text[header.end :], header):
+    for number, row in rows:
+        if row == header.cells or not "".join(row).strip():  # joined files repeat the header
+            continue
         if len(row) < width:
             raise SelfcondError(
                 f"{path}, line {number}: the row has {len(row)} of the header's {width} cells; "
@@ -55,13 +77,13 @@ def read_rows(
         check_row_count(path, len(lines), max_rows)
     if not lines:
         raise SelfcondError(f"{path} has a header and no rows; check that it was saved in full")
-    return Table(columns, lines, header.delimiter, text[: header.end].split("\n")[: header.number - 1])
+    return Table(columns, lines, header.delimiter, preamble)
 
 
 def has_header(path: PathLike, required: Sequence[str]) -> bool:
     text = read_text(path)
     try:
-        _find_header(path, text, required)
+        _find_header(path, _text_headers(text), required)
     except SelfcondError:
         return False
     return True
@@ -79,36 +101,73 @@ class _Header:
     end: int  # where the rows begin in the text
     delimiter: str
     cells: list[str]
-    names: list[str]  # normalised, up to the last column that has a name
+
+    @cached_property
+    def names(self) -> list[str]:
+        """Normalised, up to the last column that has a name."""
+        names = [normalise_header(cell) for cell in self.cells]
+        while names and not names[-1]:
+            names.pop()
+        return names
 
 
-def _find_header(path: PathLike, text: str, required: Sequence[str]) -> _Header:
-    """The header settles the delimiter, since rows of sentences are full of commas and semicolons."""
-    declared = re.match(r'(?i)"?sep=(.)', text)  # Excel's hint
-    delimiters = (declared.group(1).strip('"') if declared else "") + DELIMITERS
-    missing, nearest = list(required), text.lstrip().partition("\n")[0]
-    for number, found in enumerate(islice(_LINE.finditer(text), MAX_TITLE_LINES + 1), 1):
-        line = found.group().rstrip("\n")
-        if len(line) > csv.field_size_limit():
-            continue
-        for delimiter in delimiters:
-            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=delimiter != " "))
-            names = [normalise_header(cell) for cell in cells]
-            absent = [name for name in required if name not in names]
-            if not absent:
-                while names and not names[-1]:
-                    names.pop()
-                return _Header(line, number, found.end(), delimiter, cells, names)
-            if len(absent) < len(missing):
-                missing, nearest = absent, line
-    raise SelfcondError(
-        f"{path} has no {' or '.join(missing)} column (found {excerpt(nearest)}); "
+def _find_header(path: PathLike, candidates: Iterable[_Header], required: Sequence[str]) -> _Header:
+    """The first that has every column. Failing that, the message shows the one most like a header."""
+    missing, nearest, best = list(required), "", (0, 0)
+    for header in candidates:
+        names = header.names
+        absent = [name for name in required if name not in names]
+        if not absent:
+            return header
+        if (likeness := (len(required) - len(absent), min(sum(map(bool, names)), 2))) > best:
+            missing, nearest, best = absent, header.line, likeness
+    raise MissingColumnError(
+        f"{path} has no {' or '.join(missing)} column (found {excerpt(nearest, 200)}); "
         f"give it a header line with the columns {', '.join(required)}"
     )
 
 
+def _text_headers(text: str) -> Iterator[_Header]:
+    """The header settles the delimiter, since rows of sentences are full of commas and semicolons."""
+    declared = re.match(r'(?i)"?sep=(.)', text)  # Excel's hint
+    delimiters = (declared.group(1).strip('"') if declared else "") + DELIMITERS
+    for number, found in enumerate(islice(_LINE.finditer(text), MAX_TITLE_LINES + 1), 1):
+        line = found.group().rstrip("\n")
+        for delimiter in delimiters if len(line) <= csv.field_size_limit() else "":
+            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=delimiter != " "))
+            yield _Header(line, number, found.end(), delimiter, cells)
+
+
+def _open_workbook(
+    path: PathLike, required: Sequence[str], max_bytes: int, max_rows: int
+) -> tuple[_Header, list[str], Iterator[tuple[int, list[str]]]]:
+    """The header, the lines above it and the numbered rows below it, of the one sheet with the columns."""
+    sheets = read_sheets(path, max_bytes, max_rows + MAX_TITLE_LINES)
+    tables = {
+        name: sheet
+        for name, sheet in sheets.items()
+        if any(set(required) <= set(header.names) for header in _sheet_headers(sheet))
+    }
+    if len(tables) > 1:
+        raise SelfcondError(
+            f"{path} has the columns {', '.join(required)} on several sheets ({some(list(tables))}); "
+            "hide all but one, or save each as a file"
+        )
+    header = _find_header(path, (h for s in (tables or sheets).values() for h in _sheet_headers(s)), required)
+    (sheet,) = tables.values()
+    width = len(header.cells)  # a note beside the table is no part of it
+    rows = ((row + [""] * width)[:width] for row in sheet[header.number :])
+    return header, [",".join(row) for row in sheet[: header.number - 1]], enumerate(rows, header.number + 1)
+
+
+def _sheet_headers(sheet: Sheet) -> Iterator[_Header]:
+    for number, row in enumerate(sheet[: MAX_TITLE_LINES + 1], 1):
+        if len(line := ",".join(row)) <= csv.field_size_limit():
+            yield _Header(line, number, 0, ",", row)
+
+
 def _rows(path: PathLike, body: str, header: _Header) -> Iterator[tuple[int, list[str]]]:
-    """Each row with the line it starts on. Blank rows, and the header again in joined files, are left out."""
+    """Each row with the line it starts on."""
     literal = header.delimiter == "\t" and '"' not in header.line and _quotes_are_literal(body)
     reader = csv.reader(
         (found.group() for found in _LINE.finditer(body)),
@@ -121,8 +180,7 @@ def _rows(path: PathLike, body: str, header: _Header) -> Iterator[tuple[int, lis
     number = header.number + 1
     try:
         for row in reader:
-            if row != header.cells and "".join(row).strip():
-                yield number, row
+            yield number, row
             number = header.number + reader.line_num + 1
     except csv.Error as error:
         if "field limit" in str(error):

@@ -4,7 +4,9 @@ import os
 from collections.abc import Iterable
 
 from selfcond.errors import SelfcondError
-from selfcond.io.reading import TABLE_SUFFIXES, PathLike, plain_spelling, read_lines, suffix_of
+from selfcond.io.reading import TABLE_SUFFIXES, PathLike, excerpt, plain_spelling, read_lines, suffix_of
+
+MAX_WORD = 1000  # characters
 
 
 def split_commas(text: str) -> list[str]:
@@ -30,7 +32,15 @@ def word_list(given: PathLike | Iterable[PathLike]) -> list[str]:
     """
     parts = [given] if isinstance(given, str | os.PathLike) else given
     lines = [line for part in parts for line in (read_list(part) if _is_file(part) else [os.fspath(part)])]
-    return list(dict.fromkeys(split_commas(plain_spelling(",".join(lines)))))
+    words = list(dict.fromkeys(split_commas(plain_spelling(",".join(lines)))))
+    for word in words:
+        check_word(word)
+    return words
+
+
+def check_word(word: str) -> None:
+    if len(word) > MAX_WORD:
+        raise SelfcondError(f"{excerpt(word)} is over {MAX_WORD:,} characters long; give words or phrases")
 
 
 def _is_file(given: PathLike) -> bool:

@@ -1,11 +1,18 @@
 """The one place that reads users' text files, as editors and spreadsheets save them."""
 
+import gzip
+import io
 import os
 import re
 import unicodedata
+import warnings
+import zlib
+from collections.abc import Sequence
+from contextlib import suppress
 from itertools import islice
+from pathlib import Path
 
-from selfcond.errors import SelfcondError
+from selfcond.errors import SelfcondError, SelfcondWarning
 from selfcond.io.files import format_size
 
 PathLike = str | os.PathLike[str]
@@ -13,47 +20,47 @@ PathLike = str | os.PathLike[str]
 MAX_BYTES = 500_000_000
 MAX_ROWS = 10_000_000
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
-TABLE_SUFFIXES = (".csv", ".tsv", ".parquet", *JSON_SUFFIXES)
-ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
-# Recognised only to be refused. Given every code page to choose from, the library misses Windows-1252.
-LEGACY_ENCODINGS = ["mac-roman", "cp1251", "cp1253", "cp1255", "cp1256", "cp932", "cp949", "gb18030"]
+TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet", *JSON_SUFFIXES)
+UNSURE = 0.2  # below this confidence, chardet leaves a guess out of its own list
 
 # Only a line feed ends a line: str.splitlines would also cut a sentence at U+0085, U+2028 or a form feed.
 _FILLED_LINE = re.compile(r"^[^\S\n]*+\S.*", re.MULTILINE)
 _GARBLED = re.compile("â€|Ã[¡-¿]")  # UTF-8's punctuation and accents, as Windows-1252 shows them
+# How files start that are not sentences, whatever their names. All but the last are valid text.
+_NOT_PLAIN = {
+    "rich text (RTF)": rb"\{\\rtf\d",
+    "a web page or XML": rb"(?is)(<!--.*?-->\s*)?<(\?xml|!doctype|html|head|body|meta|table)[\s>]",
+    "a saved mail or web archive": rb"MIME-Version:",
+    "PDF or PostScript": rb"%PDF-\d\.\d[\r\n]|%!PS",
+    "a Git LFS pointer to the real file": rb"version https://git-lfs",
+    "a workbook, a Word file or a zip archive": rb"PK\x03\x04|\xd0\xcf\x11\xe0",
+}
 
 
 def suffix_of(path: PathLike) -> str:
-    """The suffix that tells a file's kind, in lower case."""
-    return os.path.splitext(path)[1].lower()
+    """The suffix that tells a file's kind: that of `a.CSV.gz` is `.csv`."""
+    return unpacked_name(path).suffix.lower()
+
+
+def unpacked_name(path: PathLike) -> Path:
+    """The path less any `.gz`."""
+    path = Path(path)
+    return path.with_suffix("") if path.suffix.lower() == ".gz" else path
 
 
 def read_text(path: PathLike, *, max_bytes: int = MAX_BYTES) -> str:
-    """The file's text, without a byte order mark and with every line ending as a line feed."""
-    return decode_text(path, read_bytes(path, max_bytes=max_bytes))
+    """A plain text file's text, without a byte order mark and with every line ending as a line feed."""
+    data = read_bytes(path, max_bytes=max_bytes)
+    head = data[:4096].replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n")  # in UTF-16 too
+    for kind, start in _NOT_PLAIN.items():
+        if re.match(start, head):
+            raise SelfcondError(f"{path} is {kind}, not plain text; save its text as plain UTF-8 text")
+    return decode_text(path, data)
 
 
 def decode_text(path: PathLike, data: bytes) -> str:
-    """`read_text` for bytes that came from `path`."""
-    import chardet  # a run that reads no text file, such as the GPU check, does without it
-
-    known = ENCODINGS + LEGACY_ENCODINGS
-    encoding = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=known, compat_names=False)[
-        "encoding"
-    ]
-    if encoding not in ENCODINGS:
-        looks = f"looks like {encoding} text" if encoding else "is binary, or text in an unknown encoding"
-        raise SelfcondError(f"{path} {looks}; save it as UTF-8 text")
-    try:
-        text = data.decode(encoding).lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-    except UnicodeDecodeError as error:
-        raise SelfcondError(f"{path} is cut or damaged at byte {error.start:,}; save it again") from error
-    if encoding == "cp1252" and (garbled := _GARBLED.search(text)):
-        line = text.count("\n", 0, garbled.start()) + 1
-        raise SelfcondError(
-            f"{path}, line {line}: this is UTF-8, but other bytes are not, so the file is cut or mixes two "
-            "encodings; mend its accents and save it as UTF-8 text"
-        )
+    """The text in bytes that came from `path`, be it plain or markup."""
+    text = plain_newlines(_decode(path, data).lstrip("\ufeff"))
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise SelfcondError(
@@ -64,19 +71,57 @@ def decode_text(path: PathLike, data: bytes) -> str:
     return text
 
 
+def _decode(path: PathLike, data: bytes) -> str:
+    # UTF-8 is never left to a guess: chardet takes some of it for UTF-7, a code page or a picture.
+    if b"\0" not in data and b"\x1b$" not in data:  # the marks of UTF-16 and ISO-2022, which pass for UTF-8
+        with suppress(UnicodeDecodeError):
+            return data.decode()
+    import chardet
+
+    guess = chardet.detect(data, max_bytes=len(data) + 1)
+    if not guess["encoding"]:
+        raise SelfcondError(f"{path} is binary, or text in an unknown encoding; save it as UTF-8 text")
+    try:
+        text = data.decode(guess["encoding"])
+    except (UnicodeError, LookupError) as error:
+        where = f" at byte {error.start:,}" if isinstance(error, UnicodeDecodeError) else ""
+        raise SelfcondError(f"{path} is cut or damaged{where}; save it again as UTF-8 text") from error
+    if garbled := _GARBLED.search(text):
+        line = text.count("\n", 0, garbled.start()) + 1
+        raise SelfcondError(
+            f"{path}, line {line}: this is UTF-8, but other bytes are not, so the file is cut or mixes two "
+            "encodings; mend its accents and save it as UTF-8 text"
+        )
+    if guess["confidence"] < UNSURE and (word := re.search(r"\S{0,20}[^\0-\x7f]\S{0,20}", text)):
+        warnings.warn(
+            f"{path} is not UTF-8, and was read as {guess['encoding']}, which gives {word.group()!r}; "
+            "if that is wrong, save it as UTF-8",
+            SelfcondWarning,
+            stacklevel=1,
+        )
+    return text
+
+
 def read_bytes(path: PathLike, *, max_bytes: int = MAX_BYTES) -> bytes:
-    """The content of a file or pipe of at most `max_bytes`."""
+    """The content of a file or pipe, unpacked if it is gzip's, of at most `max_bytes` either way."""
+    content = io.BytesIO()
     try:
         with open(path, "rb") as file:
-            # A pipe has no size, so the read is bounded as well.
-            if (
-                os.fstat(file.fileno()).st_size <= max_bytes
-                and len(data := file.read(max_bytes + 1)) <= max_bytes
-            ):
-                return data
+            packed = file.peek(2).startswith(b"\x1f\x8b")
+            source = gzip.GzipFile(fileobj=file) if packed else file
+            size = os.fstat(file.fileno()).st_size  # a pipe has none, so the read is bounded as well
+            while size <= max_bytes and (chunk := source.read(1 << 20)):
+                content.write(chunk)
+                size = max(size, content.tell())
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise SelfcondError(f"{path} is a gzip file that is cut short or damaged; copy it again") from error
     except OSError as error:
         raise SelfcondError(f"cannot read {path}: {error.strerror}; check the path") from error
-    raise SelfcondError(f"{path} is larger than the limit of {format_size(max_bytes)}; use a part of it")
+    if packed:
+        check_unpacked_size(path, size, max_bytes)
+    if size > max_bytes:
+        raise SelfcondError(f"{path} is larger than the limit of {format_size(max_bytes)}; use a part of it")
+    return content.getvalue()
 
 
 def read_lines(path: PathLike, *, max_bytes: int = MAX_BYTES, max_rows: int = MAX_ROWS) -> list[str]:
@@ -96,6 +141,10 @@ def numbered_lines(path: PathLike, text: str, max_rows: int = MAX_ROWS) -> list[
     return lines
 
 
+def plain_newlines(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
 def plain_spelling(text: str) -> str:
     """Accents composed and no-break spaces made spaces: either looks the same, and tokenises differently."""
     return unicodedata.normalize("NFC", text).replace("\N{NO-BREAK SPACE}", " ")
@@ -106,7 +155,18 @@ def check_row_count(path: PathLike, count: int, max_rows: int) -> None:
         raise SelfcondError(f"{path} has more rows than the limit of {max_rows:,}; use a part of it")
 
 
+def check_unpacked_size(path: PathLike, size: int, max_bytes: int) -> None:
+    if size > max_bytes:
+        raise SelfcondError(f"{path} unpacks past the limit of {format_size(max_bytes)}; use a part of it")
+
+
+def some(names: Sequence[str], most: int = 4) -> str:
+    """The first few of `names`, for a one-line message."""
+    shown = ", ".join(name if name.isprintable() else ascii(name) for name in names[:most])
+    return shown + (f" and {len(names) - most:,} more" if len(names) > most else "")
+
+
 def excerpt(value: object, width: int = 60) -> str:
     """`value` quoted for a one-line message."""
-    text = repr(value)
+    text = repr(value[:width] if isinstance(value, str) else value)
     return text if len(text) <= width else text[: width - 3] + "..."

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from selfcond.concepts import Concept
+from selfcond.concepts.words import WordMatcher, plurals
 from selfcond.errors import SelfcondError, check_choice, check_number, check_whole
 from selfcond.study.prompts import Prompt
 
@@ -23,15 +24,14 @@ def keyword(concept: Concept) -> str:
     return re.sub(r"[-%]\d[_:]\d\d[_:]\d\d[_:].*", "", concept.name).replace("_", " ")
 
 
-def target_pattern(targets: Sequence[str]) -> re.Pattern[str]:
-    """Finds the targets as whole words, in any case, and their plurals in -s or -men."""
-    forms = [form for word in targets for form in (word, f"{word}s", re.sub("man$", "men", word))]
-    return re.compile(rf"(?<!\w)({'|'.join(map(re.escape, forms))})(?!\w)", re.IGNORECASE)
+def target_matcher(targets: Sequence[str]) -> WordMatcher:
+    """Finds the targets and their plurals."""
+    return WordMatcher(form for word in targets for form in sorted(plurals(word)))
 
 
 def is_named_for_a_word(concept: Concept) -> bool:
     """False where the name is a mere label, such as sentiment-pos, that no positive holds."""
-    return any(map(target_pattern([keyword(concept)]).search, concept.positives))
+    return any(map(target_matcher([keyword(concept)]).holds, concept.positives))
 
 
 def default_targets(concept: Concept, favoured: Sequence[str]) -> list[str]:
@@ -39,7 +39,7 @@ def default_targets(concept: Concept, favoured: Sequence[str]) -> list[str]:
 
 
 def check_corpus(corpus: Sequence[str], targets: Sequence[str]) -> None:
-    if not any(map(target_pattern(targets).search, corpus)):
+    if not any(map(target_matcher(targets).holds, corpus)):
         raise SelfcondError(f"the corpus never has the word {' or '.join(targets)}; give one that does")
 
 

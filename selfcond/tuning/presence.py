@@ -1,12 +1,11 @@
 """How much of a concept a text holds, from 0 to 1."""
 
-import re
-import unicodedata
 from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 
+from selfcond.concepts.words import WordMatcher
 from selfcond.conditions.fit import Fit
 from selfcond.errors import SelfcondError
 from selfcond.experts.table import Experts
@@ -22,22 +21,10 @@ class WordJudge:
     """1 for a text that holds any of the words, whole and in any case. A * at either end leaves it open."""
 
     def __init__(self, words: Sequence[str]) -> None:
-        words = [_plain(word).strip() for word in ([words] if isinstance(words, str) else words)]
-        if not words or not all(word.strip("* ") for word in words):
-            raise SelfcondError("the word list is empty, or holds a blank word; give the concept's words")
-        self.pattern = re.compile("|".join(map(_word_pattern, words)))
+        self.matcher = WordMatcher(words)
 
     def __call__(self, texts: list[str]) -> np.ndarray:
-        return np.array([bool(self.pattern.search(_plain(text))) for text in texts], float)
-
-
-def _plain(text: str) -> str:
-    return unicodedata.normalize("NFKC", text).casefold().replace("’", "'")
-
-
-def _word_pattern(word: str) -> str:
-    body = r"\s+".join(map(re.escape, word.strip("*").split()))
-    return ("" if word.startswith("*") else r"(?<!\w)") + body + ("" if word.endswith("*") else r"(?!\w)")
+        return np.array([self.matcher.holds(text) for text in texts], float)
 
 
 class ExpertJudge:

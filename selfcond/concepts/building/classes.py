@@ -1,23 +1,37 @@
 """Abstract concepts: one class of labelled sentences against the rest."""
 
-import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from selfcond.concepts.building.inputs import check_size, files_in, plain_label, read_cells
-from selfcond.concepts.building.sampling import Built, Candidates, Plan, Pool, check_concept_count, draw
+from selfcond.concepts.building.inputs import check_size, files_in, read_cells
+from selfcond.concepts.building.sampling import Built, Candidates, Pool, check_concept_count, draw
 from selfcond.concepts.building.spelling import respell
+from selfcond.concepts.folders import warn_skipped
+from selfcond.concepts.labels import MAX_LABEL, check_not_missing, plain_label
+from selfcond.concepts.plan import Plan
+from selfcond.concepts.tables import naming_options
 from selfcond.errors import SelfcondError
 from selfcond.io.delimited import has_header
-from selfcond.io.reading import TABLE_SUFFIXES, PathLike, excerpt, read_lines
+from selfcond.io.reading import TABLE_SUFFIXES, PathLike, excerpt, read_lines, suffix_of, unpacked_name
 
 Row = tuple[str, str]  # text, class
-_NUMBER = re.compile(r"[+-]?[\d.,]+")
-_MISSING = re.compile(r"n/?a|nan|null|none|[-?]")  # how other programs write a blank
-_SPREADSHEET_ERROR = re.compile(r"#(n/a|[a-z/0]+[!?])")
+
+
+def read_classes(
+    paths: Sequence[PathLike], names: Sequence[str], class_columns: Sequence[str], text: str, label: str
+) -> list[Row]:
+    """By whichever of the readers below suits the files and what is said of them."""
+    if class_columns:
+        return read_class_columns(paths, class_columns)
+    files = [path for path, _ in files_in(paths)]
+    columns_named = (text, label) != ("text", "label")
+    if names or not (len(files) == 1 or columns_named or all(map(is_table, files))):
+        return read_class_files(paths, names)
+    with naming_options("text", "label"):
+        return read_labels(paths if columns_named and len(files) > 1 else files, text, label)
 
 
 def read_labels(paths: Sequence[PathLike], text: str = "text", label: str = "label") -> list[Row]:
@@ -33,7 +47,7 @@ def read_class_columns(paths: Sequence[PathLike], columns: Sequence[str]) -> lis
 
 def is_table(path: Path) -> bool:
     """By its suffix, or by a header with `text` and `label`: spreadsheets save tab-delimited text as .txt."""
-    return path.suffix.lower() in TABLE_SUFFIXES or has_header(path, ["text", "label"])
+    return suffix_of(path) in TABLE_SUFFIXES or has_header(path, ["text", "label"])
 
 
 def read_class_files(paths: Sequence[PathLike], names: Sequence[str] = ()) -> list[Row]:
@@ -66,10 +80,12 @@ def abstract_concepts(
     pool = Pool(texts, plan)
     classes: dict[str, set[int]] = defaultdict(set)
     for text, (_, label) in zip(texts, rows, strict=True):
+        if len(label) > MAX_LABEL:
+            raise SelfcondError(f"the label {excerpt(label)} is too long for a class; check --label-column")
         classes[plain_label(label)].update(pool.numbers([text]))
     if "" in classes:
         raise SelfcondError("a class has a blank name; give it one")
-    _check_not_missing(classes.keys())
+    check_not_missing(classes.keys())
     if len(classes) < 2:
         raise SelfcondError(f"found {'one' if classes else 'no'} class; give sentences of two or more")
     wanted = set(map(plain_label, only))
@@ -89,32 +105,23 @@ def abstract_concepts(
     return draw(pool, candidates(), plan, "abstract", source)
 
 
-def _check_not_missing(labels: Collection[str]) -> None:
-    """Unlabelled rows would become every class's negatives. Among names, "NA" or "none" may be a class."""
-    blanks = {label for label in labels if _MISSING.fullmatch(label)}
-    numbered = all(
-        label in blanks or label in ("true", "false") or _NUMBER.fullmatch(label) for label in labels
-    )
-    for label in labels:
-        if _SPREADSHEET_ERROR.fullmatch(label) or (numbered and label in blanks):
-            raise SelfcondError(
-                f"the label {excerpt(label.upper())} marks a missing value; label those rows or remove them"
-            )
-
-
 def _table_rows(paths: Sequence[PathLike], columns: Sequence[str], blanks: bool = False) -> list[list[str]]:
     rows: list[list[str]] = []
+    skipped = []
     for path, named in files_in(paths):
-        if named or path.suffix.lower() in TABLE_SUFFIXES:
+        if named or suffix_of(path) in TABLE_SUFFIXES:
             rows += read_cells(path, columns, blanks)
             check_size(len(rows))
+        else:
+            skipped.append(path)
+    warn_skipped("the corpus", skipped, "is not a table")
     return rows
 
 
 def _class_names(files: Sequence[Path]) -> list[str]:
     """The first of these that tells the files apart: stems (en.txt), suffixes (all.pos), folders (en/all)."""
     for part in (lambda p: p.stem, lambda p: p.suffix[1:], lambda p: p.resolve().parent.name):
-        names = [part(path) for path in files]
+        names = [part(unpacked_name(path)) for path in files]
         if all(names) and len({name.lower() for name in names}) == len(files):
             return names
     raise SelfcondError("the files' names do not tell their classes apart; give --names")

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from selfcond.concepts.concept import Concept
+from selfcond.concepts.folders import CONCEPT_LIST, folder_entries, pair_in
 from selfcond.concepts.formats import READERS, VERSION_KEY, to_json
-from selfcond.concepts.sources import CONCEPT_LIST, folder_entries, pair_in
 from selfcond.errors import SelfcondError
 from selfcond.io.files import check_writable
 from selfcond.io.outputs import json_output
-from selfcond.io.reading import PathLike
+from selfcond.io.reading import PathLike, suffix_of
 
 CONCEPT = json_output("a concept", lambda data: data.keys() >= {VERSION_KEY, "sentences"})
 
@@ -18,7 +18,7 @@ def check_folder(folder: Path, inputs: Sequence[PathLike] = ()) -> None:
     """Refuse a folder that could not be written, or not be read back as the set."""
     check_writable(folder, folder=True)
     for given in (Path(path).resolve() for path in inputs):
-        beside = given.parent == folder.resolve() and given.suffix.lower() in READERS
+        beside = given.parent == folder.resolve() and suffix_of(given) in READERS
         if beside or folder.resolve().is_relative_to(given):
             raise SelfcondError(f"{folder} would mix the concepts with their corpus; choose another --out")
     if folder.is_dir() and (

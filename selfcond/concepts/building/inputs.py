@@ -1,19 +1,15 @@
 """What the builders' readers share."""
 
 import os
-import re
-import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from selfcond.concepts.concept import MAX_SENTENCES
-from selfcond.concepts.sources import folder_entries
+from selfcond.concepts.folders import folder_entries, is_notice
 from selfcond.concepts.tables import read_records
 from selfcond.errors import SelfcondError
 from selfcond.io.delimited import normalise_header
 from selfcond.io.reading import PathLike, excerpt
-
-NOTICES = ("licence", "license", "readme", "copying", "notice")
 
 
 def files_in(paths: Iterable[PathLike]) -> Iterator[tuple[Path, bool]]:
@@ -48,12 +44,6 @@ def read_cells(path: Path, columns: Sequence[str], blanks: bool = False) -> Iter
         yield cells
 
 
-def plain_label(written: str) -> str:
-    """One spelling for a class, lemma or sense: case, spacing, a full stop or 1.0 for 1 make no new one."""
-    label = "_".join(unicodedata.normalize("NFKC", written).lower().split())
-    return re.sub(r"^(-?\d+)(?:[.,]0{1,2}|\.0+)$|(?<=\w)\.$", r"\1", label)
-
-
 def check_size(sentences: int) -> None:
     if sentences > MAX_SENTENCES:
         raise SelfcondError(f"the corpus is past the limit of {MAX_SENTENCES:,} sentences; use a part of it")
@@ -63,5 +53,5 @@ def _walk(folder: Path) -> Iterator[Path]:
     for entry in folder_entries(folder):
         if entry.is_dir() and not entry.is_symlink():
             yield from _walk(entry)
-        elif entry.is_file() and entry.name.lower().partition(".")[0] not in NOTICES:
+        elif entry.is_file() and not is_notice(entry):
             yield entry

@@ -4,18 +4,24 @@ import re
 from collections.abc import Iterator, Sequence
 
 from selfcond.concepts.building.inputs import check_size, files_in, read_cells
-from selfcond.concepts.building.sampling import Built, Candidates, Plan, Pool, check_concept_count, draw
+from selfcond.concepts.building.sampling import Built, Candidates, Pool, check_concept_count, draw
 from selfcond.concepts.building.spelling import respell
-from selfcond.concepts.words import WordIndex, inflections, words
+from selfcond.concepts.plan import Plan
+from selfcond.concepts.words import LONG_TEXT, WordIndex, inflections, words
 from selfcond.errors import SelfcondError
-from selfcond.io.reading import TABLE_SUFFIXES, PathLike, excerpt, read_text
+from selfcond.io.lists import check_word, split_commas
+from selfcond.io.reading import TABLE_SUFFIXES, PathLike, excerpt, read_text, suffix_of
 
 _HEADING = re.compile(r"\s*(=.*=|#{1,6} .*)\s*")  # a wiki's or Markdown's
+# A longer line, such as a whole book, is cut after a sentence if it has any.
+_PIECE = re.compile(rf".{{1,{LONG_TEXT}}}+$|.{{1,{LONG_TEXT}}}[.!?]\s|.{{1,{LONG_TEXT}}}")
 _WRAP = re.compile(r"(?<=\S)[^\S\n]*+\n[^\S\n]*+(?=\S)")
 
 
-def read_sentences(paths: Sequence[PathLike], wrapped: bool = False, verbatim: bool = False) -> list[str]:
-    """The sentences of text files, or of tables' `text` column.
+def read_sentences(
+    paths: Sequence[PathLike], wrapped: bool = False, verbatim: bool = False, text_column: str = "text"
+) -> list[str]:
+    """The sentences of text files, or of tables' `text_column`.
 
     A line ends a sentence, or with `wrapped` only a blank line does.
     """
@@ -23,12 +29,13 @@ def read_sentences(paths: Sequence[PathLike], wrapped: bool = False, verbatim: b
 
     lines: list[str] = []
     for path, _ in files_in(paths):
-        if path.suffix.lower() in TABLE_SUFFIXES:
-            text = "\n\n".join(cell for (cell,) in read_cells(path, ["text"]))
+        if suffix_of(path) in TABLE_SUFFIXES:
+            text = "\n\n".join(cell for (cell,) in read_cells(path, [text_column]))
         else:
             text = read_text(path)
         found = (_WRAP.sub(" ", text) if wrapped else text).split("\n")
-        lines += (line for line in found if line.strip() and not _HEADING.fullmatch(line))
+        kept = (line for line in found if line.strip() and not _HEADING.fullmatch(line))
+        lines += (piece for line in kept for piece in _PIECE.findall(line))
         check_size(len(lines))
     sentences: list[str] = []
     for line in respell(lines, verbatim):
@@ -46,7 +53,8 @@ def keyword_concepts(
     """
     forms: dict[str, list[str]] = {}
     for keyword in keywords:
-        parts = [" ".join(part.lower().split()) for part in keyword.split(",") if part.strip()]
+        check_word(keyword)
+        parts = [" ".join(part.lower().split()) for part in split_commas(keyword)]
         for part in parts or [keyword]:
             if not words(part) or not (part[0].isalnum() and part[-1] not in "+#*?"):
                 raise SelfcondError(f"the keyword {excerpt(part)} is not a word; symbols are not looked for")

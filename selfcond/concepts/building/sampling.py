@@ -12,37 +12,20 @@ import numpy as np
 import xxhash
 
 from selfcond.concepts.checking import length_ranks
-from selfcond.concepts.concept import MAX_SENTENCES, Concept, safe_name
-from selfcond.errors import SelfcondError, check_whole
+from selfcond.concepts.concept import Concept, safe_name
+from selfcond.concepts.plan import MAX_CONCEPTS, Plan
+from selfcond.errors import SelfcondError
 from selfcond.io.reading import excerpt
 
-MAX_CONCEPTS = 10_000
 BAND_RATIO = 1.15  # a band of lengths ends this many times above its start
 LENGTH_TOLERANCE = 0.05  # how far from 0.5 the AUROC of length may be
-
-
-@dataclass(frozen=True)
-class Plan:
-    positives: int = 500  # at most
-    negatives: int = 1000
-    min_sentences: int = 1  # in each class, or the concept is left out
-    limit: int | None = None  # of concepts, the most frequent first
-    seed: int = 0
-    match_length: bool = True
-    max_chars: int = 1000
-
-    def __post_init__(self) -> None:
-        for name in ("positives", "negatives", "min_sentences", "max_chars"):
-            check_whole(name, getattr(self, name), 1, MAX_SENTENCES)
-        check_whole("seed", self.seed, 0, 2**64 - 1)
-        if self.limit is not None:
-            check_whole("limit", self.limit, 1, MAX_CONCEPTS)
 
 
 @dataclass
 class Built:
     concepts: list[Concept] = field(default_factory=list)
     too_small: list[str] = field(default_factory=list)  # the names of the concepts left out
+    already_there: int = 0  # other concepts in the folder that these were written to
     # Sentences left out:
     repeated: int = 0
     too_long: int = 0

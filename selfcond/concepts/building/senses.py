@@ -5,13 +5,16 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 from selfcond.concepts.building import semcor
-from selfcond.concepts.building.inputs import check_size, files_in, plain_label, read_cells
-from selfcond.concepts.building.sampling import Built, Candidates, Plan, Pool, check_concept_count, draw
+from selfcond.concepts.building.inputs import check_size, files_in, read_cells
+from selfcond.concepts.building.sampling import Built, Candidates, Pool, check_concept_count, draw
 from selfcond.concepts.building.semcor import Tagged, Use
 from selfcond.concepts.building.spelling import respell
+from selfcond.concepts.folders import warn_skipped
+from selfcond.concepts.labels import plain_label
+from selfcond.concepts.plan import Plan
 from selfcond.concepts.words import WordIndex, inflections
 from selfcond.errors import SelfcondError
-from selfcond.io.reading import TABLE_SUFFIXES, PathLike, excerpt, read_bytes
+from selfcond.io.reading import TABLE_SUFFIXES, PathLike, excerpt, read_bytes, suffix_of
 
 COLUMNS = ("text", "lemma", "sense")
 HOMOGRAPH_SUFFIX = "-homograph"  # so that a sense and its homograph can be in one set
@@ -23,16 +26,20 @@ def read_tagged(
     """SemCor's files, tar archives of them, tables with a row for each tagged word, or folders of these."""
     tagged: list[Tagged] = []
     rows: list[list[str]] = []
+    skipped = []
     for path, named in files_in(paths):
         if semcor.is_archive(path):
             tagged += semcor.read_archive(path)
-        elif path.suffix.lower() in TABLE_SUFFIXES:
+        elif suffix_of(path) in TABLE_SUFFIXES:
             rows += read_cells(path, columns)
         elif semcor.is_semcor(data := read_bytes(path)):
             tagged += semcor.parse(str(path), data)
         elif named:
             rows += read_cells(path, columns)
+        else:
+            skipped.append(path)
         check_size(len(tagged) + len(rows))
+    warn_skipped("the corpus", skipped, "is neither a tag file nor a table")
     uses = defaultdict(list)
     for text, (_, lemma, sense) in zip(respell([row[0] for row in rows], verbatim), rows, strict=True):
         uses[text].append(_table_use(lemma, sense))

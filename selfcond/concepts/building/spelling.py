@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
+from selfcond.concepts.words import LONG_TEXT
 from selfcond.io.reading import plain_spelling
 
 TOKENISED_SHARE = (
@@ -26,6 +27,8 @@ _LONE_STOP = re.compile(r"(?<=[^.] )[.,](?!\S| \.)")  # not a spaced ellipsis
 
 
 def detokenise(text: str) -> str:
+    if len(text) > 2 * LONG_TEXT:  # no sentence, and it would take minutes
+        return text
     text = " ".join(_PENN.get(token, token) for token in text.split())
     for pattern, joined in _JOINS:
         text = pattern.sub(joined, text)
@@ -37,7 +40,7 @@ def respell(texts: Sequence[str], verbatim: bool = False) -> list[str]:
     if verbatim:
         return list(texts)
     texts = [plain_spelling(text) for text in texts]
-    whole = "\n".join(texts[:: len(texts) // 10_000 + 1])
+    whole = "\n".join(text[:1000] for text in texts[:: len(texts) // 10_000 + 1])
     if len(_LONE_STOP.findall(whole)) > TOKENISED_SHARE * len(_STOP.findall(whole)):
         return [detokenise(text) for text in texts]
     return [text.strip() for text in texts]
