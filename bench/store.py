@@ -17,8 +17,10 @@ from selfcond.bench.timing import machine
 from selfcond.experts.ranking import Labelled, Ranker, score_blocks
 from selfcond.io.printing import print_table
 from selfcond.model.loading import DTYPES, choose_device
-from selfcond.store.shard import write_shard
-from selfcond.store.stored import SHARD_BYTES, StoredResponses
+from selfcond.store.origin import Origin
+from selfcond.store.shard import Shard, write_shard
+from selfcond.store.stored import StoredResponses
+from selfcond.store.writing import SHARD_BYTES
 from selfcond_kernels.scoring import score_units
 
 
@@ -28,7 +30,7 @@ def fill(folder: Path, digests: list[bytes], units: int, dtype: torch.dtype) -> 
     responses = torch.randn(rows, units).to(dtype)
     for first in range(0, len(digests), rows):
         own = digests[first : first + rows]
-        write_shard(folder, own, [responses[: len(own)].roll(first, 1)])
+        write_shard(folder, own, [responses[: len(own)].roll(first, 1)], Origin())
 
 
 def rank(
@@ -40,7 +42,7 @@ def rank(
     device: torch.device,
 ) -> None:
     """Everything from opening the files to the sorted scores, checksums included."""
-    responses = StoredResponses(sorted(folder.iterdir()), digests, units, dtype)
+    responses = StoredResponses(map(Shard, sorted(folder.iterdir())), digests, units, dtype)
     ranker = Ranker(1, units, None)
     for first, scores in score_blocks(responses, [Labelled(np.arange(len(digests)), labels)], device):
         ranker.add(first, scores)

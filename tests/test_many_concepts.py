@@ -11,8 +11,10 @@ from selfcond import Concept, SelfcondWarning
 from selfcond.experts import ranking
 from selfcond.experts.finding import find_all_experts
 from selfcond.experts.ranking import Labelled, Ranker, score_blocks
+from selfcond.responses.blocks import BLOCK
 from selfcond.responses.recorder import Recorder
-from selfcond.store.shard import BLOCK, Shard, write_shard
+from selfcond.store.origin import Origin
+from selfcond.store.shard import Shard, write_shard
 from selfcond.store.stored import StoredResponses
 from selfcond_kernels import scoring
 from tests.models import tiny_model
@@ -33,9 +35,11 @@ def draw_concepts(count, size):
 
 @pytest.fixture
 def computed(monkeypatch):
-    """The sentences that go through the model."""
+    """The sentences that go through the model, but for the store's sample."""
     sentences, batches = [], Recorder.batches
-    monkeypatch.setattr(Recorder, "batches", lambda self, own: sentences.extend(own) or batches(self, own))
+    monkeypatch.setattr(
+        Recorder, "batches", lambda self, own, place: sentences.extend(own) or batches(self, own, place)
+    )
     return sentences
 
 
@@ -80,9 +84,8 @@ def test_a_sentence_is_computed_once_and_a_new_concept_adds_only_its_own(tokeniz
 def test_a_sentence_that_overflows_spoils_only_the_concepts_that_hold_it(tokenizer, monkeypatch):
     batches = Recorder.batches
 
-    def overflow(self, sentences):
-        for rows, responses in batches(self, sentences):
-            responses = responses.clone()
+    def overflow(self, sentences, place):
+        for rows, responses in batches(self, sentences, place):
             responses[torch.tensor([len(sentences[row].ids) > 20 for row in rows]), :3] = torch.inf
             yield rows, responses
 
@@ -120,9 +123,13 @@ def test_some_rows_of_several_shards_are_scored_a_block_at_a_time(backend, tmp_p
     if backend == "numba":  # through a copy, as without the extension
         monkeypatch.setattr(scoring, "default_backend", lambda device: backend)
     values, digests = torch.randn(30, 2 * BLOCK + 5).bfloat16(), [bytes([i]) * 16 for i in range(30)]
-    paths = [write_shard(tmp_path, digests[a:b], [values[a:b]]) for a, b in [(0, 10), (10, 12), (12, 30)]]
+    paths = [
+        write_shard(tmp_path, digests[a:b], [values[a:b]], Origin()) for a, b in [(0, 10), (10, 12), (12, 30)]
+    ]
     wanted = np.array([29, 3, 12, 9, 20, 0])  # none from the second shard
-    responses = StoredResponses(paths, [digests[i] for i in wanted], values.shape[1], values.dtype)
+    responses = StoredResponses(
+        map(Shard, paths), [digests[i] for i in wanted], values.shape[1], values.dtype
+    )
     concepts = [Labelled(np.array(own), np.arange(4) < 2) for own in ([0, 1, 2, 3], [5, 5, 4, 0])]
     reads, block = [], Shard.block
     monkeypatch.setattr(Shard, "block", lambda self, index: reads.append(index) or block(self, index))

@@ -115,8 +115,6 @@ def add_response_options(parser: ArgumentParser) -> None:
 def response_settings(args: Namespace) -> dict[str, Any]:
     """Keyword arguments for `find_experts`."""
     store = None if args.no_store else Store(args.store) if args.store else Store.cache()
-    if store:
-        check_writable(store.root, folder=True)
     settings = {"sites": args.sites, "pool": args.pool, "truncate": args.truncate}
     return settings | {"store": store, "progress": not args.quiet}
 

@@ -1,14 +1,13 @@
 """selfcond store"""
 
 from argparse import Namespace
-from datetime import datetime
 from pathlib import Path
 
 from selfcond.cli import options
 from selfcond.errors import SelfcondError
 from selfcond.io.files import format_size
 from selfcond.io.printing import print_table
-from selfcond.store.folder import Entry, Store
+from selfcond.store.folder import Listing, Store
 
 
 def add_parser(commands: options.Commands) -> None:
@@ -25,41 +24,20 @@ def run(args: Namespace) -> None:
     if args.store and not args.store.is_dir():
         raise SelfcondError(f"{args.store} is not a folder; give the one that was passed as --store")
     store = Store(args.store) if args.store else Store.cache()
-    entries = store.entries()
-    if args.action == "list":
-        if entries:
-            print_table([_describe(entry) for entry in entries])
-        cap = "" if store.limit is None else f" of at most {format_size(store.limit)}"
-        print(f"{format_size(sum(map(_size, entries)))}{cap} in {store.root}")
+    if args.action == "remove":
+        for entry in store.remove(*args.entries, everything=args.all):
+            print(f"removed {entry.key[:8]} ({format_size(entry.size)})")
         return
-    if bool(args.entries) == args.all:
-        raise SelfcondError("say what to remove: keys or model names from `selfcond store list`, or --all")
-    chosen = entries if args.all else [entry for name in args.entries for entry in _matching(entries, name)]
-    for entry in dict.fromkeys(chosen):
-        size = _size(entry)
-        store.remove(entry)
-        print(f"removed {entry.key[:8]} ({format_size(size)})")
+    if entries := store.contents():
+        print_table([_row(entry) for entry in entries])
+    cap = "" if store.limit is None else f" of at most {format_size(store.limit)}"
+    print(f"{format_size(sum(entry.size for entry in entries))}{cap} in {store.root}")
 
 
-def _matching(entries: list[Entry], name: str) -> list[Entry]:
-    by_key = [entry for entry in entries if len(name) >= 4 and entry.key.startswith(name)]
-    if len(by_key) > 1:
-        raise SelfcondError(f"several keys start with {name}; give more of the key")
-    if found := by_key or [entry for entry in entries if entry.manifest().get("model") == name]:
-        return found
-    raise SelfcondError(f"the store has no key or model {name!r}; see `selfcond store list`")
-
-
-def _size(entry: Entry) -> int:
-    return sum(stat.st_size for stat in entry.shards().values())
-
-
-def _describe(entry: Entry) -> dict[str, object]:
-    manifest = entry.manifest()
-    used = max((stat.st_mtime for stat in entry.shards().values()), default=None)
+def _row(entry: Listing) -> dict[str, object]:
     return {
         "key": entry.key[:8],
-        **{name: str(manifest.get(name, "?")) for name in ("model", "dtype", "pool", "units")},
-        "size": format_size(_size(entry)),
-        "last used": f"{datetime.fromtimestamp(used):%Y-%m-%d %H:%M}" if used else "",
+        **{name: str(getattr(entry, name) or "?") for name in ("model", "dtype", "pool", "units")},
+        "size": format_size(entry.size),
+        "last used": f"{entry.last_used:%Y-%m-%d %H:%M}" if entry.last_used else "",
     }

@@ -41,6 +41,11 @@ class Crew:
             self._collect(deque())
         return self._greeting
 
+    def ask(self, *task: Any) -> Any:
+        """One task's result, from whichever worker is free."""
+        ((_, result),) = self.run([task])
+        return result
+
     def run(self, tasks: Sequence[Task]) -> Iterator[tuple[int, Any]]:
         """Yield (task number, result) as they finish."""
         while any(number is not None for _, number in self._busy.values()):  # left by a run that failed

@@ -4,10 +4,11 @@ import logging
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
+
+from torch import Tensor
 
 from selfcond.concepts import Concept
 from selfcond.errors import SelfcondError, SelfcondWarning, check_whole
@@ -24,12 +25,12 @@ from selfcond.experts.finding import make_tables
 from selfcond.experts.ranking import Ranker
 from selfcond.experts.table import Experts
 from selfcond.io.progress import progress_bar
-from selfcond.responses.recorder import Survey
+from selfcond.responses.blocks import BLOCK
 from selfcond.responses.sentences import Sentence
-from selfcond.responses.source import StoreLike
-from selfcond.store.folder import Entry, Store
-from selfcond.store.shard import BLOCK
-from selfcond.store.stored import SHARD_BYTES, StoredResponses, use_stored
+from selfcond.store.folder import Entry, Store, StoreLike
+from selfcond.store.stored import StoredResponses
+from selfcond.store.using import use_stored
+from selfcond.store.writing import SHARD_BYTES
 
 TASKS_PER_WORKER = 4  # so that the workers end together, and a death costs little
 RESULT_BYTES = 256 << 20  # of scores from one task
@@ -56,8 +57,8 @@ def find_experts_on_ray(
         raise SelfcondError("Ray's workers meet in a store; give --store on a file system that all share")
     for name, value in {"top": top, "workers": workers, "gpus_per_worker": gpus_per_worker}.items():
         check_whole(name, 1 if value is None else value, 1)
-    store = store if isinstance(store, Store) else Store(Path(store))
-    store = replace(store, root=Path(store.root).resolve())  # workers have other working directories
+    store = store if isinstance(store, Store) else Store(store)
+    store = Store(store.root.resolve(), store.limit)  # workers have other working directories
     model = str(Path(model).resolve()) if Path(model).is_dir() else model
     if (gpus_per_worker or 1) > 1:
         loading["device_map"] = loading.get("device_map") or "auto"
@@ -65,16 +66,16 @@ def find_experts_on_ray(
         size, cpus, gpus = _share(workers, gpus_per_worker, loading.get("device"))
         spawn = ray.remote(num_cpus=cpus, num_gpus=gpus)(Worker).remote
         with closing(Crew(spawn, size, ("start", model, loading, sites, pool, cpus))) as crew:
-            key, survey = crew.greeting()
+            responder = _CrewResponder(crew, progress)
+            survey = responder.survey
             if survey.skipped:
                 message = f"skipped {len(survey.skipped)} layers: {', '.join(survey.skipped)}"
                 warnings.warn(message, SelfcondWarning, stacklevel=2)
             corpus = Corpus.tokenised_by(partial(_tokenise, crew, truncate), concepts, on_error)
             if not corpus.concepts:
                 return iter(())
-            compute = partial(_compute, crew, survey, progress)
-            rank = partial(_rank, crew, corpus, top, store.root, progress)
-            ranker = use_stored(store, key, survey, corpus.sentences, compute, rank)
+            rank = partial(_rank, crew, corpus, top, store, progress)
+            ranker = use_stored(store, responder, corpus.sentences, rank)
     return make_tables(survey, corpus.concepts, ranker, on_error)
 
 
@@ -112,28 +113,44 @@ def _share(workers: int | None, gpus: int | None, device: str | None) -> tuple[i
 
 
 def _tokenise(crew: Crew, truncate: bool, texts: list[str]) -> list[Sentence]:
-    ((_, (sentences, messages)),) = crew.run([("tokenise", texts, truncate)])
+    sentences, messages = crew.ask("tokenise", texts, truncate)
     for message in messages:
         warnings.warn(message, stacklevel=2)
     return sentences
 
 
-def _compute(
-    crew: Crew, survey: Survey, progress: bool | None, entry: Entry, missing: Sequence[Sentence]
-) -> None:
-    longest_first = sorted(missing, key=lambda sentence: -len(sentence.ids))  # like lengths pad least
-    fill_a_shard = SHARD_BYTES // (survey.units * survey.dtype.itemsize)
-    count = max(1, min(fill_a_shard, len(missing) // (TASKS_PER_WORKER * crew.size)))
-    parts = [longest_first[first : first + count] for first in range(0, len(missing), count)]
-    with progress_bar("responses", len(missing), "sentence", progress) as bar:
-        for number, _ in crew.run([("compute", entry, part) for part in parts]):
-            bar.update(len(parts[number]))
+class _CrewResponder:
+    """The workers' model, as a store sees it."""
+
+    needs_store = True
+
+    def __init__(self, crew: Crew, progress: bool | None) -> None:
+        self.crew, self.progress = crew, progress
+        (self.key, _), self.survey, self.origin, self.rounding = crew.greeting()
+
+    def first_key(self) -> str:
+        return self.crew.ask("first_key")
+
+    def respond(self, sentences: Sequence[Sentence]) -> Tensor:
+        return self.crew.ask("respond", sentences)
+
+    @contextmanager
+    def fill(self, entry: Entry, sentences: Sequence[Sentence], stored: StoredResponses) -> Iterator[None]:
+        missing = [sentences[i] for i in stored.missing]
+        missing.sort(key=lambda sentence: -len(sentence.ids))  # like lengths pad least
+        fill_a_shard = SHARD_BYTES // (stored.units * stored.dtype.itemsize)
+        count = max(1, min(fill_a_shard, len(missing) // (TASKS_PER_WORKER * self.crew.size)))
+        parts = [missing[first : first + count] for first in range(0, len(missing), count)]
+        with progress_bar("responses", len(missing), "sentence", self.progress) as bar:
+            for number, _ in self.crew.run([("compute", entry, self.origin, part) for part in parts]):
+                bar.update(len(parts[number]))
+        yield
 
 
 def _rank(
-    crew: Crew, corpus: Corpus, top: int | None, scratch: Path, progress: bool | None, stored: StoredResponses
+    crew: Crew, corpus: Corpus, top: int | None, store: Store, progress: bool | None, stored: StoredResponses
 ) -> Ranker:
-    ranker = Ranker(len(corpus.concepts), stored.units, top, scratch)
+    ranker = Ranker(len(corpus.concepts), stored.units, top, store.scratch)
     job = ray.put((stored.paths, [sentence.digest for sentence in corpus.sentences], corpus.labelled))
     span = stored.units // (TASKS_PER_WORKER * crew.size)
     if not ranker.prunes:

@@ -11,34 +11,47 @@ from torch import Tensor
 from selfcond.errors import SelfcondError
 from selfcond.experts.ranking import Labelled, Ranker, score_blocks
 from selfcond.model.loading import load_model
+from selfcond.model.memory import enough_memory
 from selfcond.responses.recorder import Recorder, Survey
 from selfcond.responses.sentences import Sentence, tokenise
 from selfcond.store.folder import Entry
-from selfcond.store.key import response_key
-from selfcond.store.stored import StoredResponses, write_batches
+from selfcond.store.origin import Origin
+from selfcond.store.responder import LocalResponder
+from selfcond.store.shard import Shard
+from selfcond.store.stored import StoredResponses
+from selfcond.store.writing import writing
 
 
 class Worker:
     def start(
         self, model: str, loading: dict[str, Any], sites: Any, pool: str, threads: int
-    ) -> tuple[str, Survey]:
-        """Load the model; returns the key of its responses, and what they are of."""
+    ) -> tuple[tuple[str, tuple[str, ...]], Survey, Origin, float]:
+        """Load the model; returns what every worker must share, then its survey, origin and rounding."""
         torch.set_num_threads(threads)
         loaded, self.tokenizer = load_model(model, **loading)
         self.recorder = Recorder(loaded, sites, pool).__enter__()  # for as long as the process lives
-        return response_key(self.recorder), self.recorder.survey()
+        self.responder = own = LocalResponder(self.recorder)
+        return (own.key, own.origin.code), own.survey, own.origin, own.rounding
+
+    def first_key(self) -> str:
+        return self.responder.first_key()
+
+    def respond(self, sentences: Sequence[Sentence]) -> Tensor:
+        return self.responder.respond(sentences)
 
     def tokenise(self, texts: list[str], truncate: bool) -> tuple[list[Sentence], list[Warning | str]]:
         with warnings.catch_warnings(record=True, action="always") as caught:
             sentences = tokenise(self.recorder.model, self.tokenizer, texts, truncate)
         return sentences, [warning.message for warning in caught]
 
-    def compute(self, entry: Entry, sentences: Sequence[Sentence]) -> None:
+    def compute(self, entry: Entry, origin: Origin, sentences: Sequence[Sentence]) -> None:
         if not entry.manifest():
             raise SelfcondError(
                 f"a worker cannot see {entry.folder}; put --store on a file system that all share"
             )
-        write_batches(entry, sentences, self.recorder.batches(sentences))
+        batches, device = self.recorder.batches(sentences), self.recorder.device
+        with enough_memory("a worker's responses"), writing(entry.folder, origin, sentences, batches, device):
+            pass
 
     def score(
         self, job: tuple[list[Path], list[bytes], list[Labelled]], units: range, top: int | None
@@ -49,8 +62,8 @@ class Worker:
             raise SelfcondError(
                 f"a worker cannot see {missing[0]}; put --store on a file system that all share"
             )
-        responses = StoredResponses(paths, digests, self.recorder.units, self.recorder.dtype)
-        if (responses.rows < 0).any():
+        responses = StoredResponses(map(Shard, paths), digests, self.recorder.units, self.recorder.dtype)
+        if len(responses.missing):
             raise SelfcondError(
                 "responses left the store while they were being scored; run the command again"
             )

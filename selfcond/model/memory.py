@@ -25,7 +25,7 @@ NO_MEMORY = re.compile(
 
 
 def free_memory(device: torch.device | str = "cpu") -> int:
-    """Bytes that can be allocated on `device`. On the host, the process's and its container's limits count."""
+    """Bytes that can be allocated on `device`. On the host, the process's own limits count too."""
     device = torch.device(device)
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)

@@ -24,7 +24,8 @@ from selfcond.report.overlap import neighbours
 from selfcond.report.survey import Survey, survey
 from selfcond.report.tokens import Probe, spell_tokens, trace
 from selfcond.responses.recorder import Recorder
-from selfcond.responses.source import ResponseSource, StoreLike
+from selfcond.store.folder import StoreLike
+from selfcond.store.source import ResponseSource
 from selfcond_kernels.scoring import COLUMNS
 
 VERSION = 1

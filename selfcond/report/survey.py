@@ -9,7 +9,7 @@ import torch
 from selfcond.experts.ranking import Labelled, Ranker, Ranking, score_blocks
 from selfcond.io.progress import progress_bar
 from selfcond.responses.blocks import Responses, stream_blocks
-from selfcond.responses.source import ResponseSource
+from selfcond.store.source import ResponseSource
 from selfcond_kernels.scoring import average_precision
 
 TESTED = 10  # units chosen on the training sentences, then scored on the held-out ones
@@ -63,7 +63,7 @@ def _rank(
     widths = torch.tensor([site.width for site in recorder.sites])
     site_of = torch.repeat_interleave(widths)
     site_ap = torch.zeros(len(concepts), len(widths))
-    ranker = Ranker(len(concepts), recorder.units, top, source.store.root if source.store else None)
+    ranker = Ranker(len(concepts), recorder.units, top, source.store.scratch if source.store else None)
     with progress_bar("scoring", recorder.units, "unit", source.progress) as bar:
         for first, scores in score_blocks(responses, concepts, recorder.device):
             ap = scores[:, 0].nan_to_num(0.0)

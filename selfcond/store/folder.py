@@ -3,20 +3,37 @@
 import json
 import os
 import re
+import warnings
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 import filelock
 
-from selfcond.errors import SelfcondError
-from selfcond.io.files import PARTIAL, atomic_write, cache_folder, check_writable, format_size
+from selfcond.errors import SelfcondError, SelfcondWarning
+from selfcond.io.files import atomic_write, cache_folder, check_writable, clear_partials, format_size
 
 CACHE_LIMIT_GB = 20
+QUIET_SECONDS = 0.5  # of waiting for a lock before the user is told
 MANIFEST = "manifest.json"
 KEY = re.compile(r"[0-9a-f]{32}")
+FIRST_KEY = ".format1"  # the suffix of a file that holds the key which format 1 gave the same responses
+
+
+@dataclass(frozen=True)
+class Listing:
+    """What an entry holds. The model, dtype, pool and units are None if its manifest is lost."""
+
+    key: str
+    model: str | None
+    dtype: str | None
+    pool: str | None
+    units: int | None
+    size: int  # bytes
+    last_used: datetime | None
 
 
 @dataclass(frozen=True)
@@ -48,23 +65,51 @@ class Entry:
         except (OSError, ValueError, TypeError):
             return {}
 
+    def listing(self) -> Listing:
+        manifest, stats = self.manifest(), self.shards().values()
+        used = max((datetime.fromtimestamp(stat.st_mtime) for stat in stats), default=None)
+        model, dtype, pool, units = map(manifest.get, ("model", "dtype", "pool", "units"))
+        return Listing(self.key, model, dtype, pool, units, sum(stat.st_size for stat in stats), used)
+
     @contextmanager
     def locked(self, wait: bool = True) -> Iterator[None]:
         """Be the entry's only writer. The system frees the lock of a process that dies."""
         check_writable(self.folder, folder=True)
         self.folder.parent.mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(self.folder.with_suffix(".lock"), blocking=wait):
-            for partial in self.folder.glob(f".*{PARTIAL}"):  # left by a writer that was killed
-                partial.unlink(missing_ok=True)
+        lock = filelock.FileLock(self.folder.with_suffix(".lock"))
+        try:
+            held = lock.acquire(timeout=QUIET_SECONDS if wait else 0)
+        except filelock.Timeout:
+            if not wait:
+                raise
+            message = f"waiting for another run, which holds the lock on {self.folder} while it adds to it"
+            warnings.warn(message, SelfcondWarning, stacklevel=3)
+            held = lock.acquire()
+        with held:
+            clear_partials(self.folder)
             yield
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class Store:
-    """A folder of responses. Past `limit` bytes, the shards used least recently make room."""
+    """A folder that keeps responses for later runs. It may be shared, or read-only.
+
+    Args:
+        root: The folder. It is made when the first responses are written.
+        limit: The most bytes that it may hold; the shards used least recently make room. None sets no cap.
+
+    Example:
+        store = Store("responses", limit=50 * 10**9)
+        find_experts(model, tokenizer, concept, store=store)
+        store.remove(store.contents()[0].key)
+    """
 
     root: Path
-    limit: int | None = None
+    limit: int | None
+
+    def __init__(self, root: str | os.PathLike[str], limit: int | None = None) -> None:
+        object.__setattr__(self, "root", Path(root).expanduser())
+        object.__setattr__(self, "limit", limit)
 
     @classmethod
     def cache(cls) -> "Store":
@@ -75,13 +120,43 @@ class Store:
         return cls(cache_folder() / "responses", int(float(text) * 1e9))
 
     def entry(self, key: str) -> Entry:
-        return Entry(Path(self.root) / key)
+        return Entry(self.root / key)
 
     def entries(self) -> list[Entry]:
-        folders = sorted(Path(self.root).glob("*"))
+        folders = sorted(self.root.glob("*"))
         return [Entry(folder) for folder in folders if KEY.fullmatch(folder.name) and folder.is_dir()]
 
-    def remove(self, entry: Entry) -> None:
+    @property
+    def scratch(self) -> Path | None:
+        """Where large temporary files go, unless the store is read-only."""
+        return self.root if os.access(self.root, os.W_OK) else None
+
+    def contents(self) -> list[Listing]:
+        """An item for each model, dtype, choice of sites and pooling that has responses here."""
+        return [entry.listing() for entry in self.entries()]
+
+    def remove(self, *names: str, everything: bool = False) -> list[Listing]:
+        """Remove entries and return what they held. Files that are not the store's own stay.
+
+        Args:
+            names: Keys, or their first four or more characters, or the names of models.
+            everything: Remove every entry instead.
+
+        Example:
+            Store.cache().remove("openai-community/gpt2")
+        """
+        if bool(names) == everything:
+            raise SelfcondError(
+                "say what to remove: keys or model names from `selfcond store list`, or --all"
+            )
+        listed = self.contents()
+        chosen = listed if everything else [item for name in names for item in _matching(listed, name)]
+        by_key = {item.key: item for item in chosen}
+        for key in by_key:
+            self._remove(self.entry(key))
+        return list(by_key.values())
+
+    def _remove(self, entry: Entry) -> None:
         try:
             with entry.locked(wait=False):
                 for path in [*entry.shards(), entry.folder / MANIFEST]:
@@ -108,10 +183,25 @@ class Store:
         check_writable(entry.folder, size, folder=True)
 
 
+StoreLike = Store | str | os.PathLike[str] | None
+
+
+def _matching(listed: list[Listing], name: str) -> list[Listing]:
+    by_key = [item for item in listed if len(name) >= 4 and item.key.startswith(name)]
+    if len(by_key) > 1:
+        raise SelfcondError(f"several keys start with {name}; give more of the key")
+    if found := by_key or [item for item in listed if item.model == name]:
+        return found
+    raise SelfcondError(f"the store has no key or model {name!r}; see `selfcond store list`")
+
+
 def _evict(path: Path, held: Entry) -> bool:
     try:
         with nullcontext() if path.parent == held.folder else Entry(path.parent).locked(wait=False):
             path.unlink(missing_ok=True)
-    except filelock.Timeout:  # another run is filling that entry
+    except (
+        filelock.Timeout,
+        SelfcondError,
+    ):  # that entry is being filled, or is another user's
         return False
     return True

@@ -1,4 +1,4 @@
-"""The exact key of a set of responses: everything that decides their values, bar the sentence."""
+"""The exact key of a set of responses: the weights and settings that decide their values."""
 
 import json
 from collections.abc import Iterator
@@ -8,6 +8,7 @@ import torch
 import xxhash
 from transformers import PreTrainedModel
 
+from selfcond.model.fingerprint import fingerprint
 from selfcond.responses.recorder import Recorder
 from selfcond.store.shard import VERSION
 
@@ -19,9 +20,41 @@ ADAPTER_STATE = ("active_adapters", "disable_adapters", "merged", "scaling")
 
 
 def response_key(recorder: Recorder) -> str:
+    """The weights are read where they lie, at the speed of that memory."""
+    modules = [
+        [type(module).__name__, {k: v for k, v in vars(module).items() if type(v) is float}]
+        for module in recorder.model.modules()
+        if not hasattr(module, "_orig_mod")
+    ]
+    digest = _settings(recorder, version=VERSION, modules=modules)
+
+    def tensors(value: Any) -> Iterator[torch.Tensor]:
+        if isinstance(value, torch.Tensor):
+            yield value
+        elif isinstance(value, tuple | list):
+            for item in value:
+                yield from tensors(item)
+        else:
+            digest.update(repr(value).encode())
+
+    weights = fingerprint(tensor for named in _state(recorder.model) for tensor in tensors(named))
+    digest.update(weights)
+    return digest.hexdigest()
+
+
+def first_key(recorder: Recorder) -> str:
+    """The key in format 1, for which every weight comes to the host. It must never change."""
+    digest = _settings(recorder, version=1)
+    for name, value in _state(recorder.model):
+        digest.update(name.encode())
+        _absorb(digest, value)
+    return digest.hexdigest()
+
+
+def _settings(recorder: Recorder, **more: Any) -> xxhash.xxh3_128:
     model = recorder.model
     settings = {
-        "version": VERSION,
+        **more,
         "class": type(model).__name__,
         "config": {k: v for k, v in model.config.to_dict().items() if k not in IGNORED_SETTINGS},
         "adapters": [
@@ -33,11 +66,7 @@ def response_key(recorder: Recorder) -> str:
         "sites": [site.name for site in recorder.sites],
         "pool": recorder.pool,
     }
-    digest = xxhash.xxh3_128(json.dumps(settings, sort_keys=True, default=_spell).encode())
-    for name, value in _state(model):
-        digest.update(name.replace("_orig_mod.", "").encode())
-        _absorb(digest, value)
-    return digest.hexdigest()
+    return xxhash.xxh3_128(json.dumps(settings, sort_keys=True, default=_spell).encode())
 
 
 def _spell(value: Any) -> Any:
@@ -52,7 +81,7 @@ def _state(model: PreTrainedModel) -> Iterator[tuple[str, Any]]:
             owner, _, attribute = name.rpartition(".")
             with align_module_device(module := model.get_submodule(owner), "cpu"):
                 value = getattr(module, attribute)
-        yield name, value
+        yield name.replace("_orig_mod.", ""), value
 
 
 def _absorb(digest: xxhash.xxh3_128, value: Any) -> None:
