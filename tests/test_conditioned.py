@@ -97,9 +97,10 @@ def test_reply_in_a_plain_call_starts_at_the_last_real_token_and_covers_what_fol
     model, experts, ids = setup()
     reply = experts.top(30, positions="reply")
     expected = hooked_logits(model, ids, [reply] * 3, first_position=3)
-    with conditioned(model, reply):
+    with conditioned(model, reply) as live:
         prompt = model(ids[:, :4], use_cache=True)
         rest = model(ids[:, 4:], past_key_values=prompt.past_key_values).logits
+        live.start_reply("end")
         padded = model(ids, attention_mask=(torch.arange(7) < 4).expand(3, 7).to(ids)).logits
     close(torch.cat([prompt.logits, rest], 1), expected)
     close(padded[:, :4], expected[:, :4])
@@ -125,7 +126,7 @@ def test_the_model_is_restored_after_an_exception_and_keeps_other_hooks(setup):
     with pytest.raises(ZeroDivisionError), conditioned(model, experts.top(1)):
         model(ids)
         assert list(model.state_dict()) == keys
-        assert sum("forward" in vars(module) for module in model.modules()) == 2  # the site and the trunk
+        assert sum("forward" in vars(module) for module in model.modules()) == 3  # the site, trunk and model
         raise ZeroDivisionError
     assert seen == [[best["on_mean"]]]
     assert snapshot(model) == before
@@ -198,6 +199,7 @@ def test_lora_layers_are_forced_after_their_adapter(backend, setup):
     peft = pytest.importorskip("peft")
     base, experts, ids = setup("llama")
     model = peft.get_peft_model(base, peft.LoraConfig(target_modules="all-linear", init_lora_weights=False))
+    experts = experts.any_model()
     conditions = [experts.top(30), None, experts.top(5)]
     with conditioned(model, conditions, backend=backend):
         found = model(ids).logits

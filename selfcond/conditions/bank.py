@@ -54,6 +54,7 @@ class Bank:
         if capacity and capacity.sites is not None:
             reserved = set(select_sites(self.sites, capacity.sites))
             self.in_use = {number for number, site in enumerate(self.sites) if site in reserved}
+            self.in_use -= self.fit.unforcible
         self.version = 0
         self._held: dict[Condition, _Held] = {}
         self._free = list(reversed(range(slots)))

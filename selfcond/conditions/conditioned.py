@@ -1,21 +1,27 @@
 """`conditioned`: conditions on stock `model(...)` and `model.generate` calls."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 from transformers import Cache, PreTrainedModel
 
-from selfcond.conditions.bank import UNFORCED, Bank, Capacity
-from selfcond.conditions.condition import Condition, Conditions, per_row
+from selfcond.conditions.bank import Capacity
+from selfcond.conditions.condition import Conditions
 from selfcond.conditions.forcing import Forcing
+from selfcond.conditions.rows import ReplyStart, Rows
+from selfcond.conditions.threads import Threads
 from selfcond.errors import SelfcondError
-from selfcond.model.anatomy import input_device, unwrap
+from selfcond.model.anatomy import Tokenizer, unwrap
+from selfcond.model.chat_ids import reply_openings, tokenizer_of
 from selfcond.model.patching import claimed, wrap_method
+
+CHECKPOINT = "_gradient_checkpointing_func"  # transformers calls it with a block's forward and its inputs
 
 
 @contextmanager
@@ -23,20 +29,41 @@ def conditioned(
     model: torch.nn.Module,
     conditions: Conditions,
     *,
+    reply_start: ReplyStart = None,
+    tokenizer: Tokenizer | None = None,
     backend: str | None = None,
     capacity: Capacity | None = None,
 ) -> Iterator["Conditioning"]:
-    """Force one condition on every batch row, or a list with one (or None) for each row.
+    """Force conditions on this thread's `model(...)` and `model.generate` calls until the block ends.
 
-    The model is exactly as before once the block ends. `update` on the yielded object changes conditions.
+    The model is then exactly as before. The yielded object has `update`, `start_reply` and `bind`.
+
+    Args:
+        model: A causal language model, which may be compiled or have an adapter.
+        conditions: One for every batch row, or a list with one (or None) for each row.
+        reply_start: For `reply` conditions in `model(...)` calls: the index of the first token after the
+            prompt, for all rows or for each, or "end" if the calls are all prompt.
+        tokenizer: Its chat template tells which token ids are a chat. By default, the model's own.
+        backend: How forced sites run: "sparse" (the default), "fused", "triton" or "reference".
+        capacity: Room to reserve, so that `update` needs no recompile.
+
+    Example:
+        with selfcond.conditioned(model, experts.top(50)):
+            ids = model.generate(**tokenizer("Once upon a time", return_tensors="pt"))
     """
     inner = unwrap(model)
     with claimed(inner, "conditioned"), ExitStack() as stack:
-        yield Conditioning(stack, inner, conditions, backend, capacity)
+        openings = reply_openings(tokenizer_of(inner) if tokenizer is None else tokenizer)
+        live = Conditioning(stack, inner, conditions, backend, capacity, openings)
+        live.start_reply(reply_start)
+        for owner in dict.fromkeys([inner, getattr(model, "_orig_mod", model)]):  # PEFT's wrapper has its own
+            if hasattr(type(owner), "generate"):
+                live.threads.follow_generate(stack, owner)
+        yield live
 
 
 class Conditioning:
-    """Works out, for each forward pass, which condition each token gets."""
+    """Follows the calls of a model, and tells its sites which condition each token gets."""
 
     def __init__(
         self,
@@ -45,120 +72,136 @@ class Conditioning:
         conditions: Conditions,
         backend: str | None,
         capacity: Capacity | None,
+        openings: Sequence[Sequence[int]] = (),
     ) -> None:
-        rows = per_row(conditions)
-        if rows == []:
-            raise SelfcondError("the list of conditions is empty; give one, or None, for each batch row")
-        self._count = None if rows is None else len(rows)
-        self._bank = Bank(model, self._count or 1, capacity)
-        self._forcing = Forcing(stack, self._bank, self._slots_for, backend)
-        self._held: list[Condition | None] = []
-        with torch.inference_mode(False), torch.device(input_device(model)):
-            self._row_slots = torch.full((self._count or 1,), UNFORCED, dtype=torch.int32)
-            self._row_replies = torch.zeros(self._count or 1, dtype=torch.bool)
-            self._prompt_length = torch.zeros((), dtype=torch.int64)  # of the running `generate`, else 0
-        # With a capacity, one compiled graph has to serve `all` and `reply` alike.
-        self._by_position = capacity is not None
-        self._generating = self._ended = False
-        # In older transformers a recurrent cache does not know its length.
-        self._recurrent = getattr(model, "_is_stateful", False)
-        self._slots: Tensor | None = None  # int32 [rows * length], during a forward pass
+        self._model, self._backend = model, backend
+        self._rows = Rows(model, conditions, capacity, openings)
+        self.threads = Threads()
+        self._call = self.threads.call
+        # On a stack of its own, a site that `update` patches also outlasts the calls that `end` waits for.
+        self._forcing = Forcing(stack.enter_context(ExitStack()), self._rows.bank, self._slots_for, backend)
         self.update(conditions)
-        for trunk in self._bank.fit.layout.trunks:
-            names = tuple(inspect.signature(type(trunk).forward).parameters)[1:]
-            wrap_method(stack, trunk, "forward", partial(self._forward, names), keep_signature=True)
+        fit = self._rows.bank.fit
+        forcible = {fit.layout.sites[name].module for name in fit.forcible}
+        for trunk in fit.layout.trunks:
+            if not forcible.isdisjoint(trunk.modules()):  # a vision tower's batch is not one of rows
+                wrap_method(
+                    stack, trunk, "forward", partial(self._blocks, _names(trunk)), keep_signature=True
+                )
+        wrap_method(stack, model, "forward", partial(self._forward, _names(model)), keep_signature=True)
         if hasattr(model, "generate"):
             wrap_method(stack, model, "generate", self._generate, keep_signature=True)
-        stack.callback(setattr, self, "_ended", True)
+        stack.callback(self.threads.end)
 
     def update(self, conditions: Conditions) -> None:
         """Change the conditions. A list keeps its length; a single condition then goes to every row."""
-        if self._ended:
+        if self.threads.ended:
             raise SelfcondError("this `conditioned` block has ended; start another")
-        rows: Any = per_row(conditions)
-        if rows is not None and len(rows) != self._count:
-            raise SelfcondError(f"{len(rows)} conditions cannot replace {self._count or 'a single one'}")
-        rows = rows or [conditions] * (self._count or 1)
-        given = [condition for condition in rows if condition is not None]
-        for condition in dict.fromkeys(given):  # a bad one leaves the old ones in force
-            self._bank.fit.check(condition)
-        for condition in self._held:
-            self._bank.release(condition)
-        self._bank.reserve(given)
-        self._held = rows
-        self._row_slots.copy_(torch.tensor([self._bank.acquire(condition) for condition in rows]))
-        replies = [condition is not None and condition.positions == "reply" for condition in rows]
-        self._row_replies.copy_(torch.tensor(replies))
-        self._by_position |= any(replies)
+        self._rows.update(conditions)
         self._forcing.refresh()
+
+    def start_reply(self, reply_start: ReplyStart) -> None:
+        """Change `reply_start`, as for the next batch."""
+        self._rows.start_reply(reply_start)
+
+    def bind(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """`function`, with its calls of the model steered in whichever thread it runs."""
+        return self.threads.bind(function)
 
     def _generate(self, generate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Learn the prompts' number and length, before beams and samples multiply the rows."""
+        call = self._call
+        if not call.steered:
+            self.threads.check_plain(kwargs)
+            return generate(*args, **kwargs)
         given = (*args[:1], *(kwargs.get(name) for name in ("inputs_embeds", "inputs", "input_ids")))
-        prompts = next((tensor for tensor in given if isinstance(tensor, Tensor)), None)
-        rows, length = (1, 1) if prompts is None else prompts.shape[:2]
-        self._check_rows(rows)
-        mask = kwargs.get("attention_mask")  # it also covers a prefix that comes in a cache
-        self._prompt_length.fill_(max(length, mask.shape[-1]) if isinstance(mask, Tensor) else length)
-        self._generating = True
+        prompts = [tensor for tensor in given if isinstance(tensor, Tensor)]
+        rows, length = prompts[0].shape[:2] if prompts else (1, 1)
+        self._rows.check(rows)
+        if isinstance(mask := kwargs.get("attention_mask"), Tensor):  # it also covers a prefix in a cache
+            length = max(length, mask.shape[-1])
+        chat_ends = self._rows.chat_ends(prompts[-1] if prompts else None)
+        before, call.prompt = call.prompt, (torch.tensor(length, device=self._rows.device), chat_ends)
         try:
             return generate(*args, **kwargs)
         finally:
-            self._generating = False
-            self._prompt_length.zero_()
+            call.prompt = before
 
     def _forward(self, names: tuple[str, ...], forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Note what only the whole model is told: the labels, and which logits are wanted."""
         given = dict(zip(names, args, strict=False)) | kwargs
-        tokens = given.get("input_ids")
-        tokens = given.get("inputs_embeds") if tokens is None else tokens
-        if tokens is not None and (self._count is not None or self._by_position):
-            self._slots = self._token_slots(tokens.shape[0], tokens.shape[1], given)
+        kept = given.get("logits_to_keep")
+        decodes = given.get("use_cache") or any(isinstance(value, Cache) for value in given.values())
+        may_score = not (decodes or (isinstance(kept, int) and kept == 1))
+        self._call.outer = given.get("input_ids"), given.get("labels"), may_score
         try:
             return forward(*args, **kwargs)
         finally:
-            self._slots = None
+            self._call.outer = None
 
-    def _token_slots(self, rows: int, length: int, given: dict[str, Any]) -> Tensor:
-        count = self._count or 1
-        if not self._generating or rows % count:
-            self._check_rows(rows)
-        # `generate` puts a prompt's beams and samples next to each other.
-        slots = self._row_slots.repeat_interleave(rows // count)[:, None].expand(rows, length)
-        if self._by_position:
-            in_prompt = torch.arange(length, device=slots.device) < self._reply_start(length, given)
-            replies = self._row_replies.repeat_interleave(rows // count)[:, None]
-            slots = torch.where(replies & in_prompt, UNFORCED, slots)
-        return slots.contiguous().view(-1)
+    def _blocks(self, names: tuple[str, ...], forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        given, call = dict(zip(names, args, strict=False)) | kwargs, self._call
+        tokens = given.get("input_ids")
+        tokens = given.get("inputs_embeds") if tokens is None else tokens
+        if tokens is None or not call.steered:
+            return forward(*args, **kwargs)
+        before, call.slots = call.slots, self._rows.token_slots(tokens.shape[0], tokens.shape[1], given, call)
+        try:
+            if is_compiling() or not torch.is_grad_enabled():
+                return forward(*args, **kwargs)
+            with ExitStack() as stack:  # for this call only, since checkpointing may be turned on at any time
+                for module in self._model.modules():
+                    if CHECKPOINT in vars(module):
+                        wrap_method(stack, module, CHECKPOINT, self._checkpoint)
+                return forward(*args, **kwargs)
+        finally:
+            call.slots = before
 
-    def _reply_start(self, length: int, given: dict[str, Any]) -> Tensor:
-        """The column of the last prompt token in this call, [rows or 1, 1]; below 0 if it is cached."""
-        device = self._row_slots.device
-        last = torch.full((1, 1), length - 1, device=device)
-        caches = [] if self._recurrent else [value for value in given.values() if isinstance(value, Cache)]
-        cache = caches[0] if caches else None
-        past = torch.zeros_like(last) + (0 if cache is None else cache.get_seq_length())
-        if self._generating:
-            start = self._prompt_length - 1 - past
-            return start if cache is not None else start.minimum(last)
-        mask = given.get("attention_mask")
-        if isinstance(mask, Tensor) and mask.ndim == 2:  # padding may follow the last token
-            real = mask[:, -length:].to(device) != 0
-            last = (real * torch.arange(length, device=device)).amax(1, keepdim=True)
-        return torch.where(past > 0, 0, last)  # a call that continues a cache is all reply
+    def _checkpoint(self, checkpoint: Callable[..., Any], block: Any, *args: Any, **kwargs: Any) -> Any:
+        """The backward pass runs `block` again: later, and on a GPU in another thread."""
+        slots, held, call = self._call.slots, self._rows.held, self._call
 
-    def _check_rows(self, rows: int) -> None:
-        if self._count not in (None, rows):
-            raise SelfcondError(
-                f"the batch has {rows} rows and the list has {self._count} conditions; give one, or None, "
-                "for each row"
-            )
+        def replay(*args: Any, **kwargs: Any) -> Any:
+            if self._rows.held is not held:
+                raise SelfcondError(
+                    "the conditions changed between a forward pass and its backward pass, which gradient "
+                    "checkpointing cannot follow; call backward before `update`"
+                )
+            with ExitStack() as stack:
+                if self.threads.ended and call.slots is None:
+                    stack.enter_context(claimed(self._model, "the backward pass of an earlier block"))
+                    Forcing(stack, self._rows.bank, self._slots_for, self._backend).refresh()
+                stack.callback(setattr, call, "slots", call.slots)
+                call.slots = slots
+                return block(*args, **kwargs)
 
-    def _slots_for(self, rows: Tensor) -> Tensor:
-        if self._count is None and not self._by_position:
-            return self._row_slots.expand(rows.numel() // rows.shape[-1]).contiguous()
-        if self._slots is None:
-            raise SelfcondError(
-                "a site ran outside a call of the model, as under gradient checkpointing, so its rows are "
-                "unknown; use one condition for all rows and positions"
-            )
-        return self._slots
+        return checkpoint(block if slots is None else replay, *args, **kwargs)
+
+    def _slots_for(self, z: Tensor) -> Tensor | None:
+        slots, tokens = self._call.slots, z.numel() // z.shape[-1]
+        if slots is None:
+            return self._slots_outside(tokens)
+        if tokens == slots.numel():
+            return slots.view(-1)
+        if z.ndim == 3 and z.shape[0] == slots.shape[0] and z.shape[1] < slots.shape[1]:
+            # Layers that write no keys and values may run only on the last tokens, whose logits are wanted.
+            return slots[:, -z.shape[1] :].contiguous().view(-1)
+        raise SelfcondError(
+            f"a forced site gave {tokens:,} outputs for {slots.numel():,} tokens; leave that site out"
+        )
+
+    def _slots_outside(self, tokens: int) -> Tensor | None:
+        """For a site that runs outside a steered call of the model."""
+        # Under transformers' checkpointing, this is the backward pass of a call that was not steered.
+        if not self._call.steered or (self._model.training and self._model.is_gradient_checkpointing):
+            return None
+        if self._rows.count is None and not self._rows.by_position:
+            return self._rows.slots.expand(tokens).contiguous()
+        raise SelfcondError(
+            "a site ran outside a call of the model, so its rows are unknown; call the model, or use one "
+            'condition with positions="all"'
+        )
+
+
+def _names(module: torch.nn.Module) -> tuple[str, ...]:
+    return tuple(inspect.signature(type(module).forward).parameters)[1:]

@@ -6,6 +6,7 @@ from transformers import PreTrainedModel
 from selfcond.conditions.condition import Condition
 from selfcond.errors import SelfcondError
 from selfcond.model.identity import Identity
+from selfcond.model.probing import token_sites
 from selfcond.model.sites import find_sites
 
 
@@ -16,6 +17,9 @@ class Fit:
         self.layout = find_sites(model)
         self.identity = Identity.of(model, self.layout)
         self._numbers = {name: number for number, name in enumerate(self.layout.sites)}
+        running = token_sites(model, self.layout)
+        self.forcible = [name for name in self.layout.sites if name in running]
+        self.unforcible = {number for name, number in self._numbers.items() if name not in running}
         self._widths = np.array([site.width for site in self.layout.sites.values()])
         self._accepted: set[Identity | None] = {None}
 
@@ -31,6 +35,11 @@ class Fit:
             numbers = np.array([self._numbers[layer] for layer in condition.layers], int)
         except KeyError as error:
             raise SelfcondError(f"{what} names the unknown site {error.args[0]}: {mend}") from None
+        if idle := self.unforcible.intersection(numbers.tolist()):
+            raise SelfcondError(
+                f"{what} forces {list(self.layout.sites)[min(idle)]}, which does not run once on every token "
+                "of a text; leave that site out"
+            )
         highest = condition.units[condition.offsets[1:] - 1]
         if len(past := np.flatnonzero(highest >= self._widths[numbers])):
             layer = condition.layers[past[0]]

@@ -28,10 +28,13 @@ def check_backend(backend: str | None, on_cuda: bool) -> None:
 
 
 class Forcing:
-    """`slots_for(rows)` gives the slot of each token of rows [..., features], as int32 [tokens]."""
+    """`slots_for(rows)` gives the slot of each token of rows [..., features], as int32 [tokens].
+
+    Where it gives None, the call is plain.
+    """
 
     def __init__(
-        self, stack: ExitStack, bank: Bank, slots_for: Callable[[Tensor], Tensor], backend: str | None
+        self, stack: ExitStack, bank: Bank, slots_for: Callable[[Tensor], Tensor | None], backend: str | None
     ) -> None:
         check_backend(backend, any(device.type == "cuda" for device in bank.tables))
         self.stack, self.bank, self.slots_for = stack, bank, slots_for
@@ -60,7 +63,8 @@ class Forcing:
 
     def _sparse(self, number: int, forward: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
         z = forward(*args, **kwargs).contiguous()
-        slots = self.slots_for(z)
+        if (slots := self.slots_for(z)) is None:
+            return z
         if z.dtype not in FLOATS:  # no kernel takes float64
             return overwrite_reference(z.flatten(0, -2), *self._arguments(number, slots, z)).view_as(z)
         if is_compiling() or self._write or z.requires_grad or not (z.is_cpu and slots.is_cpu):
@@ -71,10 +75,12 @@ class Forcing:
         self._writers[number](z, slots)
         return z
 
-    def _fused(self, number: int, module: Any, transposed: bool, replaced: object, x: Tensor) -> Tensor:
+    def _fused(self, number: int, module: Any, transposed: bool, forward: Any, x: Tensor) -> Tensor:
+        if (slots := self.slots_for(x)) is None:
+            return forward(x)
         weight = module.weight.t() if transposed else module.weight
         rows = x.reshape(-1, x.shape[-1])
-        arguments = self._arguments(number, self.slots_for(x), x)
+        arguments = self._arguments(number, slots, x)
         z = linear_overwrite(rows, weight, module.bias, *arguments, backend="triton")
         return z.view(*x.shape[:-1], -1)
 

@@ -1,12 +1,15 @@
 """A loose, cheap identity, which follows a model to another folder, dtype or quantisation."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 import xxhash
 from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
 
 from selfcond.errors import SelfcondError
 from selfcond.model.anatomy import embedding_weight
@@ -37,8 +40,8 @@ class Identity:
         shapes = ";".join(f"{site.name}:{site.inputs}:{site.width}" for site in sites)
         sampled = [sites[i * (len(sites) - 1) // (SAMPLED_SITES - 1)] for i in range(SAMPLED_SITES)]
         signs = np.concatenate(
-            [_signs(embedding_weight(model), EMBEDDING_SAMPLES)]
-            + [_signs(site.weight, SITE_SAMPLES) for site in sampled]
+            [_signs(model.get_input_embeddings(), embedding_weight(model), EMBEDDING_SAMPLES)]
+            + [_signs(site.module, site.weight, SITE_SAMPLES) for site in sampled]
         )
         bits = np.packbits(np.stack([signs > 0, signs < 0]))
         name = str(model.name_or_path) or type(model).__name__
@@ -61,13 +64,27 @@ class Identity:
             )
 
 
-def _signs(weight: torch.Tensor | None, count: int) -> np.ndarray:
+def _signs(layer: Any, weight: torch.Tensor | None, count: int) -> np.ndarray:
     if weight is None or weight.is_meta:
         return np.zeros(count)
     # Embeddings grow at the end when tokens are added, so only the first rows are sampled.
     steps = torch.arange(1, count + 1, device=weight.device)
-    sample = weight.detach()[steps * 7919 % min(len(weight), 8192), steps * 104729 % weight.shape[1]]
-    return sample.float().sign().cpu().numpy()
+    places = steps * 7919 % min(len(weight), 8192), steps * 104729 % weight.shape[1]
+    sample = weight.detach()[places].float()
+    for change in _unmerged_changes(layer):
+        sample = sample + change.to(weight.device)[places]
+    return sample.sign().cpu().numpy()
+
+
+@torch.no_grad()
+def _unmerged_changes(layer: Any) -> Iterator[torch.Tensor]:
+    """What merging a PEFT layer's active adapters would add to its weight, each as [width, inputs]."""
+    if not hasattr(layer, "get_delta_weight") or layer.merged or layer.disable_adapters:
+        return
+    for adapter in layer.active_adapters:
+        if any(adapter in getattr(layer, part) for part in layer.adapter_layer_names):
+            change = layer.get_delta_weight(adapter)
+            yield change.t() if isinstance(layer.get_base_layer(), Conv1D) else change
 
 
 def _decode(signs: str) -> np.ndarray:

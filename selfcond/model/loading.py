@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from selfcond.errors import SelfcondError, check_choice
 from selfcond.model.anatomy import Tokenizer, unwrap
+from selfcond.model.chat_ids import remember_tokenizer
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 NO_TOKENIZER = "it has no tokenizer.json; save its tokenizer there with tokenizer.save_pretrained"
@@ -54,6 +55,7 @@ def load_model(
     unwrap(model)  # refuses an encoder
     if not tokenizer.get_vocab().keys() - set(tokenizer.all_special_tokens):  # made up, for want of files
         raise SelfcondError(f"cannot load model {name!r}: {NO_TOKENIZER}")
+    remember_tokenizer(model, tokenizer)
     return (model if device_map else model.to(target)), tokenizer
 
 

@@ -1,6 +1,7 @@
 """Changing a caller's model for a while. Every change is undone when its ExitStack closes."""
 
 import inspect
+import operator
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -27,11 +28,41 @@ ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBack
 
 _users: WeakKeyDictionary[nn.Module, tuple[int, str]] = WeakKeyDictionary()  # model -> (thread, purpose)
 _users_lock = threading.Lock()
+_ABSENT = object()
 
 
 def patch(stack: ExitStack, owner: Any, name: str, value: Any) -> None:
-    """Shadow an attribute on the instance. The module tree, hooks and state_dict are not touched."""
+    """Shadow an attribute on the instance. The module tree, hooks and state_dict are not touched.
+
+    A copy or pickle made meanwhile has the attribute as it was.
+    """
     attributes = vars(owner)
+    if isinstance(owner, nn.Module):
+        earlier = attributes.get("__getstate__")
+        originals = {name: attributes.get(name, _ABSENT), "__getstate__": _ABSENT}
+        originals |= earlier.args[1] if earlier else {}
+        _shadow(stack, attributes, "__getstate__", partial(_unpatched_state, owner, originals))
+    elif isinstance(value, str):  # a config writes all its attributes as JSON, so it cannot be given more
+        value = _Setting(value)
+        value.original = getattr(owner, name, None)
+    _shadow(stack, attributes, name, value)
+
+
+class _Setting(str):
+    """A patched string, which is copied and pickled as the value that it shadows."""
+
+    original: Any
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return operator.getitem, ((self.original,), 0)
+
+
+def _unpatched_state(module: nn.Module, originals: dict[str, Any]) -> dict[str, Any]:
+    state = type(module).__getstate__(module) | originals
+    return {name: value for name, value in state.items() if value is not _ABSENT}
+
+
+def _shadow(stack: ExitStack, attributes: dict[str, Any], name: str, value: Any) -> None:
     if name in attributes:
         stack.callback(attributes.__setitem__, name, attributes[name])
     else:

@@ -198,6 +198,6 @@ class Batcher:
 
 def _warm_up(engine: Engine) -> None:
     """Compile the kernels before a client has to wait for it, and prove that the model runs."""
-    site = next(iter(engine.fit.layout.sites))
+    site = engine.fit.forcible[0]
     unchanged = Condition.from_entries([site], [0], [1.0], [0.0])
     list(engine.run([Request([0], 2, unchanged, Sampling(top_p=0.9))]))

@@ -1,0 +1,132 @@
+"""Which threads a `conditioned` block steers: its own, and those that it hands a call to."""
+
+import inspect
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import wraps
+from typing import Any, NoReturn
+
+from torch import Tensor
+
+from selfcond.errors import SelfcondError
+
+_classes_lock = threading.Lock()
+
+
+class Call(threading.local):
+    """What one thread is doing with the model."""
+
+    def __init__(self) -> None:
+        self.steered = False
+        self.handed_plain = False  # it runs a `generate` that a thread outside the block handed to it
+        self.prompt: tuple[Tensor, Tensor | None] | None = None  # in `generate`: its length, its chat rows
+        self.outer: tuple[Any, Any, bool] | None = None  # in the model: ids, labels, whether it may score
+        self.slots: Tensor | None = None  # in the blocks: int32 [rows, length]
+
+
+class Threads:
+    def __init__(self) -> None:
+        self.call, self.ended = Call(), False
+        self.call.steered = True
+        self._older = set(threading.enumerate())
+        self._running, self._idle = 0, threading.Condition()
+
+    def end(self) -> None:
+        """Wait for the calls that were handed over, which would otherwise go on unsteered."""
+        with self._idle:
+            self.ended = True
+            self._idle.wait_for(lambda: not self._running)
+        self.call.steered = False
+
+    def bind(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(function)
+        def steered(*args: Any, **kwargs: Any) -> Any:
+            with self._idle:
+                if self.ended and not self.call.steered:
+                    _refuse("the `conditioned` block ended before this call began; wait inside it", kwargs)
+                self._running += 1
+            before, self.call.steered = self.call.steered, True
+            try:
+                return function(*args, **kwargs)
+            finally:
+                self.call.steered = before
+                with self._idle:
+                    self._running -= 1
+                    self._idle.notify_all()
+
+        return steered
+
+    def check_plain(self, kwargs: dict[str, Any]) -> None:
+        """A new thread that streams may be working for the block, through a function of the caller's."""
+        is_new = threading.current_thread() not in self._older
+        if kwargs.get("streamer") is not None and is_new and not self.call.handed_plain:
+            _refuse(
+                "a thread started during a `conditioned` block streams from the model, and may or may not be "
+                "meant to be steered; start it with target=model.generate or target=live.bind(function)",
+                kwargs,
+            )
+
+    def follow_generate(self, stack: ExitStack, model: Any) -> None:
+        """Make `model.generate` steered or plain as the thread that reads it is, whichever thread calls it.
+
+        Only a descriptor on the class learns who reads an attribute. Other instances are passed through.
+        """
+        kind = type(model)
+        with _classes_lock:
+            if not isinstance(reader := vars(kind).get("generate"), _Generate):
+                kind.generate = reader = _Generate(kind)
+            reader.models[id(model)] = self._hand_over
+        stack.callback(reader.forget, model)
+
+    def _hand_over(self, generate: Callable[..., Any]) -> Callable[..., Any]:
+        if self.call.steered:
+            return self.bind(generate)
+        reader = threading.current_thread()
+
+        @wraps(generate)
+        def plain(*args: Any, **kwargs: Any) -> Any:
+            before = self.call.handed_plain
+            self.call.handed_plain = before or threading.current_thread() is not reader
+            try:
+                return generate(*args, **kwargs)
+            finally:
+                self.call.handed_plain = before
+
+        return plain
+
+
+class _Generate:
+    """Stands for a class's `generate` while any of its models is in a block."""
+
+    def __init__(self, kind: Any) -> None:
+        self.kind, self.is_own = kind, "generate" in vars(kind)
+        self.method = inspect.getattr_static(kind, "generate")
+        self.models: dict[int, Callable[..., Any]] = {}
+
+    def __get__(self, model: Any, kind: Any = None) -> Any:
+        if type(model) is not self.kind:  # read from the class, or for a subclass
+            return self.method.__get__(model, kind)
+        generate = vars(model).get("generate") or self.method.__get__(model, kind)
+        hand_over = self.models.get(id(model))
+        return hand_over(generate) if hand_over else generate
+
+    def __set__(self, model: Any, value: Any) -> None:
+        vars(model)["generate"] = value
+
+    def __delete__(self, model: Any) -> None:
+        del vars(model)["generate"]
+
+    def forget(self, model: Any) -> None:
+        with _classes_lock:
+            del self.models[id(model)]
+            if not self.models and self.is_own:
+                self.kind.generate = self.method
+            elif not self.models:
+                del self.kind.generate
+
+
+def _refuse(message: str, kwargs: dict[str, Any]) -> NoReturn:
+    if (streamer := kwargs.get("streamer")) is not None:
+        streamer.end()  # or its reader would wait for ever
+    raise SelfcondError(message)

@@ -1,0 +1,61 @@
+"""Telling a chat from its token ids: the tokens that its template puts before a reply."""
+
+from functools import lru_cache
+from itertools import takewhile
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from jinja2 import TemplateError
+from transformers import AutoTokenizer, PreTrainedModel
+
+from selfcond.model.anatomy import Tokenizer
+
+QUESTIONS = ("Name a tree", "Is it 7?", "Count to 12")  # their ends tokenise differently
+_tokenizers: WeakKeyDictionary[PreTrainedModel, Tokenizer | None] = WeakKeyDictionary()
+
+
+def remember_tokenizer(model: PreTrainedModel, tokenizer: Tokenizer) -> None:
+    _tokenizers[model] = tokenizer
+
+
+def tokenizer_of(model: PreTrainedModel) -> Tokenizer | None:
+    """The one that the model was last given with, or else the one saved beside it. Nothing is downloaded."""
+    if model not in _tokenizers:
+        _tokenizers[model] = _saved_tokenizer(str(model.name_or_path)) if model.name_or_path else None
+    return _tokenizers[model]
+
+
+def _saved_tokenizer(name: str) -> Any:
+    try:
+        return AutoTokenizer.from_pretrained(name, local_files_only=True, trust_remote_code=False)
+    except (ImportError, OSError, TypeError, ValueError):
+        return None
+
+
+def reply_openings(tokenizer: Tokenizer | None) -> tuple[tuple[int, ...], ...]:
+    """The ids between a user's words and the reply: in a finished turn, and in a prompt if it has more."""
+    template = getattr(tokenizer, "chat_template", None)
+    return _openings(tokenizer, str(template)) if template else ()
+
+
+@lru_cache(maxsize=4)
+def _openings(tokenizer: Any, template: str) -> tuple[tuple[int, ...], ...]:
+    def encode(*contents: str) -> list[int]:
+        messages = [{"role": r, "content": c} for r, c in zip(("user", "assistant"), contents, strict=False)]
+        text = tokenizer.apply_chat_template(
+            messages, add_generation_prompt=len(contents) == 1, tokenize=False
+        )
+        return list(tokenizer.encode(text, add_special_tokens=False))
+
+    def shared(lists: Any) -> int:
+        return len(list(takewhile(lambda ids: len(set(ids)) == 1, zip(*lists, strict=False))))
+
+    try:
+        prompts, turn = [encode(question) for question in QUESTIONS], encode(QUESTIONS[0], "Oak")
+    except (TemplateError, TypeError, ValueError):  # it takes no plain conversation
+        return ()
+    prompt = prompts[0]
+    start = len(prompt) - shared([ids[::-1] for ids in prompts])
+    found = prompt[start : shared([prompt, turn])], prompt[start:]
+    # Mere white space, as some dialogue models' templates have, is in any text.
+    return tuple(dict.fromkeys(tuple(ids) for ids in found if tokenizer.decode(ids).strip()))

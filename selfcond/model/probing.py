@@ -1,0 +1,56 @@
+"""Which sites run once on every token of a text, learnt from one tiny forward pass."""
+
+import threading
+from collections import OrderedDict, defaultdict
+from contextlib import ExitStack
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from transformers import PreTrainedModel
+
+from selfcond.model.patching import claim_of, patch
+from selfcond.model.runner import Runner
+from selfcond.model.sites import Layout, Site
+
+PROBE = [[3, 1, 4], [1, 5, 9]]
+_known: WeakKeyDictionary[PreTrainedModel, tuple[object, frozenset[str]]] = WeakKeyDictionary()
+
+
+def token_sites(model: PreTrainedModel, layout: Layout) -> frozenset[str]:
+    """The names of the sites that give one output for each token. A model is tried once."""
+    state = [(name, id(site.module)) for name, site in layout.sites.items()]
+    if model not in _known or _known[model][0] != state:
+        _known[model] = state, _probe(model, layout)
+    return _known[model][1]
+
+
+def _probe(model: PreTrainedModel, layout: Layout) -> frozenset[str]:
+    ids, thread, shapes = torch.tensor(PROBE), threading.get_ident(), defaultdict(list)
+
+    def keep(site: Site, output: Any) -> None:
+        if threading.get_ident() == thread:
+            shapes[site.name].append(getattr(output, "shape", None))
+
+    with Runner(model, "a check of the sites", inside=claim_of(model), fast_linears=False) as runner:
+        _suspend_hooks(runner.stack, model)
+        runner.watch(ids, layout.sites.values(), keep)
+    return frozenset(
+        name
+        for name, site in layout.sites.items()
+        if shapes[name] in ([(*ids.shape, site.width)], [(ids.numel(), site.width)])
+    )
+
+
+def _suspend_hooks(stack: ExitStack, model: PreTrainedModel) -> None:
+    """The caller's hooks should see only the caller's calls. The libraries' own make the model run."""
+    for module in model.modules():
+        for kind in ("_forward_hooks", "_forward_pre_hooks"):
+            hooks = getattr(module, kind)
+            kept = OrderedDict(
+                (key, hook)
+                for key, hook in hooks.items()
+                if str(getattr(hook, "__module__", "")).startswith(("torch.", "transformers."))
+            )
+            if len(kept) < len(hooks):
+                patch(stack, module, kind, kept)
