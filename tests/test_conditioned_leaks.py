@@ -3,11 +3,13 @@
 import copy
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from threading import Thread
 
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils.checkpoint import checkpoint
 from transformers import AutoConfig, AutoModelForImageTextToText, TextIteratorStreamer
 
 import selfcond
@@ -88,6 +90,7 @@ def gradient(model, loss):
     return torch.cat([weight.grad.flatten() for weight in model.parameters()])
 
 
+@pytest.mark.filterwarnings("ignore:.*gradient_checkpointing_enable")
 @pytest.mark.parametrize("reentrant", [True, False])
 @pytest.mark.parametrize("conditions", [force(), [force(), None, force(positions="reply")]])
 def test_checkpointing_replays_the_conditions_of_the_forward_pass(reentrant, conditions):
@@ -114,6 +117,17 @@ def test_checkpointing_replays_the_conditions_of_the_forward_pass(reentrant, con
             stale.backward()
 
 
+def test_the_callers_own_checkpointing_is_followed_inside_the_block_only(model):
+    block = model.model.layers[0].mlp
+    with conditioned(model, force()):
+        expected = gradient(model, model(IDS, labels=IDS).loss)
+        block.forward = partial(checkpoint, block.forward, use_reentrant=True)
+        close(gradient(model, model(IDS, labels=IDS).loss), expected)
+        loss = model(IDS, labels=IDS).loss
+    with pytest.raises(SelfcondError, match="call backward inside"):
+        loss.backward()
+
+
 def test_a_backward_pass_after_an_update_is_that_of_its_forward_pass(model):
     with plain_hooks(model, force()):
         expected = gradient(model, model(IDS, labels=IDS).loss)
@@ -127,7 +141,7 @@ def test_a_backward_pass_after_an_update_is_that_of_its_forward_pass(model):
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 @torch.no_grad()
 def test_padding_is_not_forced(attention, cache):
-    model, seen = tiny_model("gemma2", sliding_window=4), []
+    model, seen = tiny_model("mistral", sliding_window=4), []
     model.set_attn_implementation(attention)
     model.get_submodule(SITE).register_forward_hook(lambda module, args, z: seen.append(z[..., 0] == 3))
     with conditioned(model, force()):
@@ -140,8 +154,7 @@ def test_padding_is_not_forced(attention, cache):
 @torch.no_grad()
 def test_a_padded_row_of_a_hybrid_gets_what_it_gets_alone():
     model = tiny_model("lfm2", layer_types=["conv", "full_attention"])
-    condition = force("model.layers.0.conv.in_proj")
-    condition = Condition.from_entries(condition.layers * 96, range(96), [0.5] * 96, [1] * 96)
+    condition = Condition.from_entries(["model.layers.0.conv.in_proj"] * 96, range(96), [0.5] * 96, [1] * 96)
     with conditioned(model, condition):
         found = model(IDS, attention_mask=LEFT_PADDED, position_ids=LEFT_PADDED.cumsum(1) - 1).logits
     close(found[:1, 3:], hooked_logits(model, IDS[:1, 3:], [condition]))

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from selfcond.conditions.extent import Extent
 from selfcond.conditions.recipe import POSITIONS
 from selfcond.errors import SelfcondError, check_choice, check_number
 from selfcond.io.parquet import read_parquet, write_parquet
@@ -26,7 +27,15 @@ def number_layers(layers: Any) -> tuple[list[str], np.ndarray]:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Condition:
-    """Entries grouped by layer, with units ascending and unique in each. A scale of 0 is a true overwrite."""
+    """z <- scale * z + shift on some units of a model. A scale of 0 is a true overwrite.
+
+    Make one from a table, as with `experts.top(k)`, or with `from_entries` or `load_condition`. Its entries
+    are grouped by layer, with units ascending and unique in each.
+
+    Example:
+        condition = experts.top(50).with_strength(0.5).with_positions("reply")
+        condition.save("football-50.parquet")
+    """
 
     layers: tuple[str, ...]
     offsets: np.ndarray  # [layers + 1]: layer i owns entries offsets[i]:offsets[i + 1]
@@ -36,10 +45,22 @@ class Condition:
     name: str = ""
     identity: Identity | None = None
     positions: str | None = None  # None: "reply" for a chat prompt, "all" for any other
+    extents: tuple[Extent, ...] = ()  # of the tables that it comes from, where they name no model
 
     @classmethod
     def from_entries(cls, layers: Any, units: Any, scale: Any, shift: Any, **facts: Any) -> "Condition":
-        """Build one from four sequences with an item per unit, in any order."""
+        """Build one from four sequences with an item per unit, in any order.
+
+        Args:
+            layers: Each unit's site, by its module path.
+            units: Its index in that site's output.
+            scale: What its output is multiplied by.
+            shift: What is then added.
+            facts: `name` and `positions`, if any.
+
+        Example:
+            condition = Condition.from_entries(["transformer.h.3.mlp.c_fc"], [17], [0.0], [2.5])
+        """
         try:
             names, site = number_layers(layers)
             units = pa.array(np.asarray(units)).cast(pa.int32()).to_numpy()
@@ -121,28 +142,49 @@ class Condition:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a Parquet file."""
         facts = self._facts | {"identity": self.identity and asdict(self.identity)}
+        if extents := facts.pop("extents"):
+            facts["extents"] = [asdict(extent) for extent in extents]
         write_parquet(Path(path).expanduser(), self.table, "condition", VERSION, facts)
 
     @property
     def _facts(self) -> dict[str, Any]:
-        return {"name": self.name, "identity": self.identity, "positions": self.positions}
+        return {name: getattr(self, name) for name in ("name", "identity", "positions", "extents")}
 
 
 Conditions = Condition | Sequence[Condition | None] | None  # for every row, or one for each
 
 
 def load_condition(path: str | os.PathLike[str]) -> Condition:
+    """Read a condition that `Condition.save` wrote.
+
+    Args:
+        path: Its Parquet file.
+
+    Example:
+        selfcond.generate(model, tokenizer, "Once upon a time", load_condition("football-50.parquet"))
+    """
     table, facts = read_parquet(Path(path).expanduser(), "condition", VERSION)
     try:
         assert facts is not None
         facts["identity"] = facts["identity"] and Identity(**facts["identity"])
+        facts["extents"] = tuple(
+            Extent(tuple((str(n), int(rows), int(end)) for n, rows, end in e["layers"]), bool(e["needs_all"]))
+            for e in facts.get("extents", ())
+        )
         return Condition.from_entries(*(table[name] for name in ("layer", "unit", "scale", "shift")), **facts)
     except (AssertionError, KeyError, TypeError, ValueError) as error:
         raise SelfcondError(f"{path} is not a condition; give a file written by Condition.save") from error
 
 
 def combine(*conditions: Condition) -> Condition:
-    """Force several conditions at once. A unit that they share gets the mean of what each would make it."""
+    """Force several conditions at once. A unit that they share gets the mean of what each would make it.
+
+    Args:
+        conditions: For one model, and not some for `all` positions and some for the `reply`.
+
+    Example:
+        selfcond.generate(model, tokenizer, "Once upon a time", combine(football.top(30), woman.top(30)))
+    """
     if not conditions or not all(isinstance(condition, Condition) for condition in conditions):
         raise SelfcondError("combine takes one or more conditions, each as an argument of its own")
     positions = {condition.positions for condition in conditions} - {None}
@@ -162,6 +204,7 @@ def combine(*conditions: Condition) -> Condition:
         name="+".join(condition.name for condition in conditions),
         identity=strictest,
         positions=positions.pop() if positions else None,
+        extents=tuple(dict.fromkeys(extent for condition in conditions for extent in condition.extents)),
     )
 
 

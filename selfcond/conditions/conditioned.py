@@ -153,9 +153,27 @@ class Conditioning:
                 for module in self._model.modules():
                     if CHECKPOINT in vars(module):
                         wrap_method(stack, module, CHECKPOINT, self._checkpoint)
-                return forward(*args, **kwargs)
+                call.unrecorded = False
+                output = forward(*args, **kwargs)
+            if call.unrecorded and not any(map(_is_checkpointed, self._model.modules())):
+                self._guard_backward(output[0])
+            return output
         finally:
             call.slots = before
+
+    def _guard_backward(self, hidden: Tensor) -> None:
+        """For reentrant checkpointing that is not transformers' own, whose second run cannot be reached."""
+        held = self._rows.held
+
+        def check(gradient: Tensor) -> None:
+            if self.threads.ended or self._rows.held is not held:
+                raise SelfcondError(
+                    "checkpointed blocks would run again without their condition; call backward inside the "
+                    "`conditioned` block and before `update`, or use transformers' own checkpointing"
+                )
+
+        if hidden.requires_grad:
+            hidden.register_hook(check)
 
     def _checkpoint(self, checkpoint: Callable[..., Any], block: Any, *args: Any, **kwargs: Any) -> Any:
         """The backward pass runs `block` again: later, and on a GPU in another thread."""
@@ -181,6 +199,8 @@ class Conditioning:
         slots, tokens = self._call.slots, z.numel() // z.shape[-1]
         if slots is None:
             return self._slots_outside(tokens)
+        if not (torch.is_grad_enabled() or is_compiling()):
+            self._call.unrecorded = True
         if tokens == slots.numel():
             return slots.view(-1)
         if z.ndim == 3 and z.shape[0] == slots.shape[0] and z.shape[1] < slots.shape[1]:
@@ -193,7 +213,7 @@ class Conditioning:
     def _slots_outside(self, tokens: int) -> Tensor | None:
         """For a site that runs outside a steered call of the model."""
         # Under transformers' checkpointing, this is the backward pass of a call that was not steered.
-        if not self._call.steered or (self._model.training and self._model.is_gradient_checkpointing):
+        if not self._call.steered or any(map(_is_checkpointed, self._model.modules())):
             return None
         if self._rows.count is None and not self._rows.by_position:
             return self._rows.slots.expand(tokens).contiguous()
@@ -201,6 +221,10 @@ class Conditioning:
             "a site ran outside a call of the model, so its rows are unknown; call the model, or use one "
             'condition with positions="all"'
         )
+
+
+def _is_checkpointed(module: torch.nn.Module) -> bool:
+    return module.training and getattr(module, "gradient_checkpointing", False)
 
 
 def _names(module: torch.nn.Module) -> tuple[str, ...]:

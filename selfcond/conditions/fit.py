@@ -4,6 +4,7 @@ import numpy as np
 from transformers import PreTrainedModel
 
 from selfcond.conditions.condition import Condition
+from selfcond.conditions.extent import Extent
 from selfcond.errors import SelfcondError
 from selfcond.model.identity import Identity
 from selfcond.model.probing import token_sites
@@ -21,7 +22,13 @@ class Fit:
         self.forcible = [name for name in self.layout.sites if name in running]
         self.unforcible = {number for name, number in self._numbers.items() if name not in running}
         self._widths = np.array([site.width for site in self.layout.sites.values()])
-        self._accepted: set[Identity | None] = {None}
+        self._accepted: set[Identity | Extent | None] = {None}
+        self._sizes = {name: site.width for name, site in self.layout.sites.items()}
+        self._ranked = {name: self._sizes[name] for name in self.forcible}
+
+    def is_covered_by(self, extent: Extent) -> bool:
+        """Whether a table has every unit of this model."""
+        return extent.covers(self._ranked)
 
     def check(self, condition: Condition) -> np.ndarray:
         """Refuse a condition for another model; returns the number of the site of each of its layers."""
@@ -30,6 +37,9 @@ class Fit:
             assert condition.identity is not None
             condition.identity.check(self.identity, what)
             self._accepted.add(condition.identity)
+        for extent in set(condition.extents) - self._accepted:
+            extent.check(self._sizes, self._ranked, what, self.identity.name)
+            self._accepted.add(extent)
         mend = f"it is for a different model than {self.identity.name}; find the experts on this one"
         try:
             numbers = np.array([self._numbers[layer] for layer in condition.layers], int)

@@ -23,6 +23,7 @@ class Call(threading.local):
         self.prompt: tuple[Tensor, Tensor | None] | None = None  # in `generate`: its length, its chat rows
         self.outer: tuple[Any, Any, bool] | None = None  # in the model: ids, labels, whether it may score
         self.slots: Tensor | None = None  # in the blocks: int32 [rows, length]
+        self.unrecorded = False  # whether a forced site has run there with gradients off
 
 
 class Threads:

@@ -40,7 +40,8 @@ def load_experts(path: str | os.PathLike[str]) -> Experts:
     if len(table) != (rows := facts.pop("rows", len(table))):
         message = f"{path} was saved with {rows:,} rows and holds {len(table):,}: it was cut or edited"
         warnings.warn(message, SelfcondWarning, stacklevel=2)
-    facts.setdefault("ranked", len(table) if _holds_whole_layers(table) else None)
+    if "ranked" not in facts and Experts(table, "").extent.looks_complete:
+        facts["ranked"] = len(table)
     try:
         identity = facts.pop("identity", None)
         skipped = tuple(facts.pop("skipped", ()))
@@ -48,7 +49,7 @@ def load_experts(path: str | os.PathLike[str]) -> Experts:
     except (TypeError, ValueError) as error:
         raise SelfcondError(f"the record of the model in {path} is damaged; save the table again") from error
     if experts.identity is None:
-        message = f"{path} does not record its model, so all that is checked is that the forced units exist"
+        message = f"{path} does not record its model, so only the names and sizes of its layers are checked"
         warnings.warn(message, SelfcondWarning, stacklevel=2)
     return experts
 
@@ -75,8 +76,3 @@ def _checked(path: Path, table: pa.Table) -> pa.Table:
         raise SelfcondError(f"{path} lists a unit twice, or a negative one; give one concept's table")
     ap = table["ap"].to_numpy()
     return table if (ap[1:] <= ap[:-1]).all() else table.take(np.argsort(-ap, kind="stable"))
-
-
-def _holds_whole_layers(table: pa.Table) -> bool:
-    layers = table.group_by("layer").aggregate([("unit", "count"), ("unit", "max")])
-    return bool((layers["unit_count"].to_numpy() == layers["unit_max"].to_numpy() + 1).all())

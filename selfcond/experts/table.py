@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from selfcond.conditions.condition import Condition, number_layers
+from selfcond.conditions.extent import Extent
 from selfcond.conditions.recipe import Recipe, Setting
 from selfcond.errors import SelfcondError
 from selfcond.experts.writing import write_table
@@ -145,7 +146,13 @@ class Experts:
         condition = Condition.from_numbered(
             names, *entries, name=self.concept, identity=self.identity, positions=recipe.positions
         )
+        if self.identity is None:  # then all its rows are checked against the model
+            condition = replace(condition, extents=(replace(self.extent, needs_all=recipe.kind != "top"),))
         return condition.with_strength(recipe.strength)
+
+    @cached_property
+    def extent(self) -> Extent:
+        return Extent.of(*self._places)
 
     @cached_property
     def _places(self) -> tuple[list[str], np.ndarray, np.ndarray]:
