@@ -29,17 +29,14 @@ class Extent:
         return cls(tuple(zip(names, counts.tolist(), ends.tolist(), strict=True)))
 
     @property
-    def has_no_gaps(self) -> bool:
-        return all(rows == end for _, rows, end in self.layers)
-
-    @property
     def looks_complete(self) -> bool:
         """Whether it could be all of some model: no gaps, and several blocks from 0 up, all alike."""
         blocks = defaultdict(set)
         for name, _, end in self.layers:
             blocks[_block(name)].add((re.sub(r"\d+", "", name, count=1), end))
         alike = len({frozenset(block) for block in blocks.values()}) == 1
-        return self.has_no_gaps and alike and len(blocks) > 1 and sorted(blocks) == list(range(len(blocks)))
+        no_gaps = all(rows == end for _, rows, end in self.layers)
+        return no_gaps and alike and len(blocks) > 1 and sorted(blocks) == list(range(len(blocks)))
 
     def covers(self, widths: Mapping[str, int]) -> bool:
         rows = {name: count for name, count, _ in self.layers}
@@ -62,8 +59,8 @@ class Extent:
             )
         if self.covers({name: width for name, width in ranked.items() if _block(name) <= max(blocks)}):
             raise SelfcondError(
-                f"{what} comes from a table of only the first {len(blocks)} blocks of {model}: it was cut, or "
-                "is for a different model with fewer blocks; find the experts on this one"
+                f"{what} comes from a table of only the first {len(blocks)} blocks of {model}: it was cut, "
+                "or is for a different model with fewer blocks; find the experts on this one"
             )
 
     def _misfit(self, widths: Mapping[str, int]) -> str | None:
