@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+import selfcond
 from selfcond.cli import main
 from selfcond.concepts import Concept, ConceptSet, concept_sources, list_concepts, load_concept, tables
 from selfcond.concepts.building import build_classes, build_keywords
@@ -114,6 +115,13 @@ def test_workbooks(monkeypatch):
     monkeypatch.setattr(tables, "MAX_FILE_BYTES", 100_000)
     with pytest.raises(SelfcondError, match="unpacks past the limit"):
         load_concept(workbook("c.xlsx", data=[PLAIN[0], *[("long " * 2000, 1)] * 20]))
+
+
+@pytest.mark.filterwarnings("ignore:.* does not record its model")
+@pytest.mark.parametrize("name", ["pets.csv.gz", "pets.xlsx"])
+def test_a_table_of_experts_may_be_packed_or_a_workbook(name):
+    experts = selfcond.load_experts(save(name, [("layer", "unit", "ap"), ("h.0", 0, 0.5), ("h.0", 1, 0.75)]))
+    assert (experts.concept, experts.table["unit"].to_pylist()) == ("pets", [1, 0])
 
 
 def test_a_packed_pair_and_rich_text():

@@ -14,6 +14,7 @@ from selfcond.experts.csv_format import read_csv
 from selfcond.experts.table import Experts
 from selfcond.experts.writing import VERSION, check_suffix
 from selfcond.io.parquet import read_parquet
+from selfcond.io.reading import suffix_of, unpacked_name
 from selfcond.model.identity import Identity
 from selfcond_kernels.scoring import COLUMNS
 
@@ -24,19 +25,20 @@ def load_experts(path: str | os.PathLike[str]) -> Experts:
     """Read a .parquet or .csv table of ours, or ml-selfcond's expertise.csv.
 
     Args:
-        path: the table's file.
+        path: the table's file. A CSV table may since have been gzipped, or saved as .xlsx.
 
     Example:
         condition = load_experts("football.parquet").top(30)
     """
     path = Path(path).expanduser()
     facts: dict[str, Any] | None
-    if check_suffix(path) == ".csv":
+    if suffix_of(path) in (".csv", ".xlsx"):
         table, facts = read_csv(path, VERSION)
     else:
+        check_suffix(path)
         table, facts = read_parquet(path, "experts", VERSION)
     table = _checked(path, table)
-    facts = {"concept": path.stem} | (facts or {})
+    facts = {"concept": unpacked_name(path).stem} | (facts or {})
     if len(table) != (rows := facts.pop("rows", len(table))):
         message = f"{path} was saved with {rows:,} rows and holds {len(table):,}: it was cut or edited"
         warnings.warn(message, SelfcondWarning, stacklevel=2)

@@ -43,7 +43,8 @@ def write_table(path: Path, table: pa.Table, facts: dict[str, Any]) -> None:
 def write_tuned(path: Path, key: str, k: int) -> bool:
     """Change one tuned k and nothing else. False where the file is read-only or holds no record of ours."""
     writable = os.access(path, os.W_OK) and os.access(path.resolve().parent, os.W_OK)
-    return writable and (_tuned_in_csv if check_suffix(path) == ".csv" else _tuned_in_parquet)(path, key, k)
+    edit = {".csv": _tuned_in_csv, ".parquet": _tuned_in_parquet}.get(path.suffix.lower())  # not .gz or .xlsx
+    return writable and edit is not None and edit(path, key, k)
 
 
 def _tuned_in_parquet(path: Path, key: str, k: int) -> bool:
