@@ -18,7 +18,7 @@ from bench.timing import compare
 from selfcond.bench.timing import machine
 from selfcond.io.printing import print_table
 from selfcond_kernels.overwrite import linear_overwrite, overwrite_, overwrite_reference
-from selfcond_kernels.overwrite.tiles import choose_tile, tiles_for
+from selfcond_kernels.overwrite.tiles import tiles_for
 
 # site: (in, out)
 LLAMA = {"q, o": (4096, 4096), "k, v": (4096, 1024), "gate, up": (4096, 14336), "down": (14336, 4096)}
@@ -83,11 +83,18 @@ def measure(weights: Tensor, tokens: int, forced: int, tune: bool) -> dict[str, 
     }
     if x.is_cuda or os.environ.get("TRITON_INTERPRET") == "1":
         layers["fused"] = functools.partial(linear_overwrite, x, backend="triton", **arguments)
-    tiles = tiles_for(x.element_size())
     if tune:
         from selfcond_kernels.overwrite import fused
         from selfcond_kernels.triton_support import limits
 
+        chosen = fused.tile_for(x, weights[0])
+        # More splits than fill the device twice cannot win, and each would be compiled.
+        tiles = [
+            tile
+            for tma in {False, chosen.tma}
+            for tile in tiles_for(x.element_size(), tma)
+            if tile.splits == 1 or tile.count(tokens, width) * tile.splits <= 2 * limits(x.device)[0]
+        ]
         layers |= {
             str(tile): functools.partial(fused.linear_overwrite, x, tile=tile, **arguments) for tile in tiles
         }
@@ -101,7 +108,6 @@ def measure(weights: Tensor, tokens: int, forced: int, tune: bool) -> dict[str, 
     row |= {f"{name} / bare": times[name] / times["bare"] for name in ("sparse", "fused") if name in times}
     if tune:
         best = min(tiles, key=lambda tile: times[str(tile)])
-        chosen = choose_tile(tokens, width, x.element_size(), limits(x.device)[0])
         row |= {"chosen": tuple(chosen), "best": tuple(best), "best / bare": times[str(best)] / times["bare"]}
     return row
 

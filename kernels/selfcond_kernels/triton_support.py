@@ -55,3 +55,9 @@ def limits(device: torch.device) -> tuple[int, int]:
         return 132, 227 * 1024
     properties: Any = torch.cuda.get_device_properties(device)  # torch's stubs lack the opt-in size
     return properties.multi_processor_count, properties.shared_memory_per_block_optin
+
+
+@functools.cache
+def is_hopper(device: torch.device) -> bool:
+    """Whether the device is sm_90, with TMA and wgmma. The interpreter counts as one."""
+    return device.type != "cuda" or torch.cuda.get_device_capability(device)[0] == 9

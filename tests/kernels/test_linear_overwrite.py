@@ -1,9 +1,11 @@
+import re
+
 import pytest
 import torch
 
 from bench import fused_linear
 from selfcond_kernels.overwrite import linear_overwrite, linear_overwrite_op
-from selfcond_kernels.overwrite.tiles import FP32_TILES, HALF_TILES, choose_tile
+from selfcond_kernels.overwrite.tiles import FP32_TILES, HALF_TILES, TMA_TILES, choose_tile
 from tests.kernels.aot import compile_launches
 from tests.kernels.backends import (
     assert_same,
@@ -64,6 +66,66 @@ def test_every_tile_with_ragged_edges(device, dtype, tile):
     tokens, width = tile.rows + 7, tile.columns + 9
     arguments = (*layer(tokens, tile.depth + 16, width, dtype, device), *conditions(tokens, width, device))
     assert_same(fused.linear_overwrite(*arguments, tile), exact(*arguments))
+
+
+@pytest.fixture
+def tma(device):
+    from selfcond_kernels.triton_support import is_hopper
+
+    if not is_hopper(device):
+        pytest.skip("needs sm_90 or the interpreter")
+
+
+@needs_triton
+@pytest.mark.usefixtures("tma")
+@pytest.mark.parametrize("conv1d", [False, True])
+@pytest.mark.parametrize("tile", TMA_TILES, ids=str)
+def test_every_tma_tile_with_ragged_edges(device, tile, conv1d):
+    from selfcond_kernels.overwrite import fused
+
+    tokens, width, dtype = tile.rows + 7, tile.columns + 8, torch.float16 if conv1d else torch.bfloat16
+    inputs = layer(tokens, tile.depth + 24, width, dtype, device, conv1d)
+    arguments = (*inputs, *conditions(tokens, width, device))
+    assert_same(fused.linear_overwrite(*arguments, tile), exact(*arguments))
+
+
+@needs_triton
+@pytest.mark.usefixtures("tma")
+@pytest.mark.parametrize(
+    ("tile", "splits", "tokens", "width"),
+    [(0, 1, 150, 70), (5, 1, 130, 1000), (0, 2, 19, 261), (3, 8, 9, 45)],  # the last has empty splits
+)
+def test_few_programs_force_each_unit_once_after_the_sum(device, monkeypatch, tile, splits, tokens, width):
+    from selfcond_kernels.overwrite import fused, fused_tma
+
+    monkeypatch.setattr(fused_tma, "limits", lambda device: (3, None))
+    inputs = layer(tokens, 24 if splits == 1 else 600, width, torch.float16, device)
+    arguments = (*inputs, *conditions(tokens, width, device))
+    assert_same(
+        fused.linear_overwrite(*arguments, TMA_TILES[tile]._replace(splits=splits)), exact(*arguments)
+    )
+
+
+@needs_triton
+@pytest.mark.usefixtures("tma")
+def test_strides_that_tma_refuses_take_the_general_kernel(device):
+    from selfcond_kernels.overwrite.fused import tile_for
+
+    x, weight, bias = layer(8, 64, 16, torch.bfloat16, device)
+    narrow = x[:, :32].contiguous()
+    cases = [
+        (True, narrow, weight[:, 8:40]),
+        (True, narrow, weight.view(32, 32)[:, 8:24].T),
+        (False, narrow, weight[:, 1:33]),
+        (False, narrow, weight[:, ::2]),
+        (False, narrow, weight[:1, :32].expand(16, 32)),
+        (False, x.view(-1)[1:257].view(8, 32), weight[:, :32]),
+        (False, x[:, :12].contiguous(), weight[:, :12]),
+    ]
+    for expected, rows, matrix in cases:
+        arguments = (rows, matrix, bias, *conditions(8, 16, device))
+        assert tile_for(rows, matrix).tma == expected
+        assert_same(linear_overwrite(*arguments, backend="triton"), exact(*arguments))
 
 
 @needs_triton
@@ -140,21 +202,38 @@ def test_a_layer_that_does_not_fit_is_refused():
         linear_overwrite(x, weight, bias[1:], *conditions(8, 30))
 
 
+@pytest.mark.parametrize("tma", [False, True])
 @pytest.mark.parametrize("tokens", [1, 32, 64, 256, 4096])
-@pytest.mark.parametrize("width", [4096, 14336])
-def test_llama_shapes_fill_an_h100(tokens, width):
-    tile = choose_tile(tokens, width, 2, 132)
-    assert -(-tokens // tile.rows) * (width // tile.columns) > 100 and tile.rows <= max(32, tokens)
+@pytest.mark.parametrize(("features", "width"), [(4096, 4096), (4096, 14336), (14336, 4096)])
+def test_llama_shapes_fill_an_h100(tokens, features, width, tma):
+    tile = choose_tile(tokens, width, features, 2, 132, tma)
+    assert tile.count(tokens, width) * tile.splits > 100 and tile.rows <= max(32, tokens)
+    assert tile.splits == 1 or tokens < 4096
 
 
-@needs_cuda
-def test_a_graph_follows_new_conditions():
-    inputs, tables = layer(256, 512, 4096, torch.bfloat16, "cuda"), conditions(256, 4096, "cuda")
+@pytest.mark.parametrize("features", [64, 4096])
+def test_a_graph_follows_new_conditions(request, device, features):
+    if device.type != "cuda":
+        request.getfixturevalue("pretend_gpu")
+    from selfcond_kernels.overwrite import fused, fused_tma
+
+    inputs, tables = layer(8, features, 72, torch.bfloat16, "cuda"), conditions(8, 72, "cuda")
+    assert (fused.tile_for(*inputs[:2]).splits > 1) == (features > 64 and fused_tma.takes(*inputs[:2]))
     graph, z = captured(lambda: linear_overwrite(*inputs, *tables))
-    for table, new in zip(tables, conditions(256, 4096, seed=1), strict=True):
+    for table, new in zip(tables, conditions(8, 72, seed=1), strict=True):
         table.copy_(new)
     graph.replay()
     assert_same(z, exact(*inputs, *tables))
+
+
+@needs_cuda
+@pytest.mark.parametrize(("tokens", "width"), [(1, 1024), (256, 4096), (2000, 14336)])
+def test_large_layers_are_right_and_repeat_bit_for_bit(tokens, width):
+    x, weight, bias = layer(tokens, 4096, width, torch.bfloat16, "cuda")
+    rest = weight, bias, *conditions(tokens, width, "cuda")
+    assert_same(linear_overwrite(x, *rest), exact(x, *rest))
+    x = torch.randn_like(x)
+    assert torch.equal(linear_overwrite(x, *rest), linear_overwrite(x, *rest))
 
 
 def test_the_benchmark_runs(capsys):
@@ -191,3 +270,25 @@ def test_every_tile_compiles_without_spills():
     kernels = compile_launches(launches)
     assert len(kernels) >= 2 * len(TILES) and not [k for k in kernels if k.spilled_bytes]
     assert all(k.shared_bytes <= SHARED_MEMORY[k.architecture] and "cp.async" in k.ptx for k in kernels)
+
+
+def tma_launches():
+    from selfcond_kernels.overwrite import fused
+
+    options = [(*options, splits) for options, splits in zip(LAYERS, (1, 1, 4, 2), strict=True)]
+    for tile, (conv1d, dtype, features, splits) in variants(TMA_TILES[::-1], options):
+        x, weight, bias = layer(8, 4 * features, 256, dtype, conv1d=conv1d)
+        tables = conditions(8, 256)
+        fused.linear_overwrite(x, weight, bias if conv1d else None, *tables, tile._replace(splits=splits))
+
+
+@needs_triton
+def test_every_tma_tile_compiles_to_a_pipeline_of_tma_and_wgmma_without_spills():
+    kernels = compile_launches(tma_launches, [90])
+    assert not [k for k in kernels if k.spilled_bytes or k.shared_bytes > SHARED_MEMORY[90]]
+    assert not [k for k in kernels if re.search(r"\s(atom|red)\.", k.ptx)]
+    products = [k for k in kernels if k.name == "persistent_kernel"]
+    assert len(TMA_TILES) <= len(products) < len(kernels)
+    for kernel in products:
+        assert "cp.async.bulk.tensor" in kernel.ptx and "wgmma.mma_async" in kernel.ptx, kernel
+        assert "mma.sync" not in kernel.ptx and kernel.shared_bytes > 128 * 1024, kernel  # several stages

@@ -1,4 +1,4 @@
-"""Tile shapes of the fused linear kernel. `python -m bench.fused_linear --tune` ranks them on a GPU."""
+"""Tile shapes of the fused linear. `python -m bench.fused_linear --tune` ranks them on a GPU."""
 
 import functools
 import math
@@ -11,6 +11,15 @@ class Tile(NamedTuple):
     depth: int
     warps: int
     stages: int
+    tma: bool = False  # for the persistent kernel
+    splits: int = 1  # parts of the input features, each summed by a program of its own
+
+    def count(self, tokens: int, width: int) -> int:
+        return -(-tokens // self.rows) * -(-width // self.columns)
+
+    def steps(self, features: int) -> int:
+        """Of one split."""
+        return -(-features // (self.depth * self.splits))
 
     def fitted(self, element_size: int, shared_memory: int) -> "Tile":
         """Made shallower until its pipeline fits a device's shared memory."""
@@ -34,18 +43,36 @@ HALF_TILES = (
     Tile(128, 256, 64, 8, 4),
 )
 FP32_TILES = (Tile(16, 32, 32, 4, 4), Tile(64, 64, 16, 4, 3), Tile(128, 64, 16, 8, 3))
+TMA_TILES = (
+    Tile(16, 64, 256, 4, 5, True),
+    Tile(32, 64, 256, 4, 4, True),
+    Tile(32, 128, 128, 4, 5, True),
+    Tile(64, 64, 128, 4, 6, True),
+    Tile(64, 128, 128, 4, 4, True),
+    Tile(128, 128, 64, 8, 5, True),
+    Tile(128, 256, 64, 8, 3, True),
+)
+SPLITS = (1, 2, 4, 8)
+LAUNCH_BYTES = 80_000  # an estimate of what a multiprocessor could load in the time of one more launch
 
 
-def tiles_for(element_size: int) -> tuple[Tile, ...]:
+def tiles_for(element_size: int, tma: bool) -> tuple[Tile, ...]:
+    if tma:
+        return tuple(tile._replace(splits=splits) for splits in SPLITS for tile in TMA_TILES)
     return FP32_TILES if element_size == 4 else HALF_TILES
 
 
 @functools.lru_cache(maxsize=4096)
-def choose_tile(tokens: int, width: int, element_size: int, multiprocessors: int) -> Tile:
-    """The tile with which the busiest multiprocessor loads the least."""
+def choose_tile(
+    tokens: int, width: int, features: int, element_size: int, multiprocessors: int, tma: bool
+) -> Tile:
+    """The tile with which the busiest multiprocessor moves the fewest bytes."""
 
-    def loads(tile: Tile) -> int:
-        programs = math.ceil(tokens / tile.rows) * math.ceil(width / tile.columns)
-        return math.ceil(programs / multiprocessors) * (tile.rows + tile.columns)
+    def traffic(tile: Tile) -> int:
+        turns = math.ceil(tile.count(tokens, width) * tile.splits / multiprocessors)
+        loads = (tile.rows + tile.columns) * math.ceil(features / tile.splits) * element_size
+        if tile.splits == 1:
+            return turns * loads
+        return turns * (loads + 2 * 4 * min(tokens, tile.rows) * tile.columns) + LAUNCH_BYTES  # fp32 sums
 
-    return min(tiles_for(element_size), key=loads)
+    return min(tiles_for(element_size, tma), key=traffic)
