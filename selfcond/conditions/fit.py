@@ -26,10 +26,6 @@ class Fit:
         self._sizes = {name: site.width for name, site in self.layout.sites.items()}
         self._ranked = {name: self._sizes[name] for name in self.forcible}
 
-    def is_covered_by(self, extent: Extent) -> bool:
-        """Whether a table has every unit of this model."""
-        return extent.covers(self._ranked)
-
     def check(self, condition: Condition) -> np.ndarray:
         """Refuse a condition for another model; returns the number of the site of each of its layers."""
         what = f"the condition {condition.name}".strip()

@@ -28,7 +28,7 @@ def tokenizer_of(model: PreTrainedModel) -> Tokenizer | None:
 def _saved_tokenizer(name: str) -> Any:
     try:
         return AutoTokenizer.from_pretrained(name, local_files_only=True, trust_remote_code=False)
-    except (ImportError, OSError, TypeError, ValueError):
+    except Exception:  # there is none, or none that loads; the tokenizers library raises this very class
         return None
 
 

@@ -13,7 +13,7 @@ from selfcond.model.patching import claim_of, patch
 from selfcond.model.runner import Runner
 from selfcond.model.sites import Layout, Site
 
-PROBE = [[3, 1, 4], [1, 5, 9]]
+PROBE = [[3, 1, 4, 1, 5, 9, 2], [6, 5, 3, 5, 8, 9, 7]]
 _known: WeakKeyDictionary[PreTrainedModel, tuple[object, frozenset[str]]] = WeakKeyDictionary()
 
 
@@ -26,20 +26,23 @@ def token_sites(model: PreTrainedModel, layout: Layout) -> frozenset[str]:
 
 
 def _probe(model: PreTrainedModel, layout: Layout) -> frozenset[str]:
-    ids, thread, shapes = torch.tensor(PROBE), threading.get_ident(), defaultdict(list)
+    thread, outputs = threading.get_ident(), defaultdict(list)
 
     def keep(site: Site, output: Any) -> None:
         if threading.get_ident() == thread:
-            shapes[site.name].append(getattr(output, "shape", None))
+            outputs[site].append(output)
 
     with Runner(model, "a check of the sites", inside=claim_of(model), fast_linears=False) as runner:
         _suspend_hooks(runner.stack, model)
-        runner.watch(ids, layout.sites.values(), keep)
-    return frozenset(
-        name
-        for name, site in layout.sites.items()
-        if shapes[name] in ([(*ids.shape, site.width)], [(ids.numel(), site.width)])
-    )
+        runner.watch(torch.tensor(PROBE), layout.sites.values(), keep)
+    return frozenset(site.name for site, seen in outputs.items() if ran_on_each_token(site, seen))
+
+
+def ran_on_each_token(site: Site, outputs: list[Any]) -> bool:
+    """Whether all that a site gave for PROBE is one output for each token."""
+    rows, length = len(PROBE), len(PROBE[0])
+    shapes = [getattr(output, "shape", None) for output in outputs]
+    return shapes in ([(rows, length, site.width)], [(rows * length, site.width)])
 
 
 def _suspend_hooks(stack: ExitStack, model: PreTrainedModel) -> None:
