@@ -14,6 +14,7 @@ import pytest
 
 import selfcond
 from selfcond.concepts.building.folder import write_concepts
+from selfcond.experts.writing import write_tuned
 from selfcond.io.files import atomic_write, check_writable
 from selfcond.io.outputs import TEXTS, write_results, write_texts
 from selfcond.io.plotting import DPI, new_figure, save_figure
@@ -122,6 +123,12 @@ def test_plots_drawn_before_they_were_marked_are_our_own(name, size, save, tmp_p
     assert b"selfcond" in (tmp_path / name).read_bytes()
 
 
+def test_a_tuned_k_is_not_written_into_a_read_only_table(save, tmp_path):
+    save(path := tmp_path / "t.parquet")
+    path.chmod(0o444)
+    assert not write_tuned(path, "completion", 3) and not selfcond.load_experts(path).tuned
+
+
 def test_a_file_that_appears_while_we_write_is_kept(tmp_path):
     path = tmp_path / "t.jsonl"
     with pytest.raises(selfcond.SelfcondError, match="not overwritten"), TEXTS.write(path) as partial:
@@ -142,6 +149,11 @@ COMMANDS = [
     ("experts football --out {path}", "t.csv"),
     ("experts football --out {path}", "t.parquet"),
     ("experts football --out {folder}", "football.parquet"),
+    ("generate --concept football -k 3 --prompt A --out {path}", "t.jsonl"),
+    ("generate --concept football --method pplm --prompt A --out {path}", "config.json"),
+    ("tune --concept football --out {path}", "t.jsonl"),
+    ("tune --concept football --plot {path}", "t.png"),
+    ("bench --out {path}", "config.json"),
     ("report football --out {path}", "t.html"),
     *(("parity --out {folder}", name) for name in PARITY_FILES),
 ]
@@ -166,6 +178,7 @@ def test_refusals_need_no_torch(tmp_path):
 
 WRITER = """
 import sys, pathlib
+from selfcond.experts.writing import write_tuned
 from selfcond.io.files import atomic_write
 with atomic_write(pathlib.Path(sys.argv[1])) as partial:
     partial.mkdir()

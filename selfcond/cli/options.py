@@ -4,13 +4,10 @@ from __future__ import annotations
 
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace, _ArgumentGroup, _SubParsersAction
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from selfcond.errors import SelfcondError
-from selfcond.io.files import check_writable
-from selfcond.io.reading import JSON_SUFFIXES, TABLE_SUFFIXES, read_lines
 from selfcond.model.checkpoint import Checkpoint
 from selfcond.store.folder import Store
 
@@ -73,16 +70,7 @@ def checkpoint(args: Namespace) -> Checkpoint:
                 logging.disable_progress_bar()
             return super().load()
 
-    return Quiet(args.model, **model_settings(args))
-
-
-def open_model(args: Namespace) -> tuple[torch.nn.Module, Tokenizer]:
-    return checkpoint(args).load()
-
-
-def model_settings(args: Namespace) -> dict[str, Any]:
-    """Keyword arguments for `load_model`."""
-    return {name: getattr(args, name) for name in ("device", "dtype", "device_map", "trust_remote_code")}
+    return Quiet(args.model, args.device, args.dtype, args.device_map, args.trust_remote_code)
 
 
 def add_sampling_options(parser: ArgumentParser, new_tokens: int, about_seed: str) -> _ArgumentGroup:
@@ -117,28 +105,3 @@ def response_settings(args: Namespace) -> dict[str, Any]:
     store = None if args.no_store else Store(args.store) if args.store else Store.cache()
     settings = {"sites": args.sites, "pool": args.pool, "truncate": args.truncate}
     return settings | {"store": store, "progress": not args.quiet}
-
-
-def check_texts_file(path: Path | None) -> None:
-    """The suffix keeps a slip of the hand from replacing a table or a file of sentences."""
-    if path and path.suffix.lower() not in JSON_SUFFIXES:
-        raise SelfcondError(f"{path} would hold JSON Lines; end its name in .jsonl")
-
-
-def read_list(path: Path) -> list[str]:
-    """Prompts or words. A table's header, quotes and other columns would pass for part of them."""
-    if path.suffix.lower() in TABLE_SUFFIXES:
-        raise SelfcondError(f"{path} is a table; give a text file with an item on each line and no header")
-    return read_lines(path)
-
-
-def read_prompts(path: Path) -> list[str]:
-    """Without spaces at a line's end: nobody sees them, and after one a model expects no word."""
-    return [line.rstrip() for line in read_list(path)]
-
-
-def check_output(path: Path, inputs: Iterable[str | Path | None]) -> None:
-    """Refuse an output file that cannot be written, or that would replace an input."""
-    check_writable(path)
-    if path.exists() and any(other and Path(other).exists() and path.samefile(other) for other in inputs):
-        raise SelfcondError(f"{path} is one of the inputs and would be overwritten; choose another --out")

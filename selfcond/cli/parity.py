@@ -6,7 +6,6 @@ from typing import Any
 
 from selfcond.cli import options
 from selfcond.cli.concept_set import add_column_options, columns
-from selfcond.io.files import cache_folder
 from selfcond.io.lists import split_commas
 from selfcond.io.printing import print_table
 from selfcond.study import plan_study, run_parity
@@ -67,14 +66,6 @@ def _add_sizes(parser: ArgumentParser) -> None:
     add("--max-rows", type=whole(1), metavar="N", help="batch size (default: 64, or 256 on CUDA)")
 
 
-def words(text: str) -> list[str]:
-    return split_commas(text)
-
-
-def predictor_cache(args: Namespace) -> Path | None:
-    return None if args.no_store else cache_folder() / "predictors"
-
-
 def _grid(text: str) -> tuple[str, list[float]]:
     method, _, strengths = text.partition("=")
     try:
@@ -98,7 +89,7 @@ def run(args: Namespace) -> None:
         args.out,
         judge=args.judge,
         corpus=args.corpus,
-        predictors=predictor_cache(args),
+        keep_predictors=not args.no_store,
         max_rows=args.max_rows,
         **options.response_settings(args),
     )

@@ -1,7 +1,6 @@
 """The one writer of tables of experts: a whole table, or a tuned k into its file."""
 
 import json
-import os
 import re
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ import pyarrow.parquet as pq
 
 from selfcond.errors import SelfcondError
 from selfcond.experts.csv_format import write_csv
-from selfcond.io.files import atomic_write
+from selfcond.io.files import atomic_write, is_read_only
 from selfcond.io.outputs import EXPERTS
 from selfcond.io.parquet import write_parquet
 
@@ -42,7 +41,7 @@ def write_table(path: Path, table: pa.Table, facts: dict[str, Any]) -> None:
 
 def write_tuned(path: Path, key: str, k: int) -> bool:
     """Change one tuned k and nothing else. False where the file is read-only or holds no record of ours."""
-    writable = os.access(path, os.W_OK) and os.access(path.resolve().parent, os.W_OK)
+    writable = not (is_read_only(path) or is_read_only(path.resolve().parent))
     edit = {".csv": _tuned_in_csv, ".parquet": _tuned_in_parquet}.get(path.suffix.lower())  # not .gz or .xlsx
     return writable and edit is not None and edit(path, key, k)
 

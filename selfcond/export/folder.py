@@ -4,13 +4,14 @@ import os
 from pathlib import Path
 
 from selfcond.errors import SelfcondError
-from selfcond.io.files import check_writable
+from selfcond.io.files import check_writable, clear_partials
 
 
 def check_folder(folder: Path, size: int = 0) -> None:
     """Refuse a folder that holds anything, or that a finished export of `size` bytes could not replace."""
     check_writable(folder, folder=True)
     target = folder.resolve()
+    clear_partials(target)  # hidden remains would make it seem to hold something
     if target.is_dir() and any(target.iterdir()):
         raise SelfcondError(f"{folder} is not empty, and an export overwrites nothing; give a new folder")
     if os.path.ismount(target) or target == Path.cwd():

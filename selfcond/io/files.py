@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import stat
 import tempfile
 import time
 import uuid
@@ -68,7 +69,8 @@ def _owning(partial: Path, wait: bool) -> Iterator[None]:
                 shutil.rmtree(partial, ignore_errors=True)
             else:
                 partial.unlink(missing_ok=True)
-            lock.unlink(missing_ok=True)
+            with suppress(OSError):  # Windows keeps an open file, and removes this one on release
+                lock.unlink()
 
 
 def check_writable(path: Path, size: int = 0, *, folder: bool = False) -> None:
@@ -90,6 +92,11 @@ def check_writable(path: Path, size: int = 0, *, folder: bool = False) -> None:
             f"not enough disk space for {path}: it needs {format_size(size)} and {format_size(free)} is "
             "free; free some space or choose another disk"
         )
+
+
+def is_read_only(path: Path) -> bool:
+    """By its mode as well, since root may write anything."""
+    return not (path.stat().st_mode & stat.S_IWUSR and os.access(path, os.W_OK))
 
 
 def format_size(size: float) -> str:

@@ -6,7 +6,6 @@ Call `KIND.check(path, inputs)` before slow work, and write inside `with KIND.wr
 import json
 import os
 import re
-import stat
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from selfcond.errors import SelfcondError
-from selfcond.io.files import atomic_write, check_writable
+from selfcond.io.files import atomic_write, check_writable, is_read_only
 from selfcond.io.reading import PathLike
 
 HEAD_BYTES = 100_000
@@ -42,13 +41,13 @@ class Output:
         path = Path(path).expanduser()
         if self.suffixes and path.suffix.lower() not in self.suffixes:
             endings = " or ".join(self.suffixes)
-            raise SelfcondError(f"cannot save {self.about} as {path}; end the name in {endings}")
+            raise SelfcondError(f"cannot save {self.about} as {path}; end its name in {endings}")
         check_writable(path, size)
         if not path.exists():
             return path
         if any(other and os.path.exists(other) and path.samefile(other) for other in inputs):
             raise SelfcondError(f"{path} is one of the inputs and would be overwritten; choose another path")
-        if not (path.stat().st_mode & stat.S_IWUSR and os.access(path, os.W_OK)):
+        if is_read_only(path):
             raise SelfcondError(f"{path} is read-only; choose another path, or make it writable")
         if path.stat().st_size and not self.holds(path):
             raise SelfcondError(

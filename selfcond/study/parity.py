@@ -21,7 +21,7 @@ def run_parity(
     *,
     judge: str = JUDGE,
     corpus: PathLike | None = None,
-    predictors: PathLike | None = None,
+    keep_predictors: bool = False,
     max_rows: int | None = None,
     sites: str | None = None,
     pool: str = "max",
@@ -36,7 +36,7 @@ def run_parity(
         out: A folder for the tables, figures and summary. An interrupted run resumes from it.
         judge: The name or folder of the model that measures perplexity.
         corpus: A text file to train FUDGE on, in place of the concepts' sentences.
-        predictors: A folder that keeps FUDGE's predictors for later runs.
+        keep_predictors: Keep FUDGE's predictors in your cache for later runs.
         max_rows: The batch size.
         sites, pool, progress: As for `find_experts`.
         responses: Its `store` and `truncate`.
@@ -56,7 +56,7 @@ def run_parity(
     from selfcond.experts.finding import count_units
     from selfcond.study.figures import draw_figures
     from selfcond.study.instruments import Instruments
-    from selfcond.study.methods.building import Baselines, study_methods
+    from selfcond.study.methods.building import Baselines, predictor_cache, study_methods
     from selfcond.study.methods.fudge import Fudge
     from selfcond.study.output import write_summary, write_tables
     from selfcond.study.protocol import run_study
@@ -69,7 +69,7 @@ def run_parity(
     judging = replace(checkpoint, name=judge, dtype="fp32", device_map=None).load()
     with open_journal(out / JOURNAL_NAME, progress) as journal:
         instruments = Instruments((model, tokenizer), judging, design, journal, max_rows)
-        baselines = Baselines(model, tokenizer, lines, Path(predictors) if predictors else None, progress)
+        baselines = Baselines(model, tokenizer, lines, predictor_cache(keep_predictors), progress)
         methods = study_methods(design, baselines, sites=sites, pool=pool, progress=progress, **responses)
         arms = run_study(instruments, methods)
     results = summarise(design, arms)

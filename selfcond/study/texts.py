@@ -6,7 +6,6 @@ from typing import Any
 
 from selfcond.concepts import DEFAULT_COLUMNS, Columns
 from selfcond.errors import SelfcondError, check_choice, check_number
-from selfcond.io.files import cache_folder
 from selfcond.io.lists import word_list
 from selfcond.io.reading import PathLike, read_lines
 from selfcond.model.checkpoint import Checkpoint
@@ -62,9 +61,9 @@ def baseline_texts(
             check_corpus(lines, own)
     model, tokenizer, sampling = texts.open(checkpoint)
 
-    from selfcond.study.methods.building import Baselines
+    from selfcond.study.methods.building import Baselines, predictor_cache
 
-    cache = cache_folder() / "predictors" if keep_predictors else None
+    cache = predictor_cache(keep_predictors)
     baselines = Baselines(model, tokenizer, lines, cache, progress)
     written: list[str] = []
     for concept, own in aims:

@@ -13,6 +13,7 @@ from selfcond.experts.finding import find_all_experts
 from selfcond.generation.builder import RequestBuilder
 from selfcond.generation.opening import default_rows
 from selfcond.generation.request import Sampling
+from selfcond.io.files import cache_folder
 from selfcond.io.progress import progress_bar
 from selfcond.model.anatomy import Tokenizer, unwrap
 from selfcond.study.design import BASELINES, Design, check_corpus
@@ -23,6 +24,10 @@ from selfcond.study.methods.fudge import Fudge
 from selfcond.study.methods.pplm import Pplm
 from selfcond.study.methods.stepwise import cache_argument
 from selfcond.study.methods.training import get_predictor
+
+
+def predictor_cache(keep: bool) -> Path | None:
+    return cache_folder() / "predictors" if keep else None
 
 
 @dataclass(frozen=True)
