@@ -33,6 +33,7 @@ load_model open_engine
 """
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # Ray's own
 @pytest.mark.parametrize("line", RELEASED.strip().splitlines())
 def test_a_released_import_is_a_real_module(line):
     name, members = line.split(":")

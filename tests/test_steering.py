@@ -2,11 +2,11 @@
 
 import json
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
-import xxhash
 from transformers import AutoModelForCausalLM
 
 import selfcond
@@ -16,7 +16,7 @@ from selfcond.conditions.recipe import Setting
 from selfcond.steering.catalog import Catalog
 from selfcond.steering.errors import ConditionError, UnknownConcept, UnreadableFolder
 from selfcond.steering.parsing import parse_condition
-from selfcond.steering.tuned import TunedK, table_digest
+from selfcond.steering.tuned import TunedK
 from tests.models import PETS, tiny_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::selfcond.SelfcondWarning")
@@ -68,16 +68,28 @@ def rows(run, tmp_path):
 
 @pytest.mark.parametrize("cached", [None, 33])
 def test_generate_export_and_a_catalog_use_one_k(cached, run, rows, model, experts, tmp_path):
-    identity, k = experts.identity, cached or 12
-    if cached:  # named as version 0.1.0 names it
-        key = json.dumps([1, identity.shapes, identity.signs, table_digest(experts), "completion"])
-        (folder := tmp_path / "cache" / "tuned").mkdir(parents=True)
-        (folder / f"{xxhash.xxh3_128_hexdigest(key.encode())}.json").write_text('{"version": 1, "k": 33}')
+    k = cached or 12
+    if cached:
+        TunedK.of_table(experts.identity, experts).cache(Setting(), cached)
     assert rows("--experts", "pets.parquet")[0]["k"] == k
     assert f" {k} units folded" in run("export", "--experts", "pets.parquet")[1]
     catalog = Catalog(tmp_path, Fit(model))
     assert len(catalog.condition(parse_condition("pets"), chat=False)) == k
     assert catalog.summaries()[0]["tuned"] == {"completion": k}
+
+
+@pytest.mark.parametrize(
+    ("name", "source"),
+    [
+        ("245cd2ddca76c94153edc9fbba788d72", "--experts llama-experts.csv"),
+        ("fb0cb13042a3eafe398983782fcd3139", "--concept pets.json --strength 0.5"),
+    ],
+)
+def test_a_k_that_the_first_release_cached_is_found(name, source, cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(Path(__file__).parent / "released" / "e88a884")
+    (folder := tmp_path / "cache" / "tuned").mkdir(parents=True)
+    (folder / f"{name}.json").write_text('{"version": 1, "k": 17}')
+    assert "k = 17," in cli("generate", "--model", "llama", "--prompt", "A", "-q", *source.split())[1]
 
 
 def test_a_catalog_needs_no_model_and_sees_a_new_k_at_once(experts, tmp_path):
@@ -148,10 +160,10 @@ def test_what_does_not_apply_is_refused_before_the_model_loads(arguments, says, 
 
 def test_no_output_replaces_a_file_of_another_kind(run, experts, tmp_path, monkeypatch):
     monkeypatch.setattr(selfcond.Checkpoint, "load", None)
-    mine = dict.fromkeys(("a.jsonl", "a.csv"), b'{"text": "mine", "label": 1}\n')
+    mine = dict.fromkeys(("a.jsonl", "a.png", "a.csv"), b'{"text": "mine", "label": 1}\n')
     for name, content in mine.items():
         (tmp_path / name).write_bytes(content)
-    for arguments in ("generate --out a.jsonl", "tune --out a.jsonl"):
+    for arguments in ("generate --out a.jsonl", "tune --out a.jsonl", "tune --plot a.png"):
         assert "not overwritten" in run(*arguments.split(), "--experts", "pets.parquet")[2]
     for name in ("a.csv", "top.parquet"):
         with pytest.raises(SelfcondError, match="not overwritten"):

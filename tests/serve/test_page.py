@@ -9,6 +9,7 @@ MARKUP = "<img src=x onerror=alert(1)>"
 def test_the_page_streams_plain_and_conditioned_text_side_by_side(serve, tmp_path, tables, library):
     tables["pets"].save(tmp_path / f"{MARKUP}.parquet")
     tables["rain"].save(tmp_path / "rain.parquet")
+    tables["pets"].top(33).save(tmp_path / "saved.parquet")
 
     def written(prompt, condition):
         return library([prompt], condition, 60, 0.8, 10, seed=0)[0]
@@ -49,6 +50,9 @@ def test_the_page_streams_plain_and_conditioned_text_side_by_side(serve, tmp_pat
         page.get_by_label("Concept").select_option("rain")
         page.get_by_label("Chat").check()
         shows("conditioned", written([{"role": "user", "content": prompt}], tables["rain"].top(45)))
+        page.get_by_label("Concept").select_option("saved")
+        shows("conditioned", written([{"role": "user", "content": prompt}], tables["pets"].top(33)))
+        assert page.locator("#k").is_disabled() and page.locator("#conditioned h2").text_content() == "saved"
 
         page.get_by_label("Prompt").fill("long " * 100)
         page.get_by_role("button", name="Generate").click()
