@@ -96,8 +96,8 @@ def _load(source: str, columns: Columns) -> Concept:
         return load_bundled(source)
     path = _path(source)
     if os.path.isdir(path) and (pair := pair_in(path)):
-        others = (entry for entry in folder_entries(path) if entry not in pair)
-        warn_skipped(path, others, f"lies beside {pair[0].name} and {pair[1].name}")
+        beside = (entry for entry in folder_entries(path) if entry not in pair)
+        warn_skipped(path, beside, f"lies beside {pair[0].name} and {pair[1].name}")
         return _read_pair(pair, columns)
     if not os.path.exists(path):
         return _read_pair(_comma_pair(source), columns)
