@@ -142,8 +142,8 @@ class Condition:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a Parquet file."""
         facts = self._facts | {"identity": self.identity and asdict(self.identity)}
-        if extents := facts.pop("extents"):
-            facts["extents"] = [asdict(extent) for extent in extents]
+        if facts.pop("extents"):
+            facts["extents"] = [asdict(extent) for extent in self.extents]
         write_parquet(Path(path).expanduser(), self.table, "condition", VERSION, facts)
 
     @property

@@ -18,7 +18,7 @@ def real_tokens(mask: Any, length: int, cache: Any, past: Tensor) -> Tensor | No
     if isinstance(mask, Mapping):  # one for each kind of layer
         masks = [value for value in mask.values() if isinstance(value, Tensor)]
         flat = [value for value in masks if value.ndim == 2]
-        mask = (flat or masks or [None])[0]
+        mask = next(iter(flat or masks), None)
     if not isinstance(mask, Tensor) or mask.shape[-1] < length:
         return None
     mask = mask.to(past.device)
