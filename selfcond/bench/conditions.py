@@ -3,23 +3,24 @@
 from dataclasses import replace
 
 import numpy as np
-import torch
+from transformers import PreTrainedModel
 
 from selfcond.conditions.condition import Condition
+from selfcond.conditions.fit import Fit
 from selfcond.experts.table import Experts
-from selfcond.model.sites import find_sites
+from selfcond.model.sites import Site
 
 Source = Experts | Condition | None  # None: random units
 
 
-def possible_ks(model: torch.nn.Module, source: Source) -> range:
+def possible_ks(model: PreTrainedModel, source: Source) -> range:
     if isinstance(source, Condition):
         return range(len(source), len(source) + 1)
-    most = sum(site.width for site in find_sites(model).sites.values()) if source is None else len(source)
+    most = sum(site.width for site in _sites(model)) if source is None else len(source)
     return range(1, most + 1)
 
 
-def distinct_conditions(model: torch.nn.Module, source: Source, count: int, k: int) -> list[Condition]:
+def distinct_conditions(model: PreTrainedModel, source: Source, count: int, k: int) -> list[Condition]:
     """The user's condition comes first. The others force its units with other numbers."""
     if source is None:
         return random_conditions(model, count, k)
@@ -30,9 +31,9 @@ def distinct_conditions(model: torch.nn.Module, source: Source, count: int, k: i
     return [own.with_strength(share) for share in shares]
 
 
-def random_conditions(model: torch.nn.Module, count: int, k: int) -> list[Condition]:
+def random_conditions(model: PreTrainedModel, count: int, k: int) -> list[Condition]:
     """Units drawn from all sites alike: the worst case, since real experts gather in a few."""
-    sites = list(find_sites(model).sites.values())
+    sites = _sites(model)
     starts, rng = np.cumsum([0] + [site.width for site in sites]), np.random.default_rng(0)
     conditions = []
     for _ in range(count):
@@ -43,3 +44,8 @@ def random_conditions(model: torch.nn.Module, count: int, k: int) -> list[Condit
             Condition.from_entries(layers, units - starts[numbers], np.zeros(k), rng.normal(size=k))
         )
     return conditions
+
+
+def _sites(model: PreTrainedModel) -> list[Site]:
+    fit = Fit(model)
+    return [fit.layout.sites[name] for name in fit.forcible]
