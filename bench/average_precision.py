@@ -19,6 +19,13 @@ from selfcond.io.printing import print_table
 from selfcond_kernels.scoring import average_precision, default_backend
 
 SENTENCES, POSITIVES = 1700, 700  # the size of the paper's concepts
+# (distribution, dtype, sentences)
+CASES = [
+    *(("normal", torch.float32, sentences) for sentences in (350, SENTENCES, 10_000, 100_000)),
+    ("normal", torch.bfloat16, SENTENCES),
+    *((name, torch.float32, SENTENCES) for name in ("few_values", "huge")),
+]
+UNITS_MULTIPLE = 16  # as in a real model; Triton would compile once more for other counts
 Work = tuple[Callable[[], object], int]  # a call, and how many units it scores
 
 
@@ -112,15 +119,10 @@ def against_baselines(device: torch.device, units: int) -> None:
 
 
 def across_inputs(device: torch.device, responses_per_case: int) -> None:
-    cases = [("normal", torch.float32, sentences) for sentences in (350, SENTENCES, 10_000, 100_000)]
-    cases += [("normal", torch.bfloat16, SENTENCES)]
-    cases += [(name, torch.float32, SENTENCES) for name in ("few_values", "huge")]
     rows = []
-    for name, dtype, sentences in cases:
-        labels, units = (
-            make_labels(sentences, sentences * POSITIVES // SENTENCES),
-            responses_per_case // sentences,
-        )
+    for name, dtype, sentences in CASES:
+        labels = make_labels(sentences, sentences * POSITIVES // SENTENCES)
+        units = max(1, responses_per_case // sentences // UNITS_MULTIPLE) * UNITS_MULTIPLE
         responses = make_responses(name, labels.to(device), units).to(dtype)
         time = compare({name: functools.partial(average_precision, responses, labels)}, rounds=3)[name]
         case = {"responses": name, "dtype": str(dtype).removeprefix("torch."), "sentences": f"{sentences:,}"}
@@ -135,7 +137,7 @@ def main() -> None:
     arguments = parser.parse_args()
     units = arguments.units or (221_184 if arguments.device.type == "cuda" else 32_768)
     against_baselines(arguments.device, units)
-    across_inputs(arguments.device, max(100_000, units * SENTENCES // 2))
+    across_inputs(arguments.device, units * SENTENCES // 2)
 
 
 if __name__ == "__main__":

@@ -23,6 +23,8 @@ from selfcond_kernels.overwrite.tiles import tiles_for
 # site: (in, out)
 LLAMA = {"q, o": (4096, 4096), "k, v": (4096, 1024), "gate, up": (4096, 14336), "down": (14336, 4096)}
 GPT2_XL = {"c_attn": (1600, 4800), "c_proj": (1600, 1600), "c_fc": (1600, 6400), "mlp.c_proj": (6400, 1600)}
+TINY = {"tiny": (32, 16)}
+TOKENS = (1, 32, 256, 4096)
 ROTATED_BYTES = 400 << 20  # of weights, several times any L2 cache
 MAX_CONDITIONS = 256
 
@@ -126,7 +128,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         torch.cuda.set_device(args.device)
 
     torch.manual_seed(0)
-    shapes = (GPT2_XL if args.gpt2 else LLAMA) if on_gpu else {"tiny": (32, 16)}
+    shapes = (GPT2_XL if args.gpt2 else LLAMA) if on_gpu else TINY
     rows = []
     for site, (features, width) in shapes.items():
         copies = ROTATED_BYTES // (2 * features * width) + 1 if on_gpu else 1
@@ -135,7 +137,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         )
         if args.gpt2:
             weights = weights.mT.contiguous().mT
-        for tokens in (1, 32, 256, 4096) if on_gpu else (8,):
+        for tokens in TOKENS if on_gpu else (8,):
             shape = {"site": site, "in": features, "out": width, "tokens": tokens}
             rows.append(shape | measure(weights, tokens, args.forced, args.tune))
     print_table(rows, f"Linear layer in bf16, {args.forced} forced units per row ({machine(args.device)})")

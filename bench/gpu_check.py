@@ -1,4 +1,4 @@
-"""Every GPU benchmark, then every test that runs natively on CUDA, on random weights and within 8 minutes."""
+"""A short check of correctness, then the GPU benchmarks and tests, on random weights and within 8 minutes."""
 
 import argparse
 import os
@@ -6,44 +6,79 @@ import shlex
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import suppress
 from importlib.util import find_spec
+from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
 from selfcond.io.printing import print_table
 
-LLAMA, GPT2 = "--model random:llama-3-8b", "--model random:gpt2-xl"
+
+class Stage(NamedTuple):
+    command: str  # what follows `python -m`
+    real: str  # more arguments, on a GPU
+    toy: str  # and for --toy
+    seconds: int  # its share of the time; what it leaves passes on
+    needs: tuple[str, ...] = ()  # packages without which it is skipped
+
+
+LLAMA, TINY = "--model random:llama-3-8b", "--model random:tiny-llama --device cpu"
+BRIEF = "--batch 2 -k 30 --new-tokens 3 --rounds 1 --out {scratch}/toy"
 TESTS = "tests/kernels " + " ".join(
-    f"tests/test_{name}.py" for name in ("responses", "store", "conditioned", "generate")
+    str(path)
+    for name in ("responses", "store", "conditioned", "generate")
+    for path in sorted(Path("tests").glob(f"test_{name}*.py"))
 )
-WORKERS = "-n 12" if find_spec("xdist") else ""
-# name -> (arguments of `python -m`, its share of the time in seconds). Time left over passes on.
 STAGES = {
-    "ap": ("bench.average_precision --device cuda", 25),
-    "concepts": ("bench.many_concepts --device cuda", 25),
-    "store": ("bench.store --device cuda --dtype bf16", 40),
-    "linear": ("bench.fused_linear", 45),
-    "responses": (f"bench.responses {LLAMA}", 40),
-    "decode": (f"bench.overhead {LLAMA} --batch 256 -k 300 --conditions 256 --new-tokens 96 --rounds 2", 100),
-    "gpt2": (
-        f"bench.overhead {GPT2} --batch 256 -k 300 --conditions 1 --rounds 1 --out bench/results/gpt2-xl",
+    "correct": Stage("bench.correctness", "", "--device cpu", 55),
+    "ap": Stage("bench.average_precision", "", "--device cpu --units 64", 30),
+    "concepts": Stage("bench.many_concepts", "", "--device cpu --units 64 --concepts 2 --sentences 50", 40),
+    "linear": Stage("bench.fused_linear", "", "--device cpu --tune", 35),
+    "experts": Stage("bench.whole_jobs experts", LLAMA, f"{TINY} --sentences 34", 65),
+    "decode": Stage(
+        "bench.overhead",
+        f"{LLAMA} --batch 256 -k 300 --conditions 256 --new-tokens 96 --rounds 2",
+        f"{TINY} {BRIEF} --conditions 2",
+        100,
+    ),
+    "prefill": Stage("bench.whole_jobs prefill", LLAMA, f"{TINY} --prompt-tokens 600", 40),
+    "server": Stage(
+        "bench.whole_jobs server",
+        LLAMA,
+        f"{TINY} --clients 3 --new-tokens 4",
+        60,
+        ("fastapi", "uvicorn", "prometheus_client"),
+    ),
+    "store": Stage("bench.store --dtype bf16", "", "--device cpu --units 2000 --sentences 50", 40),
+    "responses": Stage("bench.responses", LLAMA, f"{TINY} --sentences 34", 40),
+    "gpt2": Stage(
+        "bench.overhead --conditions 1",
+        "--model random:gpt2-xl --batch 256 -k 300 --rounds 1 --out bench/results/gpt2-xl",
+        f"--model random:tiny --device cpu {BRIEF}",
         50,
     ),
-    # Last, since they compile the most and so need what is left.
-    "tests": (
-        f"pytest -q -p no:cacheprovider -k 'not spill and not scoring_compiles' {WORKERS} {TESTS}",
-        130,
+    "tests": Stage(
+        f"pytest -q -p no:cacheprovider -k 'not spill and not scoring_compiles' {TESTS}",
+        "-n 12" if find_spec("xdist") else "",
+        "--collect-only -qq",
+        60,
+        ("pytest", "hypothesis", "sklearn"),
     ),
 }
+SPARE = ("responses", "gpt2", "tests")  # unless named, these start only if the others leave them their share
+TOTAL = 470  # seconds
 GRACE = 5  # seconds for a stage that is out of time to print what it has
 
 
-def run(arguments: str, limit: float) -> str:
+def run(arguments: str, limit: float, toy: bool) -> str:
     command = [sys.executable, "-u", "-m", *shlex.split(arguments)]
-    threads = {"OMP_NUM_THREADS": "1"} if WORKERS and arguments.startswith("pytest") else {}
-    process = subprocess.Popen(command, env=os.environ | threads, start_new_session=True)
+    settings = {"OMP_NUM_THREADS": "1"} if arguments.startswith("pytest") else {}
+    settings |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""} if toy else {}
+    process = subprocess.Popen(command, env=os.environ | settings, start_new_session=True)
     try:
         return "failed" if process.wait(limit - GRACE) else "ok"
     except subprocess.TimeoutExpired:
@@ -57,23 +92,33 @@ def run(arguments: str, limit: float) -> str:
             process.wait()
 
 
-def main() -> None:
+def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("stages", nargs="*", help=f"of {', '.join(STAGES)}; they then share all the time")
-    names = parser.parse_args().stages or list(STAGES)
+    parser.add_argument("--toy", action="store_true", help="on the CPU, at sizes that measure nothing")
+    args = parser.parse_args(argv)
+    names = list(dict.fromkeys(args.stages or STAGES))
     if unknown := set(names) - STAGES.keys():
         parser.error(f"unknown stage {unknown.pop()}")
-    if not torch.cuda.is_available():
-        sys.exit("gpu-check needs a CUDA device; `make test` runs the kernels under Triton's interpreter")
-    deadline = time.monotonic() + sum(share for name, (_, share) in STAGES.items() if name not in names)
-    rows = []
+    if not (args.toy or torch.cuda.is_available()):
+        sys.exit("gpu-check needs a CUDA device; --toy tries the stages without one")
+    owed = {name: STAGES[name].seconds for name in names if args.stages or name not in SPARE}
+    scale = min(1, TOTAL / sum(owed.values()))
+    end, rows = time.monotonic() + TOTAL, []
     for name in names:
-        arguments, share = STAGES[name]
-        start, deadline = time.monotonic(), deadline + share
-        result = run(arguments, deadline - start)
+        stage, start, spare = STAGES[name], time.monotonic(), owed.pop(name, None) is None
+        limit = TOTAL if args.toy else end - start - scale * sum(owed.values())
+        if missing := [package for package in stage.needs if not find_spec(package)]:
+            result = f"skipped: no {', '.join(missing)}"
+        elif spare and limit < stage.seconds:
+            result = "skipped: no time left; name it to run it"
+        else:
+            with tempfile.TemporaryDirectory() as scratch:
+                more = stage.toy.format(scratch=shlex.quote(scratch)) if args.toy else stage.real
+                result = run(f"{stage.command} {more}", limit, args.toy)
         rows.append({"stage": name, "result": result, "seconds": time.monotonic() - start})
     print_table(rows, "gpu-check")
-    sys.exit(any(row["result"] != "ok" for row in rows))
+    sys.exit(any(row["result"] in ("failed", "out of time") for row in rows))
 
 
 if __name__ == "__main__":

@@ -11,6 +11,15 @@ from selfcond.model.loading import DTYPES, choose_device
 
 SHAPES: dict[str, dict[str, Any]] = {
     "random:tiny": {"model_type": "gpt2", "n_embd": 64, "n_layer": 2, "n_head": 4, "vocab_size": 512},
+    "random:tiny-llama": {
+        "model_type": "llama",
+        "hidden_size": 128,
+        "intermediate_size": 192,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "vocab_size": 512,
+    },
     "random:gpt2-xl": {"model_type": "gpt2", "n_embd": 1600, "n_layer": 48, "n_head": 25},
     "random:llama-3-8b": {
         "model_type": "llama",

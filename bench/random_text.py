@@ -1,0 +1,29 @@
+"""Text for models of random weights, in which each word is the number of a token."""
+
+import numpy as np
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
+
+from selfcond import Concept
+
+
+def number_tokenizer(vocabulary: int) -> PreTrainedTokenizerFast:
+    core = Tokenizer(models.WordLevel({str(token): token for token in range(vocabulary)}, "0"))
+    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return PreTrainedTokenizerFast(tokenizer_object=core)
+
+
+def sentence_lengths(count: int, seed: int = 0) -> np.ndarray:
+    """Like those of an encyclopedia: 34 tokens on average."""
+    return (np.random.default_rng(seed).gamma(4, 8, count) + 2).astype(int)
+
+
+def random_texts(vocabulary: int, lengths: np.ndarray, seed: int = 0) -> list[str]:
+    random = np.random.default_rng(seed)
+    return [" ".join(map(str, random.integers(1, vocabulary, length))) for length in lengths]
+
+
+def random_concept(vocabulary: int, sentences: int, seed: int = 0) -> Concept:
+    """With the share of positives that the paper's concepts have."""
+    texts, positives = random_texts(vocabulary, sentence_lengths(sentences, seed), seed), sentences * 7 // 17
+    return Concept("random", tuple(texts[:positives]), tuple(texts[positives:]))
