@@ -26,7 +26,9 @@ WIDE = "+avx512f" in (codegen.get_host_cpu_features() if _FEATURES is None else 
 _INT = ir.IntType(32)
 _FLOATS, _INTS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(_INT, LANES)
 
-inlined = numba.njit(forceinline=True, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+# A `helper` whose vectors stay in registers.
+_INLINED: dict[str, Any] = {"forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+inlined = numba.njit(error_model="numpy", **_INLINED)
 
 
 class Vector(types.Type):
@@ -132,6 +134,13 @@ def store_first(builder: Any, address: Any, count: Any, value: Any) -> None:
         _call(builder, "llvm.masked.store.v16f32.p0", ir.VoidType(), value, pointer, _INT(4), mask)
 
     _first(builder, count, lambda: emit_store(builder, address, value), masked)
+
+
+@instruction(types.void, types.int64)
+def prefetch(builder: Any, address: Any) -> None:
+    """Start to read a cache line. Any address is safe."""
+    pointer = builder.inttoptr(address, cgutils.voidptr_t)
+    _call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, _INT(0), _INT(3), _INT(1))
 
 
 load = instruction(VECTOR, types.int64)(emit_load)

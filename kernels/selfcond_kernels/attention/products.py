@@ -6,7 +6,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from selfcond_kernels.numba_support import floats
+from selfcond_kernels.numba_support import floats, helper
 from selfcond_kernels.vectors import (
     LANES,
     VECTOR,
@@ -21,6 +21,7 @@ from selfcond_kernels.vectors import (
     load,
     load_first,
     odds,
+    prefetch,
     splat,
     store,
 )
@@ -68,7 +69,7 @@ def multiply(
 
 
 @instruction(types.void, *[types.int64] * 4)
-def transpose(builder: Any, source: Any, source_stride: Any, target: Any, target_stride: Any) -> None:
+def _transpose(builder: Any, source: Any, source_stride: Any, target: Any, target_stride: Any) -> None:
     """A square of LANES by LANES. Four perfect shuffles of its rows transpose it."""
     rows = [emit_load(builder, _at(builder, source, i, source_stride)) for i in range(LANES)]
     for _ in range(4):
@@ -84,37 +85,53 @@ def _fold(a: Any, b: Any) -> Any:
 
 
 @inlined
-def _four_dots(query: int, keys: int, first: int, count: int, dim: int) -> Any:
+def _fetch_four(ahead: int, step: int) -> int:
+    """Spread among the loads, prefetches keep the memory busy while the sums are worked out."""
+    for i in range(4):
+        prefetch(ahead + i * step)
+    return ahead + 4 * step
+
+
+@inlined
+def _four_dots(
+    query: int, keys: int, first: int, count: int, dim: int, ahead: int, step: int
+) -> tuple[Any, int]:
     """Four lanes of partial sums for each of four keys. The last key stands in for those past `count`."""
     k0, k1 = keys + 4 * dim * min(first, count - 1), keys + 4 * dim * min(first + 1, count - 1)
     k2, k3 = keys + 4 * dim * min(first + 2, count - 1), keys + 4 * dim * min(first + 3, count - 1)
     s0 = s1 = s2 = s3 = splat(0.0)
     for i in range(0, dim, LANES):
-        x = load(query + 4 * i)
+        x, ahead = load(query + 4 * i), _fetch_four(ahead, step)
         s0 += x * load_first(k0 + 4 * i, dim - i)
         s1 += x * load_first(k1 + 4 * i, dim - i)
         s2 += x * load_first(k2 + 4 * i, dim - i)
         s3 += x * load_first(k3 + 4 * i, dim - i)
-    return _fold(_fold(s0, s1), _fold(s2, s3))
+    return _fold(_fold(s0, s1), _fold(s2, s3)), ahead
 
 
 @inlined
-def dots(query: int, keys: int, count: int, dim: int) -> Any:
-    """keys [count, dim] @ query, a key to a lane. The query is padded with zeros to whole vectors."""
+def dots(query: int, keys: int, count: int, dim: int, ahead: int, step: int) -> tuple[Any, int]:
+    """keys [count, dim] @ query, a key to a lane. The query is padded with zeros to whole vectors.
+
+    For each vector read it prefetches at `ahead` and moves that on by `step`, and returns where it got to.
+    """
     s0 = s1 = s2 = s3 = splat(0.0)
     for first in range(0, LANES, 4):
-        s0, s1, s2, s3 = s1, s2, s3, _four_dots(query, keys, first, count, dim) if first < count else s3
-    return _fold(_fold(s0, s1), _fold(s2, s3))
+        s0, s1, s2 = s1, s2, s3
+        if first < count:
+            s3, ahead = _four_dots(query, keys, first, count, dim, ahead, step)
+    return _fold(_fold(s0, s1), _fold(s2, s3)), ahead
 
 
 @inlined
-def mix(weights: int, values: int, count: int, dim: int, keep: Any, mixed: int) -> None:
-    """mixed = keep * mixed + weights @ values [count, dim]. mixed is padded to four whole vectors."""
+def mix(weights: int, values: int, count: int, dim: int, keep: Any, mixed: int, ahead: int, step: int) -> int:
+    """mixed = keep * mixed + weights @ values [count, dim], padded to four vectors. Prefetches as `dots`."""
     for i in range(0, dim, 4 * LANES):
         at, left = mixed + 4 * i, dim - i
         m0, m1, m2, m3 = keep * load(at), keep * load(at + 64), keep * load(at + 128), keep * load(at + 192)
         for j in range(count):
             weight, row = floats(weights)[j], values + 4 * (j * dim + i)
+            ahead = _fetch_four(ahead, step)
             m0 += weight * load_first(row, left)
             m1 += weight * load_first(row + 64, left - LANES)
             m2 += weight * load_first(row + 128, left - 2 * LANES)
@@ -123,3 +140,13 @@ def mix(weights: int, values: int, count: int, dim: int, keep: Any, mixed: int) 
         store(at + 64, m1)
         store(at + 128, m2)
         store(at + 192, m3)
+    return ahead
+
+
+@helper
+def turn(rows: int, pitch: int, lines: int, dim: int, back: bool) -> None:
+    """rows [PANEL, dim], `pitch` bytes apart, into lines [dim, PANEL], or back."""
+    for row in range(0, PANEL, LANES):
+        for i in range(0, dim, LANES):
+            a, b = rows + row * pitch + 4 * i, lines + i * LINE + 4 * row
+            _transpose(b if back else a, LINE if back else pitch, a if back else b, pitch if back else LINE)
