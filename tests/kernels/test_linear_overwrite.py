@@ -1,3 +1,4 @@
+import os
 import re
 
 import pytest
@@ -5,7 +6,7 @@ import torch
 
 from bench import fused_linear
 from selfcond_kernels.overwrite import linear_overwrite, linear_overwrite_op
-from selfcond_kernels.overwrite.tiles import FP32_TILES, HALF_TILES, TMA_TILES, choose_tile
+from selfcond_kernels.overwrite.tiles import FP32_TILES, HALF_TILES, TMA_TILES, choose_tile, tiles_for
 from tests.kernels.aot import compile_launches
 from tests.kernels.backends import (
     assert_same,
@@ -275,11 +276,18 @@ def test_every_tile_compiles_without_spills():
 def tma_launches():
     from selfcond_kernels.overwrite import fused
 
-    options = [(*options, splits) for options, splits in zip(LAYERS, (1, 1, 4, 2), strict=True)]
-    for tile, (conv1d, dtype, features, splits) in variants(TMA_TILES[::-1], options):
+    tiles = [tile for tile in tiles_for(2, True) if tile.splits in (1, 4)]
+    if os.environ.get("ALL_VARIANTS") != "1":  # each tile once, split or not in turn
+        tiles = [tile._replace(splits=1 + 3 * (i % 2)) for i, tile in enumerate(TMA_TILES[::-1])]
+    for tile, (conv1d, dtype, features) in variants(tiles, LAYERS):
         x, weight, bias = layer(8, 4 * features, 256, dtype, conv1d=conv1d)
-        tables = conditions(8, 256)
-        fused.linear_overwrite(x, weight, bias if conv1d else None, *tables, tile._replace(splits=splits))
+        fused.linear_overwrite(x, weight, bias if conv1d else None, *conditions(8, 256), tile)
+
+
+def test_every_tma_tile_leaves_shared_memory_for_its_output():
+    for rows, columns, depth, _, stages, _, splits in tiles_for(2, True):
+        output = rows * columns * (2 if splits == 1 else 4)
+        assert stages * (rows + columns) * depth * 2 + output + 1024 <= SHARED_MEMORY[90]
 
 
 @needs_triton

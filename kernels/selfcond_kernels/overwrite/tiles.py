@@ -52,13 +52,14 @@ TMA_TILES = (
     Tile(128, 128, 64, 8, 5, True),
     Tile(128, 256, 64, 8, 3, True),
 )
-SPLITS = (1, 2, 4, 8)
+SPLITS = (2, 4, 8)
 LAUNCH_BYTES = 80_000  # an estimate of what a multiprocessor could load in the time of one more launch
 
 
 def tiles_for(element_size: int, tma: bool) -> tuple[Tile, ...]:
     if tma:
-        return tuple(tile._replace(splits=splits) for splits in SPLITS for tile in TMA_TILES)
+        # A tile's output passes through shared memory beside the pipeline. The largest has no room for fp32.
+        return (*TMA_TILES, *(tile._replace(splits=splits) for splits in SPLITS for tile in TMA_TILES[:-1]))
     return FP32_TILES if element_size == 4 else HALF_TILES
 
 
