@@ -18,10 +18,8 @@ CGROUP_FILES = {
     "": ("memory.max", "memory.current", ""),
     "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 }
-# On a CPU, torch reports a failed allocation as a plain RuntimeError.
-NO_MEMORY = re.compile(
-    r"can't allocate memory|cannot allocate memory|not enough memory|out of memory|bad_alloc"
-)
+# On a CPU, torch reports a failed allocation as a plain RuntimeError, as Python does for a thread's stack.
+NO_MEMORY = re.compile(r"(allocate|not enough|out of) memory|bad_alloc|can't start new thread")
 
 
 def free_memory(device: torch.device | str = "cpu") -> int:

@@ -9,8 +9,9 @@ from types import CodeType, FrameType
 import xxhash
 
 # The packages of which a model is made as it is loaded.
-OWN = {"torch", "transformers", "transformers_modules", "accelerate", "peft", "bitsandbytes", "torchao"}
-OWN |= {"selfcond", "selfcond_kernels", "numba", "numpy", "triton", *sys.stdlib_module_names}
+OWN = {"torch", "transformers", "transformers_modules", "huggingface_hub", "kernels", "accelerate", "peft"}
+OWN |= {"bitsandbytes", "torchao", "selfcond", "selfcond_kernels", "numba", "numpy", "triton"}
+OWN |= sys.stdlib_module_names
 
 
 @contextmanager

@@ -129,7 +129,7 @@ class Store:
     @property
     def scratch(self) -> Path | None:
         """Where large temporary files go, unless the store is read-only."""
-        return self.root if os.access(self.root, os.W_OK) else None
+        return self.root if os.access(self.root, os.W_OK, effective_ids=os.name == "posix") else None
 
     def contents(self) -> list[Listing]:
         """An item for each model, dtype, choice of sites and pooling that has responses here."""

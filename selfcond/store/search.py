@@ -92,10 +92,9 @@ class Search:
             part = sample[first : first + SAMPLES_AT_ONCE]
             computed = self.model.respond([sentence for sentence, _, _ in part])
             for (_, shard, row), responses in zip(part, computed, strict=True):
-                if distance(shard.row(row), responses, widths) > self.model.rounding:
+                allowed = ours.allows(shard.origin, self.model.rounding)
+                if shard.origin not in failed and distance(shard.row(row), responses, widths) > allowed:
                     shard.verify()  # damage is another matter
-                    failed.add(shard.origin)
-                elif ours.plainly_differs(shard.origin):
                     failed.add(shard.origin)
         self._agrees |= {shard.origin: shard.origin not in failed for _, shard, _ in sample}
         if any(map(ours.adds_to, failed)) and not self.model.needs_store:
