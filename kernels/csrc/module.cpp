@@ -15,6 +15,7 @@
 #include <string>
 #include <vector>
 
+#include "isa.h"
 #include "scoring.h"
 
 namespace nb = nanobind;
@@ -25,32 +26,15 @@ namespace {
 
 constexpr int64_t kResponsesPerThread = 1 << 16;  // less work does not repay starting a thread
 
-struct Build {
-  std::string isa;
-  const Kernel* kernel;
-};
-
-// The builds that this processor runs, fastest first.
-std::vector<Build> builds() {
-  std::vector<Build> found;
-#if defined(SELFCOND_X86)
-  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq"))
-    found.push_back({"avx512", &avx512});
-  if (__builtin_cpu_supports("avx2")) found.push_back({"avx2", &avx2});  // F16C came before AVX2
-#endif
-  found.push_back({"portable", &portable});
-  return found;
-}
-
 std::vector<std::string> isas() {
   std::vector<std::string> names;
-  for (const Build& build : builds()) names.push_back(build.isa);
+  for (const auto& build : SELFCOND_BUILDS(Kernel, )) names.push_back(build.first);
   return names;
 }
 
 const Kernel& kernel_for(const std::string& isa) {
-  for (const Build& build : builds())
-    if (build.isa == isa) return *build.kernel;
+  for (const auto& [name, kernel] : SELFCOND_BUILDS(Kernel, ))
+    if (name == isa) return *kernel;
   throw std::invalid_argument("this processor has no instruction set '" + isa + "'");
 }
 

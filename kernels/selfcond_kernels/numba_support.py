@@ -1,35 +1,18 @@
-"""What the Numba kernels share: torch's own threads, raw addresses, and 16-bit floats.
-
-A kernel is a C callback that every thread enters with the same frame of int64 arguments, and in which it
-claims tasks until none is left. The threads are those of torch's OpenMP runtime, which are still spinning
-after the previous matmul; a pool of Numba's would compete with them for the cores.
+"""What the Numba kernels share: frames as threads.py launches them, raw addresses, and 16-bit floats.
 
 Numba's cache notices edits to a kernel's own file only: after changing this one, delete the `*.nbi` files.
 """
 
-import ctypes
-from array import array
 from typing import Any, cast
 
 import numba
 import numpy as np
-import torch
 from numba import types
 from numba.extending import intrinsic
 
+from selfcond_kernels.threads import NEXT_SCRATCH, NEXT_TASK, REFUSED, SCRATCH_BYTES, Launcher
+
 FP32, FP16, BF16 = range(3)  # the codes in dispatch.FLOATS
-
-# A frame's arguments lie at frame[0:], and this bookkeeping before them.
-_NEXT_TASK, _NEXT_SCRATCH, _SCRATCH_BYTES, _REFUSED = range(-4, 0)
-
-# Below this many elements, waking other threads costs more than it saves.
-_PARALLEL_WORK = 1 << 15
-
-# Looked up through torch's library, so it is the runtime that torch links. Builds without it get one thread.
-_fork = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
-if _fork is not None:
-    _fork.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
-    _fork.restype = None
 
 # Helpers are compiled into the kernels that call them and cached there, so they need no entry from Python.
 _INTERNAL: dict[str, Any] = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
@@ -38,29 +21,13 @@ helper = numba.njit(fastmath=False, **_INTERNAL)
 summing_helper = numba.njit(fastmath={"reassoc", "contract"}, **_INTERNAL)
 
 
-class Kernel:
+class Kernel(Launcher):
     """Decorates `body(frame)`; calling the result runs it without the GIL."""
 
     def __init__(self, body: Any) -> None:
         signature = types.void(types.CPointer(types.int64))
         self._compiled: Any = numba.cfunc(signature, cache=True, error_model="numpy")(body)
-        self._address = cast(int, self._compiled.address)
-        self._call = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._address)
-
-    def __call__(self, *arguments: int, work: int, scratch_words: int = 0) -> bool:
-        """Run on about `work` elements with 4-byte words of scratch per thread. False if the body refused."""
-        threads = torch.get_num_threads() if work >= _PARALLEL_WORK and _fork is not None else 1
-        frame = array("q", (0, 0, 0, 0, *arguments))
-        if scratch_words:
-            size = (4 * scratch_words + 63) & -64  # whole cache lines, so that threads share none
-            memory = torch.empty(threads * size, dtype=torch.uint8, device="cpu")
-            frame[4 + _NEXT_SCRATCH], frame[4 + _SCRATCH_BYTES] = memory.data_ptr(), size
-        address = frame.buffer_info()[0] + 4 * 8
-        if threads > 1 and _fork is not None:
-            _fork(self._address, address, threads, 0)
-        else:
-            self._call(address)
-        return not frame[4 + _REFUSED]
+        super().__init__(cast(int, self._compiled.address))
 
 
 def _pointer_to(element: Any) -> Any:
@@ -102,19 +69,19 @@ _fetch_add: Any = intrinsic(_fetch_add_typer)
 
 @helper
 def claim_task(frame: Any) -> int:
-    return _fetch_add(frame, _NEXT_TASK, 1)
+    return _fetch_add(frame, NEXT_TASK, 1)
 
 
 @helper
 def claim_scratch(frame: Any) -> int:
     """The address of this thread's scratch. Call it once."""
-    return _fetch_add(frame, _NEXT_SCRATCH, frame[_SCRATCH_BYTES])
+    return _fetch_add(frame, NEXT_SCRATCH, frame[SCRATCH_BYTES])
 
 
 @helper
 def refuse(frame: Any) -> None:
     """Report an index that is out of range."""
-    frame[_REFUSED] = 1
+    frame[REFUSED] = 1
 
 
 @helper

@@ -1,30 +1,104 @@
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
-from selfcond_kernels.linear import PackingLinear, linear
+from selfcond_kernels import linear as module
+from selfcond_kernels.linear import HAS_KERNEL, PackingLinear, cpp, linear, merged_linear, pack
+from selfcond_kernels.threads import Tape
+
+needs_kernel = pytest.mark.skipif(not HAS_KERNEL, reason="the C++ kernels are not built")
+ROOM = 1 << 30
 
 
-@pytest.mark.parametrize("transposed", [False, True])
-@pytest.mark.parametrize("biased", [False, True])
-@pytest.mark.parametrize(("inputs", "width"), [(7, 5), (256, 512), (301, 257)])
-@torch.inference_mode()
-def test_equals_float64_before_and_after_packing(inputs, width, biased, transposed):
-    torch.manual_seed(0)
-    weight = torch.randn(inputs, width).t() if transposed else torch.randn(width, inputs)
-    bias = torch.randn(width) if biased else None
+@pytest.fixture(params=["avx512", "avx2", "portable"], scope="module")
+def isa(request):
+    if request.param not in pytest.importorskip("selfcond_kernels._linear").builds():
+        pytest.skip("this processor lacks the instructions")
+    build, before = cpp.build(request.param), torch.get_num_threads()
+    torch.set_num_threads(2)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(cpp, "build", lambda: build)
+        yield
+    torch.set_num_threads(before)
+
+
+def packed(weight, bias=None, int8=False):
     layer = PackingLinear(weight, bias)
-    for shape in [(1,), (2, 3), (0,), (6200,), (1,), (2, 3), (0,), (33,)]:
-        x = torch.randn(*shape, 2 * inputs)[..., ::2]
-        exact = x.double() @ weight.double().t() + (bias if biased else 0)
-        for z in (layer(x), linear(x, weight, bias)):
-            torch.testing.assert_close(z.double(), exact, rtol=1e-5, atol=1e-4)
+    (layer.packed,) = pack([weight], ROOM, int8)
+    return layer
 
 
-def test_gradients_still_flow_after_packing():
+@given(
+    rows=st.sampled_from([1, 2, 7, 9, 33, 70, 260]),
+    inputs=st.sampled_from([1, 7, 16, 129, 301, 1100]),
+    widths=st.lists(st.sampled_from([1, 5, 48, 50, 257]), min_size=1, max_size=3),
+    dtype=st.sampled_from([torch.float32, torch.bfloat16, torch.float16]),
+    transposed=st.booleans(),
+)
+@torch.inference_mode()
+def test_equals_float64_and_keeps_its_bits_packed_or_alone(isa, rows, inputs, widths, dtype, transposed):
     torch.manual_seed(0)
-    weight, x = torch.randn(512, 256), torch.randn(1100, 256, requires_grad=True)
-    layer = PackingLinear(weight, expected_calls=100)
-    with torch.no_grad():
-        layer(x)
-    layer(x).sum().backward()
+    weights = [(torch.randn(w, inputs) * torch.logspace(-7, 0, inputs)).to(dtype).float() for w in widths]
+    weights = [weight.t().contiguous().t() if transposed else weight for weight in weights]
+    pairs = [(weight, torch.randn(len(weight)) if i % 2 else None) for i, weight in enumerate(weights)]
+    x, live = torch.randn(rows, inputs + 3)[:, :inputs], torch.full((rows, sum(widths) + 2), torch.nan)
+    merged_linear(x, [PackingLinear(*pair) for pair in pairs], live[:, 1:-1])
+    exact = torch.cat([x.double() @ w.double().t() + (0 if b is None else b) for w, b in pairs], 1)
+    torch.testing.assert_close(live[:, 1:-1].double(), exact, rtol=1e-5, atol=1e-4)
+    assert live[:, [0, -1]].isnan().all()
+    layers = [packed(*pair) for pair in pairs]
+    assert all((layer.packed.format == "fp32") == (dtype == torch.float32) for layer in layers)
+    assert torch.equal(torch.cat([layer(x) for layer in layers], 1), live[:, 1:-1])
+    assert torch.equal(torch.cat([layer(x[-1]) for layer in layers]), live[-1, 1:-1])
+
+
+@pytest.mark.parametrize(("rows", "inputs", "width"), [(1, 7, 5), (20, 301, 100)])
+@torch.inference_mode()
+def test_int8_rounds_each_group_of_a_unit_to_its_own_scale(isa, rows, inputs, width):
+    torch.manual_seed(0)
+    weight, x = torch.randn(width, inputs) * torch.logspace(-2, 2, inputs), torch.randn(rows, inputs)
+    weight[0] = 0
+    layer = packed(weight, int8=True)
+    rounded = layer(torch.eye(inputs)).t()
+    for own, group in zip(rounded.split(128, 1), weight.split(128, 1), strict=True):
+        assert ((own - group).abs() <= group.abs().amax(1, keepdim=True) / 253.9).all()
+    torch.testing.assert_close(layer(x), x @ rounded.t(), rtol=1e-4, atol=1e-3)
+    weight[1, 1] = torch.nan
+    assert pack([weight], ROOM, int8=True) == [None]
+
+
+@needs_kernel
+def test_one_value_that_needs_more_bits_keeps_fp32_and_room_is_respected():
+    weight = torch.ones(96, 200)
+    odd = weight.clone().index_put_((torch.tensor(95), torch.tensor(199)), torch.tensor(1 + 2**-20))
+    assert [copy and copy.format for copy in pack([weight, odd, odd], 6 * weight.numel())] == [
+        "bf16",
+        "fp32",
+        None,
+    ]
+
+
+@needs_kernel
+def test_a_tape_repeats_launches_on_new_values():
+    layer, x, middle, out = PackingLinear(torch.randn(64, 64)), *torch.randn(3, 9, 64)
+    with (tape := Tape()).recording():
+        merged_linear(x, [layer], middle)
+        merged_linear(middle, [layer], out)
+    x.normal_()
+    tape.replay()
+    torch.testing.assert_close(out, x @ layer.weight.t() @ layer.weight.t(), rtol=1e-4, atol=1e-3)
+
+
+@pytest.mark.parametrize("has_kernel", {False, HAS_KERNEL})
+def test_any_input_shape_and_gradients_with_or_without_the_kernel(has_kernel, monkeypatch):
+    monkeypatch.setattr(module, "HAS_KERNEL", has_kernel)
+    torch.manual_seed(0)
+    weight, bias = torch.randn(512, 256), torch.randn(512)
+    for shape in [(), (2, 3), (0,)]:
+        x = torch.randn(*shape, 512)[..., ::2]
+        with torch.no_grad():
+            torch.testing.assert_close(linear(x, weight, bias), x @ weight.t() + bias, rtol=1e-5, atol=1e-4)
+    x = torch.randn(9, 256, requires_grad=True)
+    packed(weight)(x).sum().backward()
     torch.testing.assert_close(x.grad, weight.sum(0).expand_as(x), rtol=1e-5, atol=1e-4)

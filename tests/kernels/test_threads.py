@@ -6,14 +6,14 @@ import os
 import pytest
 import torch
 
-from selfcond_kernels import numba_support
+from selfcond_kernels import threads
 from selfcond_kernels.numba_support import Kernel, claim_scratch, claim_task, longs
 from selfcond_kernels.pooling import pool
 from tests.kernels.backends import assert_same, int32, randn
 
 THREADS, MUCH = 3, 1 << 20
 needs_openmp = pytest.mark.skipif(
-    numba_support._fork is None and os.environ.get("CI") != "true", reason="torch has no GOMP_parallel here"
+    threads._fork is None and os.environ.get("CI") != "true", reason="torch has no GOMP_parallel here"
 )
 
 
@@ -51,14 +51,14 @@ def test_each_of_torchs_threads_enters_with_scratch_of_its_own(monkeypatch):
 
 
 def test_without_openmp_one_thread_enters(monkeypatch):
-    monkeypatch.setattr(numba_support, "_fork", None)
+    monkeypatch.setattr(threads, "_fork", None)
     assert len(scratches(MUCH)) == 1
 
 
 @pytest.mark.parametrize("openmp", [pytest.param(True, marks=needs_openmp), False])
 def test_either_way_all_tasks_are_done_and_a_refusal_is_heard(monkeypatch, openmp):
     if not openmp:
-        monkeypatch.setattr(numba_support, "_fork", None)
+        monkeypatch.setattr(threads, "_fork", None)
     z, starts, out = randn(2048, 512), int32(range(0, 2048, 8)), torch.full((256, 512), torch.nan)
     pool(z, starts, starts + 8, out, "max")
     assert_same(out, z.view(256, 8, 512).amax(1))

@@ -1,0 +1,164 @@
+// x @ weight.T + bias in fp32, built once for each instruction set.
+//
+// A decode step has few rows, so its time goes to reading weights. They are read once, in order, in the
+// narrowest format that holds them, while the next stretch is prefetched. Each output is summed in the order
+// of its inputs, so its bits depend neither on the other rows nor on whether the weights are packed.
+
+#include "linear_panel.h"
+
+namespace selfcond {
+namespace {
+
+constexpr int kRows = kRegisters / 4;  // of a tile, whose sums stay in registers
+constexpr int64_t kBlock = 256;        // rows that meet a stretch of weights while it is in the cache
+constexpr int64_t kShortStretch = 128, kLongStretch = 1024;  // inputs
+
+struct Tile {
+  const float* x;
+  int64_t x_stride, count;
+  const char* weights;  // [count][kPanel]
+  const float* scales;
+  float* sums;  // [rows][kPanel]
+  bool is_first;
+  const char* ahead;  // prefetched at `pace` bytes for each input
+  int64_t pace;
+};
+
+template <Format F, int Rows, int Lines>
+void multiply_tile(const Tile& tile) {
+  Floats sums[Rows][kVectors];
+  const float* x[Rows];
+  SELFCOND_UNROLL for (int row = 0; row < Rows; ++row) {
+    x[row] = tile.x + row * tile.x_stride;
+    SELFCOND_UNROLL for (int v = 0; v < kVectors; ++v)
+      sums[row][v] = F == kInt8 || tile.is_first ? Floats{} : load<Floats>(tile.sums + row * kPanel + v * kLanes);
+  }
+  const char *weights = tile.weights, *ahead = tile.ahead;
+  const int64_t count = tile.count, pace = tile.pace;
+  for (int64_t k = 0; k < count; ++k, weights += kPanel * bytes_of(F), ahead += pace) {
+    SELFCOND_UNROLL for (int line = 0; line < Lines; ++line) __builtin_prefetch(ahead + 64 * line, 0, 2);
+    Floats w[kVectors];
+    SELFCOND_UNROLL for (int v = 0; v < kVectors; ++v) w[v] = widen<F>(weights + v * kLanes * bytes_of(F));
+    SELFCOND_UNROLL for (int row = 0; row < Rows; ++row)
+      SELFCOND_UNROLL for (int v = 0; v < kVectors; ++v) sums[row][v] += w[v] * x[row][k];
+  }
+  SELFCOND_UNROLL for (int row = 0; row < Rows; ++row) {
+    SELFCOND_UNROLL for (int v = 0; v < kVectors; ++v) {
+      float* target = tile.sums + row * kPanel + v * kLanes;
+      if constexpr (F == kInt8)
+        sums[row][v] = sums[row][v] * load<Floats>(tile.scales + v * kLanes) +
+                       (tile.is_first ? Floats{} : load<Floats>(target));
+      store(target, sums[row][v]);
+    }
+  }
+}
+
+template <Format F, int Rows = kRows>
+void multiply_rows(const Tile& tile, int64_t rows) {
+  if constexpr (Rows > 1)
+    if (rows < Rows) return multiply_rows<F, Rows - 1>(tile, rows);
+  constexpr int kLines = divide_up(kPanel * bytes_of(F), 64);
+  tile.pace > 64 ? multiply_tile<F, Rows, kLines>(tile) : multiply_tile<F, Rows, 1>(tile);
+}
+
+// One panel of one layer for up to kBlock rows. `goes_on` where this thread takes the next panel too.
+template <Format F>
+void multiply_panel(const Product& job, const Layer& layer, int64_t panel, int64_t first_row, int64_t rows,
+                    float* out, bool goes_on, float* scratch) {
+  float *sums = scratch, *staged = scratch + kBlock * kPanel;
+  const int64_t tiles = divide_up(rows, kRows), line = kPanel * bytes_of(F), inputs = job.inputs;
+  const int64_t stretch = F == kInt8 ? kGroup : tiles > 8 ? kLongStretch : kShortStretch;
+  for (int64_t first = 0; first < inputs; first += stretch) {
+    Tile tile{nullptr, job.x_stride, min(stretch, inputs - first), nullptr, nullptr, sums, first == 0};
+    bool has_more = goes_on;
+    if constexpr (F == kLive) {
+      stage(layer, panel, first, tile.count, staged);
+      tile.weights = (const char*)staged;
+      has_more &= layer.unit_stride == inputs;  // then the next panel's weights lie together
+      tile.ahead = (const char*)(layer.weight + (panel + 1) * kPanel * inputs) + first * line;
+    } else {
+      tile.weights = layer.packed + (panel * inputs + first) * line;
+      if (F == kInt8) tile.scales = layer.scales + (panel * divide_up(inputs, kGroup) + first / kGroup) * kPanel;
+      has_more |= first + stretch < inputs;
+      tile.ahead = tile.weights + min(stretch, inputs) * line;
+    }
+    tile.pace = has_more ? divide_up(line, tiles) : 0;
+    if (!has_more) tile.ahead = tile.weights;
+    for (int64_t done = 0, left = tiles; left; --left) {
+      const int64_t some = divide_up(rows - done, left);
+      tile.x = job.x + (first_row + done) * job.x_stride + first;
+      tile.sums = sums + done * kPanel;
+      multiply_rows<F == kLive ? kFloat32 : F>(tile, some);
+      tile.ahead += tile.pace * tile.count;
+      done += some;
+    }
+  }
+  const int64_t units = min<int64_t>(kPanel, layer.units - panel * kPanel);
+  float bias[kPanel] = {};
+  if (layer.bias) __builtin_memcpy(bias, layer.bias + panel * kPanel, 4 * units);
+  for (int64_t row = 0; row < rows; ++row) {
+    float* target = out + (first_row + row) * job.out_stride + panel * kPanel;
+    int64_t i = 0;
+    for (; i + kLanes <= units; i += kLanes)
+      store(target + i, load<Floats>(sums + row * kPanel + i) + load<Floats>(bias + i));
+    for (; i < units; ++i) target[i] = sums[row * kPanel + i] + bias[i];
+  }
+}
+
+int64_t claim(int64_t* frame, Bookkeeping what, int64_t amount) {
+  return __atomic_fetch_add(frame + what, amount, __ATOMIC_RELAXED);
+}
+
+// A task is a run of panels for a block of rows. With few rows each thread takes one long run.
+void multiply(int64_t* frame) {
+  const Product& job = *(const Product*)frame;
+  const Layer* layers = job.layers;
+  float* scratch = (float*)claim(frame, kNextScratch, frame[kScratchBytes]);
+  int64_t panels = 0;
+  for (int64_t i = 0; i < job.layer_count; ++i) panels += divide_up(layers[i].units, kPanel);
+  const int64_t blocks = divide_up(job.rows, kBlock), block = divide_up(job.rows, blocks);
+  const int64_t runs = min(panels, job.threads * max<int64_t>(1, panels / job.threads / (blocks > 1 ? 3 : 32)));
+  for (int64_t task; (task = claim(frame, kNextTask, 1)) < blocks * runs;) {
+    const int64_t first_row = task / runs * block, rows = min(block, job.rows - first_row);
+    int64_t begin = task % runs * panels / runs, end = (task % runs + 1) * panels / runs;
+    float* out = job.out;
+    for (int64_t i = 0; i < job.layer_count; ++i) {
+      constexpr decltype(&multiply_panel<kLive>) kByFormat[] = {
+          multiply_panel<kLive>, multiply_panel<kFloat32>, multiply_panel<kBfloat16>,
+          multiply_panel<kFloat16>, multiply_panel<kInt8>};
+      const int64_t own = divide_up(layers[i].units, kPanel), last = min(end, own);
+      for (int64_t panel = max<int64_t>(begin, 0); panel < last; ++panel)
+        kByFormat[layers[i].format](job, layers[i], panel, first_row, rows, out, panel + 1 < last, scratch);
+      begin -= own, end -= own, out += layers[i].units;
+    }
+  }
+}
+
+// Fills the first layer's `packed`, a panel for each task. Refuses weights that the format cannot take.
+void pack(int64_t* frame) {
+  const Product& job = *(const Product*)frame;
+  const Layer& layer = job.layers[0];
+  float* staged = (float*)claim(frame, kNextScratch, frame[kScratchBytes]);
+  const int64_t line = kPanel * bytes_of(layer.format), groups = divide_up(job.inputs, kGroup);
+  for (int64_t panel; (panel = claim(frame, kNextTask, 1)) < divide_up(layer.units, kPanel);) {
+    for (int64_t group = 0; group < groups; ++group) {
+      const int64_t first = group * kGroup, count = min(kGroup, job.inputs - first);
+      char* target = layer.packed + (panel * job.inputs + first) * line;
+      stage(layer, panel, first, count, layer.format == kFloat32 ? (float*)target : staged);
+      const bool fits = layer.format == kBfloat16  ? narrow_exactly<kBfloat16>(staged, count, target)
+                        : layer.format == kFloat16 ? narrow_exactly<kFloat16>(staged, count, target)
+                        : layer.format == kInt8
+                            ? quantise(staged, count, target, layer.scales + (panel * groups + group) * kPanel)
+                            : true;
+      if (!fits) return (void)claim(frame, kRefused, 1);
+    }
+  }
+}
+
+}  // namespace
+
+#define SELFCOND_JOIN(a, b) a##b
+#define SELFCOND_NAME(isa) SELFCOND_JOIN(matmul_, isa)
+const Matmul SELFCOND_NAME(SELFCOND_ISA) = {multiply, pack, kPanel, (kBlock + kLongStretch) * kPanel};
+
+}  // namespace selfcond

@@ -1,0 +1,40 @@
+// What the matmul's builds and their module share. selfcond_kernels/linear/cpp.py fills the frames.
+#pragma once
+
+#include <cstdint>
+
+namespace selfcond {
+
+// A kernel as selfcond_kernels/threads.py launches it: every thread enters with the same frame.
+using Body = void (*)(int64_t* frame);
+enum Bookkeeping { kNextTask = -4, kNextScratch, kScratchBytes, kRefused };
+
+enum Format : int64_t { kLive, kFloat32, kBfloat16, kFloat16, kInt8 };
+constexpr int64_t kGroup = 128;  // inputs of a unit that share a scale in int8
+
+// One layer. Packed, its weights are panels [units / panel][inputs][panel], the last padded with zeros.
+struct Layer {
+  const float* weight;  // where the model holds it, in either order
+  int64_t unit_stride, input_stride, units;
+  const float* bias;
+  Format format;
+  char* packed;
+  float* scales;  // of int8: [units / panel][groups][panel]
+};
+
+struct Product {
+  const float* x;
+  int64_t x_stride, rows, inputs;
+  float* out;
+  int64_t out_stride, threads, layer_count;
+  Layer layers[1];  // `layer_count` of them; their outputs lie side by side
+};
+
+struct Matmul {
+  Body multiply, pack;
+  int64_t panel, scratch_words;
+};
+
+extern const Matmul matmul_portable, matmul_avx2, matmul_avx512;
+
+}  // namespace selfcond
