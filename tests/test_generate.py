@@ -96,10 +96,10 @@ def test_a_rows_text_depends_on_its_seed_and_not_on_its_neighbours(model, expert
 
 
 class Replayed(Graphs):
-    """Stands in for CUDA graphs on a CPU: the same padded, static inputs, run again."""
+    """Stands in for CUDA graphs on a CPU, where many steps are quick: the same padded steps, run again."""
 
-    def _capture(self, static):
-        return lambda: self.step(*static)
+    def _capture(self, step):
+        return step
 
 
 @pytest.mark.parametrize("graphs", [False, True])
@@ -113,10 +113,10 @@ def test_rows_join_and_leave_between_steps(graphs, model, experts):
 
     requests = make()
     with open_engine(
-        model, max_rows=6, cache_tokens=90, capacity=Capacity(2400), cuda_graphs=graphs
+        model, max_rows=6, cache_tokens=160, capacity=Capacity(2400), cuda_graphs=graphs
     ) as engine:
         if graphs and not engine.graphs:
-            engine.graphs = Replayed(engine.forward.logits, model.device)
+            engine.graphs = Replayed(model.device, 6)
         for i, request in enumerate(requests):
             engine.submit(request)
             engine.step()
@@ -124,7 +124,9 @@ def test_rows_join_and_leave_between_steps(graphs, model, experts):
                 engine.cancel(requests[i - 1])
         while not engine.idle:
             engine.step()
-        assert not graphs or 1 <= engine.graphs.captures <= 4  # for 1, 2, 4 and 6 rows
+        assert (
+            not graphs or 1 <= engine.graphs.captures <= 12
+        )  # for 1, 2, 4 and 6 rows and 16 or 32 tokens, plain or not
     assert {request.finish for request in requests} == {"length", "cancelled"}
     for request in requests:
         alone = Request(request.prompt, request.max_new_tokens, request.condition, seed=request.seed)

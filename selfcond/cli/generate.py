@@ -33,6 +33,10 @@ def add_parser(commands: options.Commands) -> None:
     group.add_argument(
         "--max-rows", type=options.whole(1), metavar="N", help="batch size (default: 64, or 256 on CUDA)"
     )
+    group.add_argument(
+        "--repetition-penalty", type=float, metavar="X", help="1 is off (default: the checkpoint's)"
+    )
+    options.add_weights_option(group)
     group.add_argument("--backend", choices=["sparse", "fused"], help="how to force units (default: sparse)")
     steering.add_steering_options(parser)
     group = parser.add_argument_group("baselines")
@@ -55,7 +59,8 @@ def run(args: Namespace) -> None:
     args.strength = BASELINES.get(args.method, 1.0) if args.strength is None else args.strength
     _check_method(args)
     shared = ("n", "chat", "max_new_tokens", "temperature", "top_k", "top_p", "seed", "max_rows", "out")
-    texts = Texts(args.prompt or read_list(args.prompts), **{name: getattr(args, name) for name in shared})
+    given = {name: getattr(args, name) for name in (*shared, "repetition_penalty")}
+    texts = Texts(args.prompt or read_list(args.prompts), **given)
     progress = False if args.quiet else None
     if args.method in BASELINES:
         from selfcond.study.texts import baseline_texts
@@ -82,6 +87,7 @@ def run(args: Namespace) -> None:
             options.k_list(args),
             combine=args.combine,
             backend=args.backend,
+            weights=args.weights,
             progress=progress,
         )
     _report(args, rows, len(texts))
@@ -93,7 +99,7 @@ def _check_method(args: Namespace) -> None:
     if args.method in BASELINES:
         names = ("experts", "condition", "value", "positions", "combine", "backend", "sites")
         foreign |= {f"--{name}": getattr(args, name) for name in names}
-        foreign |= {"-k": args.k, "--kind": args.kind != "top"}
+        foreign |= {"-k": args.k, "--kind": args.kind != "top", "--weights": args.weights != "exact"}
     else:
         foreign["--targets"] = args.targets is not None
     for option in (option for option, given in foreign.items() if given):

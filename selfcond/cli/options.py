@@ -73,6 +73,11 @@ def checkpoint(args: Namespace) -> Checkpoint:
     return Quiet(args.model, args.device, args.dtype, args.device_map, args.trust_remote_code)
 
 
+def add_weights_option(parser: ArgumentParser | _ArgumentGroup) -> None:
+    about = "int8 generates faster on a CPU, from rounded weights (default: exact)"
+    parser.add_argument("--weights", choices=["exact", "int8"], default="exact", help=about)
+
+
 def add_sampling_options(parser: ArgumentParser, new_tokens: int, about_seed: str) -> _ArgumentGroup:
     group = parser.add_argument_group("sampling")
     add = group.add_argument

@@ -34,6 +34,7 @@ def add_parser(commands: options.Commands) -> None:
     parser.add_argument(
         "--api-key", metavar="KEY", help=f"default: ${KEY_VARIABLE}, which other users cannot see in `ps`"
     )
+    options.add_weights_option(parser)
     group = parser.add_argument_group("limits")
     for name, about in LIMITS.items():
         group.add_argument(f"--{name.replace('_', '-')}", type=options.whole(0), metavar="N", help=about)

@@ -12,8 +12,7 @@ from selfcond.conditions.condition import Condition
 from selfcond.conditions.fit import Fit
 from selfcond.errors import check_whole
 from selfcond.model.sites import select_sites
-
-UNFORCED = -1  # the slot of a token that no condition touches
+from selfcond.model.steps import UNFORCED
 
 
 @dataclass(frozen=True)
@@ -38,6 +37,7 @@ class Tables(NamedTuple):
 class _Held:
     slot: int
     users: int
+    sites: list[int]
 
 
 class Bank:
@@ -57,6 +57,7 @@ class Bank:
             self.in_use -= self.fit.unforcible
         self.version = 0
         self._held: dict[Condition, _Held] = {}
+        self._live: set[int] | None = None
         self._free = list(reversed(range(slots)))
         self._end = 0  # entries from here on are free
         self._changed_from: int | None = None  # the first entry that the devices lack
@@ -65,6 +66,13 @@ class Bank:
         self.tables = {torch.device("cpu"): self._host}
         for device in {weight.device for weight in model.parameters()} - {torch.device("meta")}:
             self.on(device)
+
+    @property
+    def live(self) -> set[int]:
+        """The numbers of the sites that a held condition forces."""
+        if self._live is None:
+            self._live = set[int]().union(*(held.sites for held in self._held.values()))
+        return self._live
 
     def on(self, device: torch.device) -> Tables:
         if device not in self.tables:
@@ -78,7 +86,8 @@ class Bank:
             return UNFORCED
         if condition not in self._held:
             self.reserve([condition])
-            self._held[condition] = _Held(self._free.pop(), 0)
+            self._held[condition] = _Held(self._free.pop(), 0, self.fit.check(condition).tolist())
+            self._live = None
             self._write(condition)
         self._held[condition].users += 1
         return self._held[condition].slot
@@ -88,6 +97,7 @@ class Bank:
             held.users -= 1
             if not held.users:
                 self._free.append(self._held.pop(condition).slot)
+                self._live = None
 
     def declare(self, conditions: Iterable[Condition]) -> None:
         """Check conditions, and bring their sites into use."""
@@ -120,9 +130,9 @@ class Bank:
         changed, self._changed_from = slice(self._changed_from, self._end), None
         for mirror in self.tables.values():
             if mirror is not self._host:
-                mirror.spans.copy_(self._host.spans)
+                mirror.spans.copy_(self._host.spans, non_blocking=True)  # the host's is staged at once
                 for target, source in zip(mirror[1:], self._host[1:], strict=True):
-                    target[changed] = source[changed]
+                    target[changed].copy_(source[changed], non_blocking=True)
 
     def _write(self, condition: Condition) -> None:
         spans, units, scale, shift = (table.numpy() for table in self._host)
@@ -130,7 +140,7 @@ class Bank:
         units[entries], scale[entries], shift[entries] = condition.units, condition.scale, condition.shift
         offsets = self._end + condition.offsets
         spans[:, slot] = 0
-        spans[self.fit.check(condition), slot] = np.stack([offsets[:-1], offsets[1:]], axis=1)
+        spans[self._held[condition].sites, slot] = np.stack([offsets[:-1], offsets[1:]], axis=1)
         self._changed_from = min(self._end, self._end if self._changed_from is None else self._changed_from)
         self._end = entries.stop
 

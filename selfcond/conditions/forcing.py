@@ -41,18 +41,19 @@ class Forcing:
         self._write = backend if backend in ("triton", "reference") else None
         # Quantised, LoRA and offloaded layers keep their own matmul.
         self._fusable = {n for n, site in enumerate(bank.sites) if backend == "fused" and site.is_plain}
+        self._forced: set[int] = set()
         self._patched: set[int] = set()
         self._writers: dict[int, Callable[[Tensor, Tensor], None]] = {}  # for sites on the CPU
         self._version: int | None = None
 
-    def refresh(self) -> None:
-        """Bring the model up to date with the bank. A site that was never in use is left alone."""
+    def refresh(self, sites: set[int] | None = None) -> None:
+        """Bring the model up to date with the bank. Only `sites` are forced; by default all in use."""
         self.bank.upload()
-        if self._version == self.bank.version:
-            return
-        self._version = self.bank.version
-        self._writers.clear()
-        for number in self.bank.in_use - self._patched:
+        self._forced = self.bank.in_use if sites is None else sites
+        if self._version != self.bank.version:
+            self._version = self.bank.version
+            self._writers.clear()
+        for number in self._forced - self._patched:
             site = self.bank.sites[number]
             if number in self._fusable:
                 forward = partial(self._fused, number, site.module, isinstance(site.module, Conv1D))
@@ -62,6 +63,8 @@ class Forcing:
             self._patched.add(number)
 
     def _sparse(self, number: int, forward: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        if number not in self._forced:
+            return forward(*args, **kwargs)
         z = forward(*args, **kwargs).contiguous()
         if (slots := self.slots_for(z)) is None:
             return z

@@ -20,9 +20,7 @@ def check_prompt(model: PreTrainedModel, request: Request, limit: int | None = N
         raise SelfcondError("the prompt is empty or holds a negative token id; give some text")
     if length + request.max_new_tokens > (limit or most):
         bound = describe_limit(model) if limit in (None, most) else f"the context length of {limit:,}"
-        size = (
-            f"{length:,}" if length <= (limit or most) else f"over {limit or most:,}"
-        )  # perhaps cut
+        size = f"{length:,}" if length <= (limit or most) else f"over {limit or most:,}"  # perhaps cut
         raise TooLong(
             f"a prompt of {size} tokens and {request.max_new_tokens:,} new ones is past {bound}; shorten the "
             "prompt or ask for fewer tokens"
@@ -63,6 +61,9 @@ class Engine(ABC):
         request.finish = request.finish or "cancelled"
         if request in self.waiting:
             self.waiting.remove(request)
+
+    def capture(self) -> None:  # noqa: B027
+        """Record every CUDA graph now, so that no request has to wait for one."""
 
     @abstractmethod
     def step(self) -> list[Request]:

@@ -10,10 +10,13 @@ from selfcond.errors import SelfcondError, check_whole
 from selfcond.generation.builder import RequestBuilder
 from selfcond.generation.engine import check_prompt
 from selfcond.generation.opening import default_rows, open_engine
+from selfcond.generation.pages import pages_for
 from selfcond.generation.request import Request, Sampling
 from selfcond.generation.text import Prompt
 from selfcond.io.progress import progress_bar
 from selfcond.model.anatomy import Tokenizer, unwrap
+from selfcond.model.runner import TOKENS_PER_PASS
+from selfcond_kernels.attention import PAGE
 
 
 def generate(
@@ -34,6 +37,7 @@ def generate(
     max_rows: int | None = None,
     cache_tokens: int | None = None,
     backend: str | None = None,
+    weights: str = "exact",
     progress: bool | None = False,
 ) -> list[Any]:
     """Continue each prompt, with a condition for each row if you like.
@@ -57,6 +61,7 @@ def generate(
         max_rows: The batch size; by default 64 on a CPU and 256 on CUDA.
         cache_tokens: The key/value budget of all rows together.
         backend: How units are forced: "sparse" or "fused".
+        weights: "int8" runs a CPU model on rounded copies of its weights, which is faster and not exact.
         progress: Whether to draw a bar; None draws it on a terminal.
 
     Returns:
@@ -97,7 +102,13 @@ def generate(
         for prompt, forced, length, t, k, p, r, own in rows
     ]
     complete(
-        model, requests, max_rows=max_rows, cache_tokens=cache_tokens, backend=backend, progress=progress
+        model,
+        requests,
+        max_rows=max_rows,
+        cache_tokens=cache_tokens,
+        backend=backend,
+        weights=weights,
+        progress=progress,
     )
     completions = [builder.completion(request) for request in requests]
     return completions if details else [completion.text for completion in completions]
@@ -110,6 +121,7 @@ def complete(
     max_rows: int | None = None,
     cache_tokens: int | None = None,
     backend: str | None = None,
+    weights: str = "exact",
     progress: bool | None = False,
 ) -> None:
     """Run requests to their end, in an engine sized for them. Their `tokens` hold the result."""
@@ -124,11 +136,15 @@ def complete(
         open_engine(
             model,
             max_rows=min(max_rows, len(requests)),
-            cache_tokens=sum(needs[-max_rows:]) if cache_tokens is None else cache_tokens,
+            cache_tokens=PAGE * sum(map(pages_for, needs[-max_rows:]))
+            if cache_tokens is None
+            else cache_tokens,
             longest=needs[-1] + 1,
-            steps=sum(request.max_new_tokens for request in requests) // min(max_rows, len(requests)),
+            steps=sum(request.max_new_tokens for request in requests) // min(max_rows, len(requests))
+            + sum(needs) // TOKENS_PER_PASS,
             conditions=[request.condition for request in requests if request.condition is not None],
             backend=backend,
+            weights=weights,
         ) as engine,
         progress_bar("generating", len(requests), "text", progress) as bar,
     ):

@@ -1,26 +1,37 @@
-"""CUDA graphs of the decode step, one for each batch size in a short list."""
+"""CUDA graphs of the loop's steps, one for each number of tokens in a short list."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-StepFunction = Callable[..., Tensor]
+from selfcond.model.steps import Shape
 
 
-def padded_rows(rows: int, most: int) -> int:
-    """Powers of two up to 32, then multiples of 32: few graphs, and little waste."""
-    return min(most, 1 << (rows - 1).bit_length() if rows <= 32 else -(-rows // 32) * 32)
+def graph_shape(shape: Shape, max_rows: int, tile: int) -> Shape:
+    """The shape of the graph that serves a step. There are few graphs, and little waste."""
+    if not shape.tiles:
+        rows = min(max_rows, _round_up(shape.rows, 32))
+        return Shape(rows, rows, 0)
+    tokens = max(16, _round_up(shape.tokens, 256))
+    # Each row, and the padding, may leave one tile part empty.
+    return Shape(tokens, min(tokens, max_rows), min(tokens, tokens // tile + max_rows + 1))
+
+
+def _round_up(count: int, step: int) -> int:
+    """Powers of two up to `step`, then its multiples."""
+    return 1 << (count - 1).bit_length() if count <= step else -(-count // step) * step
 
 
 class Graphs:
-    """Calls `step` on tensors [..., rows], replaying its recorded launches for a size it has seen."""
+    """Runs a step that gives logits, replaying its recorded launches under a key that it has seen."""
 
-    def __init__(self, step: StepFunction, device: torch.device) -> None:
-        self.step, self.device = step, device
+    def __init__(self, device: torch.device, max_rows: int) -> None:
+        self.device, self.max_rows = device, max_rows
         self.captures = 0
         self.usable = True  # False once the model is found to wait for the host, as routing to experts may
-        self._recorded: dict[int, tuple[list[Tensor], Callable[[], Tensor]]] = {}
+        self._recorded: dict[object, Callable[[], Tensor]] = {}
+        self._logits: Tensor | None = None  # all graphs write here, or each would hold a copy of its own
         self._pool: object = None
         self._stream: torch.cuda.Stream | None = None  # torch's default one belongs to the first GPU used
 
@@ -28,34 +39,35 @@ class Graphs:
         self._recorded.clear()
         self._pool = None
 
-    def __call__(self, *inputs: Tensor) -> Tensor:
-        rows = inputs[0].shape[-1]
-        if rows not in self._recorded:
-            static = [tensor.to(self.device, copy=True) for tensor in inputs]
-            if (replay := self._capture(static)) is None:
+    def run(self, key: object, step: Callable[[], Tensor]) -> Tensor:
+        """The result is valid until the next call."""
+        if key not in self._recorded:
+            if (replay := self._capture(lambda: self._keep(step()))) is None:
                 self.usable = False
-                return self.step(*static)
-            self._recorded[rows] = static, replay
+                return step()
+            self._recorded[key] = replay
             self.captures += 1
-        static, replay = self._recorded[rows]
-        for target, source in zip(static, inputs, strict=True):
-            target.copy_(source, non_blocking=True)
-        return replay()
+        return self._recorded[key]()
 
-    def _capture(self, static: Sequence[Tensor]) -> Callable[[], Tensor] | None:
+    def _keep(self, logits: Tensor) -> Tensor:
+        if self._logits is None:
+            self._logits = logits.new_empty(self.max_rows, logits.shape[1])
+        return self._logits[: len(logits)].copy_(logits)
+
+    def _capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor] | None:
         # Running a step again writes the same keys to the same places, so warming up does no harm.
         with torch.cuda.device(self.device):
             side = self._stream = self._stream or torch.cuda.Stream()
             side.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(side):
-                self.step(*static)  # compiles the kernels
-                capturable = _runs_without_waiting(lambda: self.step(*static))
+                step()  # compiles the kernels
+                capturable = _runs_without_waiting(step)
             torch.cuda.current_stream().wait_stream(side)
             if not capturable:
                 return None
             graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(graph, self._pool, side, capture_error_mode="thread_local"):  # type: ignore[arg-type]
-                output = self.step(*static)
+                output = step()
             self._pool = graph.pool()
 
         def replay() -> Tensor:

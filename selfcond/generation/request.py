@@ -72,6 +72,10 @@ class Request:
         return (self.condition and self.condition.positions) or ("reply" if self.chat else "all")
 
     @property
+    def length(self) -> int:
+        return len(self.prompt) + len(self.tokens)
+
+    @property
     def cache_tokens(self) -> int:
         """The most keys it will need: its last token is never fed back."""
         return len(self.prompt) + self.max_new_tokens - 1

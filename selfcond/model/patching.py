@@ -3,13 +3,12 @@
 import inspect
 import operator
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import psutil
 import torch
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -18,11 +17,8 @@ from transformers.activations import FastGELUActivation, NewGELUActivation
 
 from selfcond.errors import SelfcondError
 from selfcond.model.anatomy import input_device
-from selfcond.model.sites import Site
 from selfcond_kernels.activation import gelu_tanh
-from selfcond_kernels.linear import PackingLinear, linear
 
-PACKED_BYTES = 2 << 30  # of weights that get a second copy for the CPU's matmuls, if memory is plentiful
 # Not cuDNN's, which builds a plan for every new shape; nearly each of our batches has its own.
 ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
@@ -112,35 +108,23 @@ def claim_of(model: nn.Module) -> str | None:
     return purpose if thread == threading.get_ident() else None
 
 
-def prepare_inference(
-    stack: ExitStack, model: PreTrainedModel, sites: Iterable[Site], passes: int = 0
-) -> None:
-    """No dropout, no compiled graphs that would miss our patches, and faster ops for the same maths.
-
-    `passes` is how many forward passes over several rows are expected, where that is known.
-    """
+def prepare_inference(stack: ExitStack, model: PreTrainedModel) -> None:
+    """No dropout, and no compiled graphs that would miss our patches."""
     stack.enter_context(torch.compiler.set_stance("force_eager"))
     for module in model.modules():
         if module.training:
             patch(stack, module, "training", False)
-        if type(module) in (NewGELUActivation, FastGELUActivation) and "forward" not in vars(module):
+
+
+def use_fast_ops(stack: ExitStack, model: PreTrainedModel, linears: Mapping[nn.Module, Any]) -> None:
+    """Faster ops for the same maths, with the `forward` in `linears` for each of those modules."""
+    for module in model.modules():
+        if module in linears:
+            patch(stack, module, "forward", linears[module])
+        elif type(module) in (NewGELUActivation, FastGELUActivation) and "forward" not in vars(module):
             patch(stack, module, "forward", gelu_tanh)
     if input_device(model).type == "cuda":
         stack.enter_context(sdpa_kernel(ATTENTION))
-    if input_device(model).type != "cpu":
-        return
-    head, sites = model.get_output_embeddings(), list(sites)
-    if sites and isinstance(head, nn.Linear):
-        sites = [*sites, Site("head", head, head.in_features, head.out_features)]
-    room = min(PACKED_BYTES, psutil.virtual_memory().available // 4)
-    for site in sites:
-        if site.is_plain:
-            tensors: dict[str, Any] = {"weight": site.weight, "bias": site.module.bias}
-            room -= tensors["weight"].nbytes
-            forward = (
-                PackingLinear(**tensors, expected_calls=passes) if room >= 0 else partial(linear, **tensors)
-            )
-            patch(stack, site.module, "forward", forward)
     # glibc keeps freed memory up to twice the largest block under 32 MiB that it has seen freed. Without
     # this one, every layer's activations go back to the system and are paged in again by the next.
     torch.empty(31 << 20, dtype=torch.uint8, device="cpu")

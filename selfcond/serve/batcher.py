@@ -17,7 +17,6 @@ from selfcond.generation.engine import Engine
 from selfcond.generation.request import Request, Sampling
 from selfcond.serve.errors import ApiError
 from selfcond.serve.metrics import Metrics
-from selfcond.serve.transcript import Transcript
 
 # A step for one row costs nearly as much as one for many, so an empty batch waits for the rest of a burst:
 # while requests are being prepared or follow each other within the gap, up to a limit.
@@ -27,27 +26,22 @@ NOT_FINITE = "the model's logits are not finite under this condition; lower k or
 log = logging.getLogger(__name__)
 
 
-class Piece(NamedTuple):
-    choice: int
-    text: str
+class Progress(NamedTuple):
+    """A row after a step. Its listener makes text of the tokens, while the next step runs."""
+
+    tokens: int
     finish: str | None
-    tokens: int  # of the choice, so far
 
 
-Event = Piece | ApiError
+Event = Progress | ApiError
 
 
 @dataclass(eq=False)
 class Row:
-    choice: int
-    transcript: Transcript
-    stream: bool  # else its only piece is the whole text
+    request: Request
+    is_followed: bool  # else its listener hears only of its end
     arrived: float  # by time.monotonic
     listener: Callable[[Event], None]
-
-    @property
-    def request(self) -> Request:
-        return self.transcript.request
 
 
 Events = list[tuple[Row, Event]]
@@ -65,6 +59,7 @@ class Batcher:
         self._opener, self._publish, self._metrics = opener, publish, metrics
         self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()  # None ends the thread
         self._rows: dict[Request, Row] = {}
+        self._counted: dict[Request, int] = {}  # tokens, of the rows that have made a step
         self.preparing = 0  # requests that its owner is about to submit
         self.failure: Exception | None = None  # why it can generate no more
         self.engine: Engine  # other threads only check requests with it
@@ -80,8 +75,8 @@ class Batcher:
     def submit(self, rows: Sequence[Row]) -> None:
         self._inbox.put(partial(self._join, rows))
 
-    def cancel(self, rows: Sequence[Row]) -> None:
-        self._inbox.put(partial(self._leave, rows))
+    def cancel(self, rows: Sequence[Row], reason: str = "cancelled") -> None:
+        self._inbox.put(partial(self._leave, rows, reason))
 
     def close(self) -> None:
         """Stop after the step under way, and put the model back as it was."""
@@ -153,10 +148,10 @@ class Batcher:
             except SelfcondError as error:  # it was checked against an engine that had more memory
                 self._fail([row], ApiError(400, str(error)))
 
-    def _leave(self, rows: Sequence[Row]) -> None:
+    def _leave(self, rows: Sequence[Row], reason: str) -> None:
         for row in rows:
             if row.request in self._rows:
-                self._end(row, "cancelled")
+                self._end(row, reason)
                 self.engine.cancel(row.request)
 
     def _step(self) -> None:
@@ -166,20 +161,17 @@ class Batcher:
         events: Events = []
         for request in advanced:
             row = self._rows[request]
-            transcript, before = row.transcript, row.transcript.tokens
-            transcript.advance()
-            generated += transcript.tokens - before
-            if not before:
+            if request not in self._counted:
                 self._metrics.first_token.observe(now - row.arrived)
-            if transcript.finish == "error":
+            generated += len(request.tokens) - self._counted.get(request, 0)
+            self._counted[request] = len(request.tokens)
+            if request.finish == "error":
                 events.append((row, ApiError(400, NOT_FINITE, "condition", "not_finite")))
-            elif (row.stream or transcript.finish) and ((text := transcript.take()) or transcript.finish):
-                events.append((row, Piece(row.choice, text, transcript.finish, transcript.tokens)))
-            if transcript.finish:
-                self.engine.cancel(request)  # it may have met a stop string
+            elif row.is_followed or request.finish:
+                events.append((row, Progress(len(request.tokens), request.finish)))
         for row, _ in events:  # forgotten last, so that an exception above still finds them to tell
-            if row.transcript.finish:
-                self._end(row, row.transcript.finish)
+            if row.request.finish:
+                self._end(row, row.request.finish)
         self._metrics.step.observe(now - start)
         self._metrics.generated_tokens.inc(generated)
         if events:
@@ -193,6 +185,7 @@ class Batcher:
 
     def _end(self, row: Row, reason: str) -> None:
         del self._rows[row.request]
+        self._counted.pop(row.request, None)
         self._metrics.finished.labels(reason).inc()
 
 
@@ -201,3 +194,4 @@ def _warm_up(engine: Engine) -> None:
     site = engine.fit.forcible[0]
     unchanged = Condition.from_entries([site], [0], [1.0], [0.0])
     list(engine.run([Request([0], 2, unchanged, Sampling(top_p=0.9))]))
+    engine.capture()

@@ -6,9 +6,10 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
 from selfcond.serve.errors import ApiError, json_response
+from selfcond.serve.job import Job
 from selfcond.serve.protocol import Body
 from selfcond.serve.replies import Reply, event
-from selfcond.serve.service import Job, Service
+from selfcond.serve.service import Service
 
 BODY_SECONDS = 30
 CLIENT_LEFT = 499  # only ever seen in the metrics

@@ -5,10 +5,9 @@ import uuid
 from collections.abc import Iterable
 from typing import Any
 
-from selfcond.serve.batcher import Piece
 from selfcond.serve.errors import to_json
+from selfcond.serve.job import Job, Piece
 from selfcond.serve.protocol import ChatBody
-from selfcond.serve.service import Job
 
 DONE = b"data: [DONE]\n\n"
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import secrets
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -20,8 +19,9 @@ from selfcond.generation.loop import Loop
 from selfcond.generation.opening import open_engine
 from selfcond.generation.request import Request, Sampling
 from selfcond.model.anatomy import Tokenizer, input_device, longest_text, unwrap
-from selfcond.serve.batcher import Batcher, Event, Events, Piece, Row
+from selfcond.serve.batcher import Batcher, Event, Events, Row, log
 from selfcond.serve.errors import ApiError
+from selfcond.serve.job import Job, Piece
 from selfcond.serve.metrics import Metrics
 from selfcond.serve.protocol import MAX_CHOICES, Body, ChatBody, refusal
 from selfcond.serve.settings import Settings, check_folder
@@ -32,34 +32,6 @@ from selfcond.steering.errors import ConditionError
 DEFAULT_TOKENS = 16  # of a completion, as in OpenAI's API; a chat reply runs to its end
 THREADS_PER_CONCEPT = 2  # of the event loop's pool, which has at least 5
 RESERVED_UNITS = 1 << 20  # on CUDA, so that conditions come and go without a new graph
-
-
-class Job:
-    """One request's choices on their way through the batch. It lives on the event loop."""
-
-    def __init__(self, body: Body, choices: int) -> None:
-        self.body, self.unfinished = body, choices
-        self.seed = secrets.randbits(48) if body.seed is None else body.seed  # exact in JavaScript too
-        self.arrived = time.monotonic()
-        self.rows: list[Row] = []
-        self.events: asyncio.Queue[Event] = asyncio.Queue()
-
-    def hear(self, event: Event) -> None:
-        self.unfinished -= isinstance(event, Piece) and event.finish is not None
-        self.events.put_nowait(event)
-
-    async def pieces(self) -> list[Piece]:
-        """All that have come, and at least one."""
-        pieces: list[Piece] = []
-        while not (pieces and self.events.empty()):
-            if isinstance(event := await self.events.get(), ApiError):
-                raise event
-            pieces.append(event)
-        return pieces
-
-    @property
-    def done(self) -> bool:
-        return not self.unfinished and self.events.empty()
 
 
 class Service:
@@ -88,12 +60,13 @@ class Service:
             max_rows=self.settings.max_rows,
             cache_tokens=self.settings.cache_tokens,
             longest=min(lengths),
+            weights=self.settings.weights,
             capacity=Capacity(RESERVED_UNITS) if input_device(inner).type == "cuda" else None,
         )
         self.batcher = Batcher(opener, self._publish, self.metrics)
         engine = self.batcher.engine
         if isinstance(engine, Loop):
-            lengths.append(engine.cache.capacity + 1)  # a row's last token takes no room
+            lengths.append(engine.most_tokens + 1)  # a row's last token takes no room
         self.context = min(lengths)
         self._builder = RequestBuilder(model, tokenizer, limit=self.context)
         self._builder.encode("")  # the first call changes the tokenizer's state, so it must run alone
@@ -153,7 +126,8 @@ class Service:
             self.batcher.preparing -= 1
         for index, request in enumerate(requests):
             transcript = Transcript(self.tokenizer, self._open_ended, request, job.body.stop)
-            job.rows.append(Row(index, transcript, job.body.stream, job.arrived, job.hear))
+            listener = partial(self._follow, job, index, transcript)
+            job.rows.append(Row(request, job.body.stream or bool(transcript.stops), job.arrived, listener))
             self.metrics.prompt_tokens.inc(len(request.prompt))
         self.batcher.submit(job.rows)
 
@@ -178,6 +152,22 @@ class Service:
             )
             self.batcher.engine.check(requests[-1])
         return requests
+
+    def _follow(self, job: Job, choice: int, transcript: Transcript, event: Event) -> None:
+        """Make text of a row's new tokens. It runs on the event loop, so the batch does not wait for it."""
+        if transcript.finish or job not in self._jobs:
+            return
+        if isinstance(event, ApiError):
+            return job.hear(event)
+        try:
+            transcript.advance(*event)
+        except Exception:
+            log.exception("a row's tokens cannot be decoded")
+            return job.hear(ApiError(500, "the server failed; see its log"))
+        if transcript.finish and not event.finish:  # it has met a stop string
+            self.batcher.cancel([job.rows[choice]], transcript.finish)
+        if (job.body.stream or transcript.finish) and ((text := transcript.take()) or transcript.finish):
+            job.hear(Piece(choice, text, transcript.finish, transcript.tokens))
 
     def _publish(self, events: Events) -> None:
         def deliver() -> None:

@@ -20,6 +20,7 @@ class Settings:
     name: str | None = None  # of the model in the API; by default the name it was loaded by
     api_key: str | None = field(default_factory=key_from_environment, repr=False)
     any_model: bool = False  # accept tables made on another model with the same layers
+    weights: str = "exact"  # or "int8", on a CPU
     max_rows: int | None = None  # of the batch
     max_queue: int = 256  # rows that may wait for the batch
     max_tokens: int = 2048  # new tokens of a row

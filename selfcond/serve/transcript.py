@@ -35,9 +35,15 @@ class Transcript:
         self._held = ""  # settled, but perhaps the start of a stop string
         self._ready: list[str] = []
 
-    def advance(self) -> None:
-        """Read the new tokens one by one, so that a stop string always ends the row at the same token."""
-        for token in self.request.tokens[self.tokens :]:
+    def advance(self, tokens: int, finish: str | None) -> None:
+        """Catch up with a request that had so many tokens, and that finish, after some step.
+
+        New tokens are read one by one, so that a stop string always ends the row at the same token.
+        """
+        if finish and not self.stops:
+            self._unsettled += self.request.tokens[self.tokens : tokens]
+            self.tokens = tokens
+        for token in self.request.tokens[self.tokens : tokens]:
             self.tokens += 1
             self._unsettled.append(token)
             text = decode_after(self.tokenizer, self._before, self._unsettled)
@@ -45,11 +51,11 @@ class Transcript:
                 return
             if text and not text.endswith(INCOMPLETE) and token not in self.open_ended:
                 self._settle(text)
-        if self.request.finish:
+        if finish:
             rest = decode_after(self.tokenizer, self._before, self._unsettled)
             if not self._stops_in(rest):
                 self._ready.append(self._held + rest)
-                self.finish = self.request.finish
+                self.finish = finish
 
     def take(self) -> str:
         """The text that has become certain since the last call."""

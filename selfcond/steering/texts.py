@@ -31,7 +31,8 @@ class Texts:
         prompts: texts to continue, or with `chat` messages to answer.
         n: texts for each prompt.
         out: a JSON Lines file for the rows. It may replace only another such file.
-        chat, max_new_tokens, temperature, top_k, top_p, seed, max_rows: as for `selfcond.generate`.
+        chat, max_new_tokens, temperature, top_k, top_p, seed, max_rows, repetition_penalty: as for
+            `selfcond.generate`.
 
     Example:
         Texts(["Once upon a time"], n=4, top_k=10, out="texts.jsonl")
@@ -47,6 +48,7 @@ class Texts:
     seed: int = 0
     max_rows: int | None = None
     out: PathLike | None = None
+    repetition_penalty: float | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.prompts, str) or not self.prompts:
@@ -73,7 +75,7 @@ class Texts:
         from selfcond.generation.builder import RequestBuilder
         from selfcond.generation.request import Sampling
 
-        sampling = Sampling(self.temperature, self.top_k, self.top_p)
+        sampling = Sampling(self.temperature, self.top_k, self.top_p, self.repetition_penalty)
         model, tokenizer = checkpoint.load()
         builder = RequestBuilder(model, tokenizer)
         for prompt in self.prompts:
@@ -104,6 +106,7 @@ def generate_texts(
     *,
     combine: bool = False,
     backend: str | None = None,
+    weights: str = "exact",
     progress: bool | None = False,
 ) -> list[dict[str, Any]]:
     """Generate under each source and k, in one batch.
@@ -115,7 +118,7 @@ def generate_texts(
         recipe: how each source becomes a condition.
         ks: the values of k to run; by default the recipe's, or else the tuned one.
         combine: force the sources together, not in turn.
-        backend, progress: as for `selfcond.generate`.
+        backend, weights, progress: as for `selfcond.generate`.
 
     Returns:
         A row with `prompt`, `text`, `concept`, `k` and `seed` for each text: by source, k and prompt.
@@ -151,7 +154,9 @@ def generate_texts(
         texts.seed,
         chat=texts.chat,
         max_rows=texts.max_rows,
+        repetition_penalty=texts.repetition_penalty,
         backend=backend,
+        weights=weights,
         progress=True if progress is None and len(texts) * len(runs) > QUIET_ROWS else progress,
     )
     return texts.finish([{"concept": c.name, "k": len(c) if k is None else k} for c, k in runs], written)

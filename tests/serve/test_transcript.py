@@ -42,7 +42,7 @@ def stream(kit, tokens, stops=(), chat=False):
     for token in tokens:
         if not transcript.finish:
             request.accept(token)
-            transcript.advance()
+            transcript.advance(len(request.tokens), request.finish)
             pieces.append(transcript.take())
     return pieces, transcript
 

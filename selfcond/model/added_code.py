@@ -23,7 +23,8 @@ def added_code() -> Iterator[set[str]]:
     def on_call(frame: FrameType, event: str, argument: object) -> None:
         if (code := frame.f_code) not in seen:
             seen.add(code)
-            if str(frame.f_globals.get("__name__")).partition(".")[0] not in OWN:
+            package = str(frame.f_globals.get("__name__")).partition(".")[0]
+            if package not in OWN and not package.startswith("namedtuple_"):  # the code that makes one
                 constants = [value for value in code.co_consts if isinstance(value, int | float | str)]
                 body = code.co_code + repr((code.co_names, constants)).encode()
                 found.add(f"{code.co_qualname}:{xxhash.xxh32_hexdigest(body)}")
