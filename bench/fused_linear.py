@@ -95,7 +95,7 @@ def measure(weights: Tensor, tokens: int, forced: int, tune: bool) -> dict[str, 
             tile
             for tma in {False, chosen.tma}
             for tile in tiles_for(x.element_size(), tma)
-            if tile.splits == 1 or tile.count(tokens, width) * tile.splits <= 2 * limits(x.device)[0]
+            if tile.splits == 1 or tile.needed(tokens, width) * tile.splits <= 2 * limits(x.device)[0]
         ]
         layers |= {
             str(tile): functools.partial(fused.linear_overwrite, x, tile=tile, **arguments) for tile in tiles

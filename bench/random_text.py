@@ -20,7 +20,7 @@ def sentence_lengths(count: int, seed: int = 0) -> np.ndarray:
 
 def random_texts(vocabulary: int, lengths: np.ndarray, seed: int = 0) -> list[str]:
     random = np.random.default_rng(seed)
-    return [" ".join(map(str, random.integers(1, vocabulary, length))) for length in lengths]
+    return [" ".join(map(str, random.integers(1, vocabulary, int(length)))) for length in lengths]
 
 
 def random_concept(vocabulary: int, sentences: int, seed: int = 0) -> Concept:

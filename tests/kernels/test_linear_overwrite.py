@@ -208,7 +208,7 @@ def test_a_layer_that_does_not_fit_is_refused():
 @pytest.mark.parametrize(("features", "width"), [(4096, 4096), (4096, 14336), (14336, 4096)])
 def test_llama_shapes_fill_an_h100(tokens, features, width, tma):
     tile = choose_tile(tokens, width, features, 2, 132, tma)
-    assert tile.count(tokens, width) * tile.splits > 100 and tile.rows <= max(32, tokens)
+    assert tile.needed(tokens, width) * tile.splits > 100 and tile.rows <= max(32, tokens)
     assert tile.splits == 1 or tokens < 4096
 
 

@@ -80,7 +80,7 @@ def linear_overwrite(
             fused_tma.launch(x, weight, epilogue, tile)
             return z
         tf32 = x.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
-        linear_kernel[(tile.count(tokens, width),)](
+        linear_kernel[(tile.needed(tokens, width),)](
             *(x, weight, *epilogue, *weight.stride()),
             *(features, tile.rows, tile.columns, tile.depth, "tf32" if tf32 else "ieee"),
             num_warps=tile.warps,

@@ -126,7 +126,7 @@ def launch(x: Tensor, weight: Tensor, epilogue: tuple[Any, ...], tile: Tile) -> 
         (weight.T, [tile.depth, tile.columns]) if transposed else (weight, [tile.columns, tile.depth])
     )
     sums = x.new_empty(tile.splits, tokens, width, dtype=torch.float32) if tile.splits > 1 else None
-    persistent_kernel[(min(tile.count(tokens, width) * tile.splits, limits(x.device)[0]),)](
+    persistent_kernel[(min(tile.needed(tokens, width) * tile.splits, limits(x.device)[0]),)](
         TensorDescriptor.from_tensor(x, [tile.rows, tile.depth]),
         TensorDescriptor.from_tensor(weight, block),
         *(epilogue if sums is None else (None, sums, *epilogue[2:])),
@@ -136,6 +136,6 @@ def launch(x: Tensor, weight: Tensor, epilogue: tuple[Any, ...], tile: Tile) -> 
         maxnreg=ALL_REGISTERS,
     )
     if sums is not None:
-        sum_kernel[(SUM_TILE.count(tokens, width),)](
+        sum_kernel[(SUM_TILE.needed(tokens, width),)](
             sums, *epilogue, SUM_TILE.rows, SUM_TILE.columns, tile.splits, num_warps=SUM_TILE.warps
         )

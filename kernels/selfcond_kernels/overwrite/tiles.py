@@ -14,7 +14,8 @@ class Tile(NamedTuple):
     tma: bool = False  # for the persistent kernel
     splits: int = 1  # parts of the input features, each summed by a program of its own
 
-    def count(self, tokens: int, width: int) -> int:
+    def needed(self, tokens: int, width: int) -> int:
+        """How many such tiles cover the output."""
         return -(-tokens // self.rows) * -(-width // self.columns)
 
     def steps(self, features: int) -> int:
@@ -70,7 +71,7 @@ def choose_tile(
     """The tile with which the busiest multiprocessor moves the fewest bytes."""
 
     def traffic(tile: Tile) -> int:
-        turns = math.ceil(tile.count(tokens, width) * tile.splits / multiprocessors)
+        turns = math.ceil(tile.needed(tokens, width) * tile.splits / multiprocessors)
         loads = (tile.rows + tile.columns) * math.ceil(features / tile.splits) * element_size
         if tile.splits == 1:
             return turns * loads
