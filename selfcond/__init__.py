@@ -27,6 +27,8 @@ if TYPE_CHECKING:
     from selfcond.model.loading import load_model
     from selfcond.perplexity import perplexities
     from selfcond.report import write_report
+    from selfcond.steering.detector.scores import Scores
+    from selfcond.steering.detector.scoring import score
     from selfcond.store.folder import Store
     from selfcond.study import plan_study, run_parity
     from selfcond.tuning.sweep import tune
@@ -42,6 +44,7 @@ _MODULES = {
     "Recipe": "conditions.recipe",
     "Request": "generation.request",
     "Sampling": "generation.request",
+    "Scores": "steering.detector.scores",
     "Store": "store.folder",
     "average_precision": "experts.ranking",
     "benchmark": "bench",
@@ -58,6 +61,7 @@ _MODULES = {
     "load_model": "model.loading",
     "open_engine": "generation.opening",
     "perplexities": "perplexity",
+    "score": "steering.detector.scoring",
     "tune": "tuning.sweep",
     "plan_study": "study",
     "run_parity": "study",

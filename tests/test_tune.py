@@ -14,7 +14,7 @@ from selfcond.io import plotting
 from selfcond.steering.samples import Sample
 from selfcond.tuning.choice import Trial, Tuning
 from selfcond.tuning.limits import Limits
-from selfcond.tuning.presence import READERS, ExpertJudge, WordJudge
+from selfcond.tuning.presence import WordJudge
 from selfcond.tuning.record import record_in_table
 from selfcond.tuning.sweep import tune
 from tests.models import PETS, snapshot, tiny_model
@@ -125,24 +125,6 @@ def test_words_match_whole_in_any_case():
     assert judge(present + absent).tolist() == [1] * len(present) + [0] * len(absent)
     with pytest.raises(SelfcondError, match="blank"):
         WordJudge(["goal", "*"])
-
-
-def test_experts_judge_as_plain_hooks_do(model, tokenizer, experts):
-    def reference(text):
-        scores = []
-        for row in experts.table.slice(0, READERS).to_pylist():
-            seen = []
-            with model.get_submodule(row["layer"]).register_forward_hook(
-                lambda m, a, z, to=seen: to.append(z)
-            ):
-                model(**tokenizer(text, return_tensors="pt"))
-            response = seen[0][0, :, row["unit"]].max().item()
-            scores.append(np.clip((response - row["off_mean"]) / (row["on_mean"] - row["off_mean"]), 0, 1))
-        return np.mean(scores)
-
-    judge, texts = ExpertJudge(model, tokenizer, experts), ["The cat is here.", "Hello"]
-    np.testing.assert_allclose(judge(texts), [reference(text) for text in texts], atol=1e-3)
-    assert judge(list(PETS.positives)).mean() > 0.5 > judge(list(PETS.negatives)).mean()
 
 
 @pytest.mark.parametrize("chat", [False, True])

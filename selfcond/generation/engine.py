@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from transformers import PreTrainedModel
 
@@ -11,6 +12,7 @@ from selfcond.errors import SelfcondError, TooLong
 from selfcond.generation.request import Request
 from selfcond.generation.sampler import Sampler
 from selfcond.model.anatomy import check_vocabulary, describe_limit, longest_text
+from selfcond.model.runner import Runner
 
 
 def check_prompt(model: PreTrainedModel, request: Request, limit: int | None = None) -> None:
@@ -31,9 +33,9 @@ def check_prompt(model: PreTrainedModel, request: Request, limit: int | None = N
 class Engine(ABC):
     """Only `check` may be called from another thread than the one that steps."""
 
-    def __init__(self, model: PreTrainedModel, fit: Fit, max_rows: int) -> None:
-        self.model, self.fit, self.max_rows = model, fit, max_rows
-        self.sampler = Sampler(model)
+    def __init__(self, runner: Runner, fit: Fit, max_rows: int) -> None:
+        self.model, self.fit, self.max_rows, self._runner = runner.model, fit, max_rows, runner
+        self.sampler = Sampler(self.model)
         self.waiting: deque[Request] = deque()
 
     @property
@@ -64,6 +66,11 @@ class Engine(ABC):
 
     def capture(self) -> None:  # noqa: B027
         """Record every CUDA graph now, so that no request has to wait for one."""
+
+    @contextmanager
+    def plain(self) -> Iterator[Runner]:
+        """Between steps: the engine's runner, with nothing forced. Running requests are not disturbed."""
+        yield self._runner
 
     @abstractmethod
     def step(self) -> list[Request]:

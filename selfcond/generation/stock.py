@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel, StoppingCriteriaList
+from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
 from selfcond.conditions.conditioned import Conditioning
 from selfcond.conditions.fit import Fit
@@ -13,13 +13,14 @@ from selfcond.generation.engine import Engine
 from selfcond.generation.request import Request
 from selfcond.model.anatomy import input_device
 from selfcond.model.patching import inference, patch
+from selfcond.model.runner import Runner
 
 
 class StockEngine(Engine):
     """A step runs requests to their end. Their prompts have one length, so no model meets padding."""
 
-    def __init__(self, model: PreTrainedModel, fit: Fit, max_rows: int, backend: str | None) -> None:
-        super().__init__(model, fit, max_rows)
+    def __init__(self, runner: Runner, fit: Fit, max_rows: int, backend: str | None) -> None:
+        super().__init__(runner, fit, max_rows)
         self.backend = backend
 
     def step(self) -> list[Request]:

@@ -22,8 +22,9 @@ from selfcond.report.detail import Detail
 from selfcond.report.holdout import chance, hold_out, seeded_order
 from selfcond.report.overlap import neighbours
 from selfcond.report.survey import Survey, survey
-from selfcond.report.tokens import Probe, spell_tokens, trace
+from selfcond.report.tokens import Probe, trace
 from selfcond.responses.recorder import Recorder
+from selfcond.responses.tokens import spell_tokens
 from selfcond.store.folder import StoreLike
 from selfcond.store.source import ResponseSource
 from selfcond_kernels.scoring import COLUMNS

@@ -7,10 +7,10 @@ import numpy as np
 from torch import Tensor
 
 from selfcond.io.progress import progress_bar
-from selfcond.model.anatomy import Tokenizer
 from selfcond.model.sites import Site
 from selfcond.responses.recorder import Recorder
 from selfcond.responses.sentences import Sentence
+from selfcond.responses.tokens import pick_outputs
 
 DEPTHS = 6  # sentences are batched by how far into the model they must go, in this many steps
 
@@ -43,35 +43,10 @@ def _trace_batch(
     for row, own in enumerate(asked):
         for probe in own:
             pending[recorder.sites[probe[1]]].append((row, probe))
+    picks = {site: ([row for row, _ in own], [probe[2] for _, probe in own]) for site, own in pending.items()}
     traces = {}
-
-    def keep(site: Site, output: Tensor) -> bool:
-        rows, probes = zip(*pending.pop(site), strict=True)
-        picked = output.reshape(*ids.shape, -1)[list(rows), :, [unit for _, _, unit in probes]]
-        for probe, values in zip(probes, picked.float().cpu().numpy(), strict=True):
+    for site, picked in pick_outputs(recorder.runner, ids, picks).items():
+        for (_, probe), values in zip(pending[site], picked.cpu().numpy(), strict=True):
             sentence = sentences[probe[0]]
             traces[probe] = values[sentence.start : len(sentence.ids)]
-        return not pending
-
-    recorder.runner.watch(ids, list(pending), keep)
     return traces
-
-
-def spell_tokens(
-    tokenizer: Tokenizer, text: str, sentence: Sentence, values: np.ndarray
-) -> tuple[list[str], list[float]]:
-    """The text in pieces, a token each, with their values. Tokens that share a character share a piece."""
-    if not tokenizer.is_fast:  # it gives no offsets
-        return [str(tokenizer.decode([i])) for i in sentence.ids[sentence.start :].tolist()], values.tolist()
-    offsets = tokenizer(text, return_offsets_mapping=True, verbose=False)["offset_mapping"]
-    pieces: list[str] = []
-    peaks: list[float] = []
-    done = 0
-    for (_, end), value in zip(offsets[sentence.start : len(sentence.ids)], values.tolist(), strict=True):
-        if pieces and end <= done:
-            peaks[-1] = max(peaks[-1], value)
-        else:
-            pieces.append(text[done:end])
-            peaks.append(value)
-            done = end
-    return pieces, peaks

@@ -18,7 +18,7 @@ from selfcond.steering.prompts import MESSAGES, OPENINGS
 from selfcond.steering.samples import Sample, draw_samples
 from selfcond.tuning.choice import Trial, Tuning
 from selfcond.tuning.limits import Limits
-from selfcond.tuning.presence import ExpertJudge, Judge, WordJudge
+from selfcond.tuning.presence import Judge, WordJudge, expert_judge
 
 GRID = (5, 10, 20, 30, 50, 75, 100, 150, 200, 300, 500)
 WIDE_GRID = (1000, 2000, 5000)  # tried where they are under WIDE_SHARE of the units
@@ -121,7 +121,7 @@ class Sweep:
     ) -> Tuning:
         grid = sorted({0, *map(int, _default_grid(experts) if self.ks is None else self.ks)})
         conditions = [experts.make(replace(self.setting.recipe, k=k)) for k in grid]
-        judge = judge or ExpertJudge(model, tokenizer, experts)
+        judge = judge or expert_judge(model, tokenizer, experts)
         groups = draw_samples(
             model,
             tokenizer,

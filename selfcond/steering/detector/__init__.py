@@ -1,0 +1,3 @@
+"""The paper's p(c | x): a concept's best experts read new texts."""
+
+READERS = 30  # experts that read a text, by default

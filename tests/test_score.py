@@ -1,0 +1,123 @@
+"""The detector, against plain hooks."""
+
+import pickle
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import selfcond
+from selfcond import Request, Sampling, SelfcondError
+from tests.models import PETS, snapshot, tiny_model
+
+TEXTS = ["The cat is here.", "H", " naïve 足球 <b>", "7 of them, and a dog that sleeps all day long"]
+
+
+@pytest.fixture(scope="module")
+def model():
+    return tiny_model()
+
+
+@pytest.fixture(scope="module")
+def experts(model, tokenizer):
+    return selfcond.find_experts(model, tokenizer, PETS)
+
+
+def by_hooks(model, tokenizer, experts, text, k=30):
+    """[the text's own tokens, experts], each from 0 at off_mean to 1 at on_mean."""
+    rows, seen = experts.table.slice(0, k).to_pylist(), {}
+    hooks = [
+        model.get_submodule(name).register_forward_hook(lambda m, a, z, name=name: seen.update({name: z}))
+        for name in {row["layer"] for row in rows}
+    ]
+    encoded = tokenizer(text, return_tensors="pt", return_special_tokens_mask=True)
+    model(encoded.input_ids)
+    for hook in hooks:
+        hook.remove()
+    own = encoded.special_tokens_mask[0] == 0
+    outputs = np.array([seen[row["layer"]][0, own, row["unit"]].tolist() for row in rows]).T
+    on, off = (np.array([row[name] for row in rows]) for name in ("on_mean", "off_mean"))
+    return (outputs - off) / (on - off)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_scores_of_many_concepts_are_those_of_plain_hooks(family, tokenizer):
+    model = tiny_model(family)
+    tables = [selfcond.find_experts(model, tokenizer, PETS, pool=way) for way in ("max", "mean", "last")]
+    tables.append(replace(tables[0], table=tables[0].table.slice(3, 5)))
+    before = snapshot(model)
+    scores = selfcond.score(model, tokenizer, iter(tables), TEXTS)
+    assert snapshot(model) == before and scores.shape == (4, 4)
+    for text, totals, reading in zip(TEXTS, scores, scores.readings, strict=True):
+        peak, mean, last, few = (by_hooks(model, tokenizer, table, text) for table in tables)
+        expected = [peak.max(0).mean(), mean.mean(), last[-1].mean(), few.max(0).mean()]
+        np.testing.assert_allclose(totals, expected, atol=2e-3)
+        assert "".join(reading.pieces) == text and len(reading.values) == len(reading.pieces)
+        if text.isascii():
+            np.testing.assert_allclose(reading.values[:, 0], peak.clip(0).mean(1), atol=2e-3)
+            np.testing.assert_allclose(reading.values[:, 1], mean.mean(1), atol=2e-3)
+
+
+def test_a_concept_scores_1_on_its_positives_and_0_on_its_negatives(model, tokenizer, experts):
+    for texts, mean in (PETS.positives, 1), (PETS.negatives, 0):
+        assert selfcond.score(model, tokenizer, experts, texts).mean() == pytest.approx(mean, abs=1e-3)
+
+
+def test_the_pass_stops_at_the_deepest_expert(model, tokenizer):
+    shallow, ran = selfcond.find_experts(model, tokenizer, PETS, sites="*.h.0.*"), []
+    selfcond.score(model, tokenizer, shallow, TEXTS)
+    with model.transformer.h[1].register_forward_pre_hook(lambda m, a: ran.append(len(a[0]))):
+        selfcond.score(model, tokenizer, shallow, TEXTS[:1])
+        ran.clear()  # a changed model is traced once
+        selfcond.score(model, tokenizer, shallow, TEXTS)
+    assert not ran
+
+
+def test_scores_are_an_ordinary_array(model, tokenizer, experts):
+    scores = selfcond.score(model, tokenizer, experts, TEXTS)
+    assert scores.shape == (4,) and isinstance(scores[0], float) and isinstance(scores.mean(), float)
+    assert type(scores[:2]) is type(scores > 0.5) is np.ndarray
+    assert pickle.loads(pickle.dumps(scores)).readings[1].pieces == ["H"]
+    assert selfcond.score(model, tokenizer, experts, TEXTS[0]) == pytest.approx([scores[0]], abs=1e-3)
+    assert selfcond.score(model, tokenizer, experts, []).shape == (0,)
+    assert not selfcond.score(model, tokenizer, experts, TEXTS, by_token=False).readings
+
+
+@pytest.mark.filterwarnings("ignore::selfcond.SelfcondWarning")
+@pytest.mark.parametrize(("family", "backend"), [("gpt2", None), ("llama", "reference"), ("bloom", None)])
+def test_an_open_engine_scores_unforced_and_its_requests_go_on(family, backend, tokenizer):
+    model = tiny_model(family)
+    experts = selfcond.find_experts(model, tokenizer, PETS)
+    expected = selfcond.score(model, tokenizer, experts, TEXTS)
+
+    def tokens(is_scoring):
+        conditions = [experts.top(40), None]
+        requests = [Request([5, 6, 7], 6, condition=c, sampling=Sampling(temperature=0)) for c in conditions]
+        with selfcond.open_engine(model, backend=backend) as engine:
+            for request in requests:
+                engine.submit(request)
+            while not engine.idle:
+                engine.step()
+                if is_scoring:
+                    scores = selfcond.score(engine, tokenizer, experts, TEXTS)
+                    np.testing.assert_allclose(scores, expected, atol=1e-3)
+        return [request.tokens for request in requests]
+
+    forced, plain = tokens(False)
+    assert forced != plain and tokens(True) == [forced, plain]
+
+
+def test_bad_input_is_refused(model, tokenizer, experts):
+    no_means = replace(experts, table=experts.table.drop_columns("off_mean"))
+    for table, texts, message in [
+        (experts, ["a", None], "strings as texts"),
+        (experts, [""], "no tokens"),
+        (experts, ["word " * 5000], "truncate"),
+        (experts.top(3), ["a"], "tables from"),
+        ([], ["a"], "no table"),
+        (no_means, ["a"], "cannot score"),
+    ]:
+        with pytest.raises(SelfcondError, match=message):
+            selfcond.score(model, tokenizer, table, texts)
+    with pytest.raises(SelfcondError, match="model"):
+        selfcond.score(tiny_model(seed=1), tokenizer, experts, ["a"])
