@@ -1,5 +1,3 @@
-import sys
+from selfcond.cli import program
 
-from selfcond.cli import main
-
-sys.exit(main())
+program()

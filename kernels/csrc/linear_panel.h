@@ -71,7 +71,10 @@ void stage(const Layer& layer, int64_t panel, int64_t first, int64_t count, floa
     float* column = target + vector * kLanes;
     int64_t k = 0;
     if (layer.unit_stride == 1 && vector == 0 && layer.units - unit >= kPanel) {
-      for (; k < count; ++k) __builtin_memcpy(target + k * kPanel, source + k * layer.input_stride, 4 * kPanel);
+      for (; k < count; ++k, source += layer.input_stride) {  // too far apart for the processor to foresee
+        for (int line = 0; line < 2 * kPanel; line += 16) __builtin_prefetch(source + 24 * layer.input_stride + line, 0, 2);
+        __builtin_memcpy(target + k * kPanel, source, 4 * kPanel);
+      }
       return;
     }
     if (layer.input_stride == 1 && lanes == kLanes)

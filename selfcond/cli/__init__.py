@@ -1,6 +1,8 @@
 """The command line: it parses, calls the library and prints. Commands import torch only when they run."""
 
 import argparse
+import atexit
+import gc
 import os
 import signal
 import sys
@@ -12,11 +14,32 @@ from selfcond.cli import bench, concepts, experts, export, generate, parity, rep
 from selfcond.errors import SelfcondError, SelfcondWarning
 
 COMMANDS = (experts, generate, tune, export, serve, concepts, report, parity, bench, store)
+YOUNG_OBJECTS = 100_000
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"selfcond: error: {message}; see `{self.prog} --help`\n")
+
+
+def program() -> NoReturn:
+    """The `selfcond` command, which has the process to itself."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # unwind, so that finished responses are stored
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    # torch and transformers make a million lasting objects. Searching them for garbage again and again as
+    # they are imported, and taking them apart at the end, would each cost more than a short command's work.
+    gc.set_threshold(YOUNG_OBJECTS, 20, 100)
+    statuses: list[int] = []
+    atexit.register(_leave, statuses)  # the first handler runs last
+    statuses.append(main())
+    sys.exit(statuses[0])
+
+
+def _leave(statuses: list[int]) -> None:
+    for status in statuses:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(status)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -27,9 +50,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     for command in COMMANDS:
         command.add_parser(commands)
     args = parser.parse_args(argv)
-    if argv is None:  # we are the program: unwind on SIGTERM, so that finished responses are stored
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
-        sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     with warnings.catch_warnings():
         warnings.showwarning = _show_warning
         warnings.simplefilter("default", SelfcondWarning)
