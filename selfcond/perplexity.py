@@ -29,7 +29,7 @@ def perplexities(
 ) -> np.ndarray:
     """exp of each text's mean loss on its tokens from index `first_scored` on; NaN where it has none.
 
-    Earlier tokens are context. A `reply` condition is forced from the last of them onward.
+    Earlier tokens are context, and count as the prompt for a condition's positions.
 
     Args:
         model: A causal language model.
@@ -86,7 +86,7 @@ class _Scorer:
             raise SelfcondError(f"{type(model).__name__} has no LM head; load it with AutoModelForCausalLM")
         self.chunk = max(1, MAX_LOGITS // len(embedding_weight(model)))
         self.slot, self.slots = UNFORCED, torch.empty(0)
-        self.reply_only = condition is not None and condition.positions == "reply"
+        self.condition = condition
         if condition is not None:
             bank = Bank(model, 1)
             self.slot = bank.acquire(condition)
@@ -95,9 +95,11 @@ class _Scorer:
     def mean_losses(self, ids: Tensor, firsts: Tensor, lengths: Tensor) -> np.ndarray:
         """ids [rows, width] -> [rows]."""
         predicted = torch.arange(1, ids.shape[1])  # the index of the token that each position predicts
-        in_reply = predicted >= firsts[:, None]
-        scored = in_reply & (predicted < lengths[:, None])
-        forced = in_reply if self.reply_only else torch.ones_like(scored)
+        scored = (predicted >= firsts[:, None]) & (predicted < lengths[:, None])
+        forced = torch.zeros_like(scored)
+        for row, first in enumerate(firsts.tolist()):
+            span = self.condition.forced(first) if self.condition else range(0)
+            forced[row, span.start : span.stop] = True
         targets = ids[:, 1:][scored].long().split(self.chunk)
         losses = [
             torch.nn.functional.cross_entropy(logits.float(), wanted.to(logits.device), reduction="none")

@@ -44,15 +44,15 @@ def tiny_tokenizer(template="$A"):
 
 
 @contextmanager
-def plain_hooks(model, condition, first_position=0):
-    """The condition by ordinary forward hooks. `first_position` is for calls without a cache."""
+def plain_hooks(model, condition, first_position=0, stop=None):
+    """The condition by ordinary forward hooks. `first_position` and `stop` are for calls without a cache."""
 
     def hook(units, scale, shift):
         def force(module, args, output):
             output = output.clone()
-            z = output[..., first_position:, units].float()
+            z = output[..., first_position:stop, units].float()
             forced = torch.where(scale == 0, shift, z * scale + shift)
-            output[..., first_position:, units] = forced.to(output.dtype)
+            output[..., first_position:stop, units] = forced.to(output.dtype)
             return output
 
         return force
@@ -90,10 +90,10 @@ def plain_responses(model, tokenizer, texts, layers, pool="max"):
     return torch.stack(rows).cpu()
 
 
-def plain_greedy(model, prompt, count, condition=None, first_position=0):
+def plain_greedy(model, prompt, count, condition=None, first_position=0, stop=None):
     """Greedy token ids under plain hooks, with no cache and no batch."""
     ids = list(prompt)
-    with plain_hooks(model, condition, first_position), torch.no_grad():
+    with plain_hooks(model, condition, first_position, stop), torch.no_grad():
         for _ in range(count):
             logits = model(torch.tensor([ids], device=model.device), use_cache=False).logits
             ids.append(int(logits[0, -1].argmax()))

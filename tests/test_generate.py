@@ -48,7 +48,7 @@ def test_greedy_text_equals_plain_hooks_through_chunked_prefill(family, tokenize
         if engine.graphs and family != "mixtral":  # routing to experts may wait for the host
             assert engine.graphs.usable and engine.graphs.captures
     for request in requests:
-        first = len(request.prompt) - 1 if request.positions == "reply" else 0
+        first = request.forced.start
         assert request.tokens == plain_greedy(model, request.prompt, 6, request.condition, first)
 
 

@@ -36,6 +36,8 @@ def add_steering_options(
         "--strength", type=float, default=1.0, help="0 is the plain model, 1 (default) all the way"
     )
     group.add_argument("--positions", choices=POSITIONS, help=about_positions)
+    group.add_argument("--forced-tokens", type=int, metavar="N", help="force only the first N new tokens")
+    group.add_argument("--skip-first", action="store_true", help="leave a text's first token alone")
     group.add_argument(
         "--any-model", action="store_true", help="accept a file made on a fine-tune's base model"
     )
@@ -44,7 +46,8 @@ def add_steering_options(
 
 
 def recipe(args: Namespace, k: int | None = None) -> Recipe:
-    return Recipe("", args.kind, k, args.value, args.strength, args.positions, args.seed)
+    limits = args.forced_tokens, args.skip_first
+    return Recipe("", args.kind, k, args.value, args.strength, args.positions, args.seed, *limits)
 
 
 def sources(args: Namespace) -> Sources:

@@ -1,7 +1,7 @@
 """A condition: z <- scale * z + shift on some units. Overwriting, blending and suppression are all one."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,12 +11,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from selfcond.conditions.extent import Extent
-from selfcond.conditions.recipe import POSITIONS
-from selfcond.errors import SelfcondError, check_choice, check_number
+from selfcond.conditions.recipe import check_positions
+from selfcond.errors import SelfcondError, check_number
 from selfcond.io.parquet import read_parquet, write_parquet
 from selfcond.model.identity import Identity
 
-VERSION = 1
+VERSION = 2  # a file says 1 unless it holds positions `prompt` or one of ADDED_FACTS
+ADDED_FACTS = {"forced_tokens": None, "skip_first": False, "measures": None}  # with what their absence means
+ENDLESS = 2**31 - 1  # the end of a range of positions that has none
 
 
 def number_layers(layers: Any) -> tuple[list[str], np.ndarray]:
@@ -46,6 +48,9 @@ class Condition:
     identity: Identity | None = None
     positions: str | None = None  # None: "reply" for a chat prompt, "all" for any other
     extents: tuple[Extent, ...] = ()  # of the tables that it comes from, where they name no model
+    forced_tokens: int | None = None  # how many of the new tokens; None is all
+    skip_first: bool = False  # whether a text's first token is left alone
+    measures: Mapping[str, Any] | None = None  # what `steer` measured; any change to the condition drops them
 
     @classmethod
     def from_entries(cls, layers: Any, units: Any, scale: Any, shift: Any, **facts: Any) -> "Condition":
@@ -56,7 +61,7 @@ class Condition:
             units: Its index in that site's output.
             scale: What its output is multiplied by.
             shift: What is then added.
-            facts: `name` and `positions`, if any.
+            facts: `name`, `positions`, `forced_tokens` and `skip_first`, if any.
 
         Example:
             condition = Condition.from_entries(["transformer.h.3.mlp.c_fc"], [17], [0.0], [2.5])
@@ -97,8 +102,7 @@ class Condition:
         return cls(layers, offsets, units[order], scale[order], shift[order], **facts)
 
     def __post_init__(self) -> None:
-        if self.positions is not None:
-            check_choice("positions", self.positions, POSITIONS)
+        check_positions(self.positions, self.forced_tokens, self.skip_first)
 
     def __len__(self) -> int:
         return len(self.units)
@@ -121,6 +125,21 @@ class Condition:
         for layer, begin, end in zip(self.layers, self.offsets, self.offsets[1:], strict=False):
             yield layer, self.units[begin:end], self.scale[begin:end], self.shift[begin:end]
 
+    def forced(self, prompt_length: int, chat: bool = False) -> range:
+        """The positions that are forced in a text whose first `prompt_length` tokens are the prompt.
+
+        Position 0 is the first token that is not padding. A range with no end stops at `ENDLESS`.
+        """
+        positions = self.positions or ("reply" if chat else "all")
+        new = 0 if positions == "prompt" else self.forced_tokens
+        start = max(prompt_length - 1 if positions == "reply" else 0, int(self.skip_first))
+        return range(start, ENDLESS if new is None else prompt_length + new)
+
+    @property
+    def is_everywhere(self) -> bool:
+        """Whether it forces every position of a text that is no chat, as folded weights do."""
+        return self.forced(2) == range(ENDLESS)
+
     def with_strength(self, strength: float) -> "Condition":
         """Go this share of the way from the plain output to the forced one: 0 is the plain model."""
         check_number("strength", strength)
@@ -131,9 +150,24 @@ class Condition:
         scale, shift = 1 + strength * (scale - 1), strength * shift
         return Condition.from_entries(table["layer"], table["unit"], scale, shift, **self._facts)
 
-    def with_positions(self, positions: str | None) -> "Condition":
-        """Force "all" tokens, or only the "reply": the last prompt token and what follows it."""
-        return replace(self, positions=positions)
+    def with_positions(
+        self, positions: str | None, *, forced_tokens: int | None = None, skip_first: bool = False
+    ) -> "Condition":
+        """The same units and values at other positions. All three arguments replace the condition's own.
+
+        Args:
+            positions: "all" tokens, the "reply" (the last prompt token onward), or the "prompt" alone.
+            forced_tokens: force only so many of the new tokens.
+            skip_first: leave a text's first token alone.
+
+        Example:
+            condition = experts.top(50).with_positions("all", forced_tokens=8)
+        """
+        if (positions, forced_tokens, skip_first) == (self.positions, self.forced_tokens, self.skip_first):
+            return self
+        return replace(
+            self, positions=positions, forced_tokens=forced_tokens, skip_first=skip_first, measures=None
+        )
 
     def any_model(self) -> "Condition":
         """The same condition for any model with the same layers, such as a fine-tune."""
@@ -144,11 +178,15 @@ class Condition:
         facts = self._facts | {"identity": self.identity and asdict(self.identity)}
         if facts.pop("extents"):
             facts["extents"] = [asdict(extent) for extent in self.extents]
-        write_parquet(Path(path).expanduser(), self.table, "condition", VERSION, facts)
+        facts["measures"] = self.measures
+        facts = {name: fact for name, fact in facts.items() if (name, fact) not in ADDED_FACTS.items()}
+        version = VERSION if self.positions == "prompt" or facts.keys() & ADDED_FACTS else 1
+        write_parquet(Path(path).expanduser(), self.table, "condition", version, facts)
 
     @property
     def _facts(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("name", "identity", "positions", "extents")}
+        names = "name", "identity", "positions", "extents", "forced_tokens", "skip_first"
+        return {name: getattr(self, name) for name in names}
 
 
 Conditions = Condition | Sequence[Condition | None] | None  # for every row, or one for each
@@ -180,7 +218,8 @@ def combine(*conditions: Condition) -> Condition:
     """Force several conditions at once. A unit that they share gets the mean of what each would make it.
 
     Args:
-        conditions: For one model, and not some for `all` positions and some for the `reply`.
+        conditions: For one model, with the same `positions` where they name any, and the same
+            `forced_tokens`. If one leaves the first token alone, the result does.
 
     Example:
         selfcond.generate(model, tokenizer, "Once upon a time", combine(football.top(30), woman.top(30)))
@@ -189,7 +228,12 @@ def combine(*conditions: Condition) -> Condition:
         raise SelfcondError("combine takes one or more conditions, each as an argument of its own")
     positions = {condition.positions for condition in conditions} - {None}
     if len(positions) > 1:
-        raise SelfcondError("conditions for `all` and for `reply` cannot be combined; give them the same")
+        one, other, *_ = sorted(map(str, positions))
+        raise SelfcondError(
+            f"conditions for `{one}` and for `{other}` cannot be combined; give them the same"
+        )
+    if len({condition.forced_tokens for condition in conditions}) > 1:
+        raise SelfcondError("conditions with different forced_tokens cannot be combined; give them the same")
     known = [condition for condition in conditions if condition.identity is not None]
     strictest = max((c.identity for c in known if c.identity), key=lambda i: len(i.signs), default=None)
     for condition in known:
@@ -204,6 +248,8 @@ def combine(*conditions: Condition) -> Condition:
         name="+".join(condition.name for condition in conditions),
         identity=strictest,
         positions=positions.pop() if positions else None,
+        forced_tokens=conditions[0].forced_tokens,
+        skip_first=any(condition.skip_first for condition in conditions),
         extents=tuple(dict.fromkeys(extent for condition in conditions for extent in condition.extents)),
     )
 

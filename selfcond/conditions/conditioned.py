@@ -41,8 +41,8 @@ def conditioned(
     Args:
         model: A causal language model, which may be compiled or have an adapter.
         conditions: One for every batch row, or a list with one (or None) for each row.
-        reply_start: For `reply` conditions in `model(...)` calls: the index of the first token after the
-            prompt, for all rows or for each, or "end" if the calls are all prompt.
+        reply_start: For `model(...)` calls, where positions depend on it: the index of the first token after
+            the prompt, for all rows or for each, or "end" if the calls are all prompt.
         tokenizer: Its chat template tells which token ids are a chat. By default, the model's own.
         backend: How forced sites run: "sparse" (the default), "fused", "triton" or "reference".
         capacity: Room to reserve, so that `update` needs no recompile.
@@ -125,7 +125,7 @@ class Conditioning:
         try:
             return generate(*args, **kwargs)
         finally:
-            call.prompt = before
+            call.prompt, call.fed = before, None
 
     def _forward(self, names: tuple[str, ...], forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Note what only the whole model is told: the labels, and which logits are wanted."""

@@ -6,7 +6,19 @@ from selfcond.errors import SelfcondError, check_choice, check_number, check_who
 
 KINDS = ("top", "bottom", "random", "det0", "aura")
 VALUES = ("on_mean", "on_p50", "on_p90", "off_mean")
-POSITIONS = ("all", "reply")
+POSITIONS = ("all", "reply", "prompt")
+MOST_FORCED_TOKENS = 2**24
+
+
+def check_positions(positions: str | None, forced_tokens: int | None, skip_first: bool) -> None:
+    if positions is not None:
+        check_choice("positions", positions, POSITIONS)
+    if forced_tokens is not None:
+        check_whole("forced_tokens", forced_tokens, 0, MOST_FORCED_TOKENS)
+        if positions == "prompt":
+            raise SelfcondError("positions `prompt` forces no new token; leave forced_tokens out")
+    if not isinstance(skip_first, bool):
+        raise SelfcondError(f"skip_first is {skip_first!r}; give true or false")
 
 
 @dataclass(frozen=True)
@@ -19,8 +31,10 @@ class Recipe:
         k: how many units to force. None stands for the tuned k, and "aura" takes none.
         value: the column to force; by default "on_mean".
         strength: 0 is the plain model, and 1 goes all the way.
-        positions: "all" or "reply"; by default "reply" for a chat prompt and "all" for any other.
+        positions: "all", "reply" or "prompt"; by default "reply" for a chat prompt and "all" for any other.
         seed: chooses the units of "random".
+        forced_tokens: force only so many of the new tokens.
+        skip_first: leave a text's first token alone.
 
     Example:
         condition = experts.make(Recipe(k=30, strength=0.5))
@@ -33,6 +47,8 @@ class Recipe:
     strength: float = 1.0
     positions: str | None = None
     seed: int = 0
+    forced_tokens: int | None = None
+    skip_first: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.concept, str):
@@ -47,8 +63,7 @@ class Recipe:
             if not self.forces_value:
                 raise SelfcondError(f"{self.kind} suppresses units and forces no value; leave the value out")
         check_number("strength", self.strength)
-        if self.positions is not None:
-            check_choice("positions", self.positions, POSITIONS)
+        check_positions(self.positions, self.forced_tokens, self.skip_first)
         check_whole("seed", self.seed, 0 if self.kind == "random" else -(2**63))
 
     @property
@@ -94,7 +109,9 @@ class Setting:
         """The error for a concept that has no k for this setting."""
         if self.recipe.is_control:
             return SelfcondError(f"{self.recipe.kind} is a control and has no tuned k; give k (-k)")
-        flags = [f"--{name} {value}" for name, value in self._changes.items()]
+        flags = [
+            f"--{n.replace('_', '-')} {value}".removesuffix(" True") for n, value in self._changes.items()
+        ]
         command = " ".join(["selfcond tune", *["--chat"] * self.chat, *flags])
         return SelfcondError(
             f"{concept} has no tuned k for {self.key}; give k (-k), or first run `{command}` with the same "
@@ -108,5 +125,7 @@ class Setting:
             "value": (self.recipe.value, "on_mean"),
             "strength": (float(self.recipe.strength), 1.0),
             "positions": (self.recipe.positions, "reply" if self.chat else "all"),
+            "forced_tokens": (self.recipe.forced_tokens, None),
+            "skip_first": (self.recipe.skip_first, False),
         }
         return {name: value for name, (value, default) in given.items() if value not in (None, default)}

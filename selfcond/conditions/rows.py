@@ -1,7 +1,7 @@
 """The condition of each batch row, and from that the slot of each token in a stock call."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,14 +10,33 @@ from torch.compiler import is_compiling
 from transformers import Cache, PreTrainedModel
 
 from selfcond.conditions.bank import UNFORCED, Bank, Capacity
-from selfcond.conditions.condition import Condition, Conditions, per_row
+from selfcond.conditions.condition import ENDLESS, Condition, Conditions, per_row
 from selfcond.conditions.positions import before_labels, end_of_opening, last_true, real_tokens
 from selfcond.conditions.threads import Call
 from selfcond.errors import SelfcondError, check_whole
 from selfcond.model.anatomy import input_device
 
 ReplyStart = int | Sequence[int] | Tensor | str | None
-POSITION_CODES = {"all": 0, None: 1, "reply": 2}  # a row forces only its reply if code + is_chat >= 2
+PROBE = 3  # a prompt's length at which its last token is not one of the first two
+
+
+class Bounds(NamedTuple):
+    """`Condition.forced`, in a form that holds for a prompt of any length."""
+
+    code: int = 0  # forcing starts at the last prompt token if code + is_chat >= 2
+    new_tokens: int = ENDLESS - PROBE  # that are forced
+    skip_first: int = 0
+
+    @classmethod
+    def of(cls, condition: Condition | None) -> "Bounds":
+        if condition is None or not len(condition):
+            return cls()
+        code = sum(condition.forced(PROBE, chat).start == PROBE - 1 for chat in (False, True))
+        return cls(code, condition.forced(PROBE).stop - PROBE, condition.forced(1).start)
+
+    @property
+    def ends(self) -> bool:
+        return self.new_tokens != Bounds().new_tokens
 
 
 class Rows:
@@ -36,11 +55,11 @@ class Rows:
         self.held: list[Condition | None] = []
         with torch.inference_mode(False), torch.device(self.device):
             self.slots = torch.full((self.count or 1,), UNFORCED, dtype=torch.int32)
-            self._codes = torch.zeros(self.count or 1, dtype=torch.int32)
+            self._bounds = torch.zeros(self.count or 1, len(Bounds._fields), dtype=torch.int64)
             self._openings = [torch.tensor(ids) for ids in openings]
-        # With a capacity, one compiled graph has to serve `all` and `reply` alike.
-        self.by_position = capacity is not None
-        self._any_reply = False
+        # With a capacity, one compiled graph has to serve all positions alike.
+        self.by_position = self._is_limited = capacity is not None
+        self._needs_prompt = self._counts = self._any_limit = False
         self._start: Tensor | str | None = None
         # In older transformers a recurrent cache does not know its length.
         self._recurrent = getattr(model, "_is_stateful", False)
@@ -58,10 +77,13 @@ class Rows:
         self.bank.reserve(given)
         self.held = rows
         self.slots.copy_(torch.tensor([self.bank.acquire(condition) for condition in rows]))
-        positions = [condition.positions if condition and len(condition) else "all" for condition in rows]
-        self._codes.copy_(torch.tensor([POSITION_CODES[name] for name in positions]))
-        self._any_reply = "reply" in positions
-        self.by_position |= self._any_reply or (None in positions and bool(self._openings))
+        bounds = list(map(Bounds.of, rows))
+        self._bounds.copy_(torch.tensor(bounds))
+        self._needs_prompt = any(row.code == 2 or row.ends for row in bounds)
+        self._counts = any(row.ends and row.new_tokens for row in bounds)
+        self._any_limit = any(row.ends or row.skip_first for row in bounds)
+        self._is_limited |= self._any_limit
+        self.by_position |= self._is_limited or any(row.code + bool(self._openings) >= 2 for row in bounds)
 
     def start_reply(self, start: ReplyStart) -> None:
         if start is None or (isinstance(start, str) and start == "end"):
@@ -102,6 +124,8 @@ class Rows:
         real = real_tokens(given.get("attention_mask"), length, cache, past)
         if real is not None:
             slots = torch.where(real, slots, UNFORCED)
+        if self._recurrent and self._any_limit:
+            past = _recurrent_past(length, cache, call, past)
         if self.by_position:
             last = torch.full((1, 1), length - 1, device=self.device)
             if call.prompt is not None:
@@ -112,10 +136,14 @@ class Rows:
                 ends = self.chat_ends(ids)
                 last = last if real is None else last_true(real)
                 start = self._reply_column(rows, last, past, ends, labels, may_score and length > 1)
-            codes = _spread(self._codes[:, None], rows)
+            codes, new_tokens, skips = _spread(self._bounds, rows).split(1, dim=1)
             codes = codes if ends is None else codes + _spread(ends >= 0, rows)
-            in_prompt = torch.arange(length, device=self.device) < start
-            slots = torch.where((codes >= 2) & in_prompt, UNFORCED, slots)
+            columns = torch.arange(length, device=self.device)
+            spared = (codes >= 2) & (columns < start)
+            if self._is_limited:
+                is_first = (columns == 0 if real is None else real.cumsum(1) == 1) & (past == 0)
+                spared = spared | (columns > start + new_tokens) | (is_first & (skips > 0))
+            slots = torch.where(spared, UNFORCED, slots)
         return slots.clone(memory_format=torch.contiguous_format)  # `update` must not reach it
 
     def _reply_column(
@@ -133,17 +161,37 @@ class Rows:
             # Labels on a whole chat do not make its template a reply.
             return start if ends is None else torch.where(start <= 0, start.maximum(ends), start)
         if self._start is None and may_score:
-            if self._any_reply and (ends is None or is_compiling() or self._lacks_opening(ends)):
+            if self._needs_prompt and (ends is None or is_compiling() or self._lacks_opening(ends)):
                 raise SelfcondError(
-                    "a `reply` condition cannot tell where this call's reply starts, so scores of its tokens "
-                    'would be unsteered; give conditioned a reply_start (an index, or "end" if the call is '
-                    'all prompt), pass labels with -100 on the prompt, or use positions="all"'
+                    "a `reply`, `prompt` or limited condition cannot tell where this call's reply starts, so "
+                    "scores of its tokens would be wrong; give conditioned a reply_start (an index, or "
+                    '"end" if the call is all prompt), pass labels with -100 on the prompt, or use '
+                    'positions="all"'
                 )
             return last if ends is None else ends
-        return torch.where(past > 0, 0, last)  # a call that continues a cache is all reply
+        if past.ndim and self._counts and (is_compiling() or bool(past > 0)):
+            raise SelfcondError(
+                "forced_tokens cannot be counted in a call that continues a cache; give conditioned the "
+                "index of the first new token as reply_start"
+            )
+        return torch.where(past > 0, -1, last)  # a call that continues a cache is all reply
 
     def _lacks_opening(self, ends: Tensor) -> bool:
-        return bool(((ends[:, 0] < 0) & (self._codes == POSITION_CODES["reply"])).any())
+        codes, new_tokens, _ = self._bounds.T
+        return bool(((ends[:, 0] < 0) & ((codes == 2) | (new_tokens != Bounds().new_tokens))).any())
+
+
+def _recurrent_past(length: int, cache: Cache | None, call: Call, none: Tensor) -> Tensor:
+    """How many tokens came before this call's. `generate` feeds the prompt, then one more each time."""
+    if call.prompt is not None:
+        call.fed = (call.prompt[0] if call.fed is None else call.fed + 1).clamp(min=length)
+        return (call.fed - length).view(1, 1)
+    if cache is not None:
+        raise SelfcondError(
+            "a recurrent model's cache does not tell which tokens these are, so `prompt`, forced_tokens and "
+            "skip_first cannot be followed; use model.generate, or call the model with no cache"
+        )
+    return none
 
 
 def _spread(column: Tensor, rows: int) -> Tensor:

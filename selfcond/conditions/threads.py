@@ -21,6 +21,7 @@ class Call(threading.local):
         self.steered = False
         self.handed_plain = False  # it runs a `generate` that a thread outside the block handed to it
         self.prompt: tuple[Tensor, Tensor | None] | None = None  # in `generate`: its length, its chat rows
+        self.fed: Tensor | None = None  # in `generate` on a recurrent model: the tokens so far
         self.outer: tuple[Any, Any, bool] | None = None  # in the model: ids, labels, whether it may score
         self.slots: Tensor | None = None  # in the blocks: int32 [rows, length]
         self.unrecorded = False  # whether a forced site has run there with gradients off

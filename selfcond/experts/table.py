@@ -88,7 +88,7 @@ class Experts:
             k: how many; 0 is the plain model.
             value: the column to force; by default "on_mean", their mean response to positives.
             strength: the share of the way from a unit's own output to that value.
-            positions: "all" or "reply"; by default "reply" for a chat prompt and "all" for any other.
+            positions: "all", "reply" or "prompt"; by default "reply" for a chat prompt, and else "all".
 
         Example:
             selfcond.generate(model, tokenizer, "Once upon a time", experts.top(30))
@@ -144,8 +144,8 @@ class Experts:
         names, site, units = self._places
         entries = site[rows], units[rows], scale.astype(np.float32), shift.astype(np.float32)
         condition = Condition.from_numbered(
-            names, *entries, name=self.concept, identity=self.identity, positions=recipe.positions
-        )
+            names, *entries, name=self.concept, identity=self.identity
+        ).with_positions(recipe.positions, forced_tokens=recipe.forced_tokens, skip_first=recipe.skip_first)
         if self.identity is None:  # then all its rows are checked against the model
             condition = replace(condition, extents=(replace(self.extent, needs_all=recipe.kind != "top"),))
         return condition.with_strength(recipe.strength)

@@ -63,10 +63,10 @@ class Folding:
                 f"expected one Condition, not {type(condition).__name__}; make it with experts.top(k), and "
                 "join several with selfcond.combine"
             )
-        if condition.positions == "reply":
+        if not condition.is_everywhere:
             raise SelfcondError(
-                "weights act on every position, so a `reply` condition cannot be folded; use "
-                'with_positions("all"), or generate with the condition instead'
+                "weights act on every position, so a `reply` or `prompt` condition cannot be folded, nor one "
+                'that limits its tokens; use with_positions("all"), or generate with the condition instead'
             )
         self.model, self.condition = unwrap(model), condition
         fit = Fit(self.model)

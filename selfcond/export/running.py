@@ -19,7 +19,10 @@ if TYPE_CHECKING:
     from selfcond.conditions.condition import Condition
     from selfcond.steering.resolving import Resolver
 
-REPLY = "weights act on every position, so a `reply` condition cannot be folded; give --positions all"
+NOT_EVERYWHERE = (
+    "weights act on every position, so a `reply` or `prompt` condition cannot be folded, nor one that limits "
+    "its tokens; give --positions all, without --forced-tokens or --skip-first"
+)
 
 
 def export_checkpoint(
@@ -43,11 +46,11 @@ def export_checkpoint(
         export_checkpoint(Checkpoint("openai-community/gpt2"), Sources(["football"]), "out", Recipe(k=30))
     """
     check_folder(folder := Path(folder).expanduser())
-    if recipe.positions == "reply":
-        raise SelfcondError(REPLY)
+    if recipe.positions not in (None, "all") or recipe.forced_tokens is not None or recipe.skip_first:
+        raise SelfcondError(NOT_EVERYWHERE)
     read = sources.read(recipe)
-    if not recipe.positions and any(getattr(source, "positions", None) == "reply" for source in read):
-        raise SelfcondError(REPLY)
+    if not recipe.positions and not all(getattr(source, "is_everywhere", True) for source in read):
+        raise SelfcondError(NOT_EVERYWHERE)
 
     from selfcond.conditions.condition import combine
     from selfcond.export.writing import export

@@ -68,8 +68,9 @@ class Request:
         check_whole("seed", self.seed, -(2**63), 2**63 - 1)
 
     @property
-    def positions(self) -> str:
-        return (self.condition and self.condition.positions) or ("reply" if self.chat else "all")
+    def forced(self) -> range:
+        """The positions that its condition acts on."""
+        return self.condition.forced(len(self.prompt), self.chat) if self.condition else range(0)
 
     @property
     def length(self) -> int:

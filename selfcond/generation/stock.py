@@ -1,12 +1,14 @@
 """The engine for architectures that the decode loop cannot serve: `model.generate` with our sampler."""
 
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
+from selfcond.conditions.condition import Condition
 from selfcond.conditions.conditioned import Conditioning
 from selfcond.conditions.fit import Fit
 from selfcond.generation.engine import Engine
@@ -42,7 +44,7 @@ class StockEngine(Engine):
 
         model: Any = self.model
         ids = torch.tensor([list(request.prompt) for request in requests], device=input_device(model))
-        conditions = [r.condition and r.condition.with_positions(r.positions) for r in requests]
+        conditions = list(map(_placed, requests))
         with ExitStack() as stack, inference(model):
             patch(stack, model, "generation_config", GenerationConfig())  # the sampler has its rules
             Conditioning(stack, model, conditions, self.backend, None)
@@ -54,3 +56,10 @@ class StockEngine(Engine):
                 stopping_criteria=StoppingCriteriaList([finished]),
             )
         return requests
+
+
+def _placed(request: Request) -> Condition | None:
+    """A stock call is not told which of its rows are chats."""
+    condition = request.condition
+    is_open = condition is not None and condition.positions is None and request.chat
+    return replace(condition, positions="reply") if condition and is_open else condition

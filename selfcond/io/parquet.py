@@ -36,5 +36,5 @@ def read_parquet(path: Path, kind: str, version: int) -> tuple[pa.Table, dict[st
 
 
 def check_version(path: Path, found: object, known: int) -> None:
-    if found != known:
+    if found not in range(1, known + 1):
         raise SelfcondError(f"{path} has format version {found}, and this selfcond reads {known}; upgrade it")

@@ -21,7 +21,7 @@ class Chunk(NamedTuple):
     position: int  # of the first
     base: int  # the row's first address in the cache
     slot: int = UNFORCED  # of its condition in the bank
-    forced_from: int = 0  # the first position that the condition acts on
+    forced: range = range(2**31 - 1)  # the positions that the condition acts on
 
 
 class KVCache:
@@ -85,13 +85,14 @@ class Step:
 
     def fill(self, chunks: Sequence[Chunk]) -> "Step":
         """The chunks must have the step's tokens. It may have more rows and tiles than they need."""
-        ids, positions, bases, slots, forced_from = zip(*chunks, strict=True)
+        ids, positions, bases, slots, forced = zip(*chunks, strict=True)
         counts = np.array([len(part) for part in ids])
         ends = counts.cumsum()
-        by_row = np.array([positions - (ends - counts), bases, slots, forced_from])
-        position, base, slot, forced = np.repeat(by_row, counts, axis=1)
+        starts, stops = [span.start for span in forced], [span.stop for span in forced]
+        by_row = np.array([positions - (ends - counts), bases, slots, starts, stops])
+        position, base, slot, start, stop = np.repeat(by_row, counts, axis=1)
         position += np.arange(self.shape.tokens)
-        slot[position < forced] = UNFORCED
+        slot[(position < start) | (position >= stop)] = UNFORCED
         tiles = [
             number
             for end, count in (zip(ends.tolist(), counts.tolist(), strict=True) if self.shape.tiles else ())

@@ -23,4 +23,10 @@ def follow(recipe: Recipe, saved: Saved) -> Condition:
     if isinstance(saved, Experts):
         return saved.make(recipe)
     recipe.check_for_saved(saved.name)
-    return saved.with_positions(recipe.positions or saved.positions).with_strength(recipe.strength)
+    own = recipe if recipe.positions else saved  # positions that are given replace the saved limits too
+    placed = saved.with_positions(
+        own.positions,
+        forced_tokens=own.forced_tokens if recipe.forced_tokens is None else recipe.forced_tokens,
+        skip_first=own.skip_first or recipe.skip_first,
+    )
+    return placed.with_strength(recipe.strength)

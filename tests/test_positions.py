@@ -1,0 +1,109 @@
+"""Every way to force a condition forces the same positions."""
+
+import json
+
+import pyarrow.parquet as pq
+import pytest
+import torch
+
+import selfcond
+from selfcond import Condition, Recipe, Request, Sampling, SelfcondError, conditioned
+from selfcond.conditions.condition import ENDLESS
+from selfcond.generation.generate import complete
+from selfcond.steering.parsing import parse_condition
+from selfcond.steering.saved import follow
+from tests.models import plain_greedy, plain_hooks, tiny_model
+
+PROMPT = [5, 80, 9, 200, 31]
+# (positions, forced_tokens, skip_first), and what is forced after a prompt of five tokens
+CASES = {
+    ("all", None, False): range(ENDLESS),
+    ("reply", None, False): range(4, ENDLESS),
+    ("prompt", None, False): range(5),
+    ("prompt", None, True): range(1, 5),
+    (None, 2, False): range(7),
+    ("reply", 1, True): range(4, 6),
+    ("reply", 0, False): range(4, 5),
+    (None, None, True): range(1, ENDLESS),
+}
+
+
+def placed(model):
+    layer = next(n for n, _ in model.named_modules() if n.endswith(("0.mlp.down_proj", "0.mixer.out_proj")))
+    shift = Condition.from_entries([layer] * 32, range(32), [1] * 32, torch.linspace(-4, 4, 32))
+    return [shift.with_positions(p, forced_tokens=n, skip_first=skip) for p, n, skip in CASES]
+
+
+def test_the_range_of_forced_positions():
+    conditions = placed(tiny_model("llama"))
+    assert [condition.forced(5) for condition in conditions] == list(CASES.values())
+    assert conditions[4].forced(5, chat=True) == range(4, 7)
+    assert [condition.is_everywhere for condition in conditions] == [True] + [False] * 7
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("family", ["llama", "mamba"])
+def test_engines_force_them(family):
+    model = tiny_model(family)
+    requests = [Request(PROMPT, 6, c, Sampling(temperature=0)) for c in placed(model)]
+    complete(model, requests)
+    for request, span in zip(requests, CASES.values(), strict=True):
+        assert request.tokens == plain_greedy(model, PROMPT, 6, request.condition, span.start, span.stop)
+    assert len({tuple(request.tokens) for request in requests}) > 2
+
+
+@torch.no_grad()
+def test_stock_calls_and_perplexities_force_them():
+    model, text = tiny_model("llama"), [*PROMPT, 7, 90, 14, 3]
+    conditions = placed(model)
+    ids = torch.tensor([[0, 0, *text]] * len(CASES))
+    mask, places = (ids > 0).long(), torch.arange(-2, 9).clamp(min=0)[None]
+    with conditioned(model, conditions, reply_start=7):
+        logits = model(ids, attention_mask=mask, position_ids=places, use_cache=False).logits[:, 2:]
+        new = model.generate(ids[:, :7], attention_mask=mask[:, :7], max_new_tokens=6, do_sample=False)
+    for row, (condition, span) in enumerate(zip(conditions, CASES.values(), strict=True)):
+        with plain_hooks(model, condition, span.start, span.stop):
+            expected = model(torch.tensor([text])).logits[0]
+        torch.testing.assert_close(logits[row], expected, atol=1e-4, rtol=1e-4)
+        assert new[row, 7:].tolist() == plain_greedy(model, PROMPT, 6, condition, span.start, span.stop)
+        loss = torch.nn.functional.cross_entropy(expected[4:-1], torch.tensor(text[5:]))
+        found = selfcond.perplexities(model, [text], first_scored=5, condition=condition)
+        assert found[0] == pytest.approx(loss.exp().item(), rel=1e-3)
+
+
+@torch.no_grad()
+def test_calls_that_cannot_be_followed_are_refused():
+    model, ids = tiny_model("llama"), torch.tensor([PROMPT])
+    conditions = placed(model)
+    with conditioned(model, conditions[2]), pytest.raises(SelfcondError, match="reply_start"):
+        model(ids)
+    with conditioned(model, conditions[4]), pytest.raises(SelfcondError, match="cannot be counted"):
+        model(ids[:, :1], past_key_values=model(ids, use_cache=True).past_key_values)
+    for condition in conditions[1:]:
+        with pytest.raises(SelfcondError, match="cannot be folded"):
+            selfcond.fold(model, condition)
+    with pytest.raises(SelfcondError, match="different forced_tokens"):
+        selfcond.combine(conditions[0], conditions[4])
+    with pytest.raises(SelfcondError, match="leave forced_tokens out"):
+        Recipe(positions="prompt", forced_tokens=3)
+
+
+def test_only_files_that_use_something_new_have_the_new_version(tmp_path):
+    versions = []
+    for condition in placed(tiny_model("llama")):
+        condition.save(tmp_path / "c.parquet")
+        versions.append(json.loads(pq.read_schema(tmp_path / "c.parquet").metadata[b"selfcond"])["version"])
+        assert selfcond.load_condition(tmp_path / "c.parquet").forced(5) == condition.forced(5)
+    assert versions == [1, 1, 2, 2, 2, 2, 2, 2]
+
+
+def test_a_request_changes_a_saved_conditions_limits():
+    saved = placed(tiny_model("llama"))[5]
+    asked = [{}, {"forced_tokens": 3}, {"positions": "all"}, {"positions": "prompt", "skip_first": True}]
+    recipes = parse_condition([{"concept": "c"} | fields for fields in asked])
+    assert [follow(r, saved).forced(5) for r in recipes] == [
+        range(4, 6),
+        range(4, 8),
+        range(ENDLESS),
+        range(1, 5),
+    ]
