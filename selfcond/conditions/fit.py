@@ -24,7 +24,9 @@ class Fit:
         self._widths = np.array([site.width for site in self.layout.sites.values()])
         self._accepted: set[Identity | Extent | None] = {None}
         self._sizes = {name: site.width for name, site in self.layout.sites.items()}
-        self._ranked = {name: self._sizes[name] for name in self.forcible}
+        self._ranked = {
+            name: self._sizes[name] for name in self.forcible if self.layout.sites[name].kind == "linear"
+        }
 
     def check(self, condition: Condition) -> np.ndarray:
         """Refuse a condition for another model; returns the number of the site of each of its layers."""

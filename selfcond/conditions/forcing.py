@@ -12,6 +12,7 @@ from transformers.pytorch_utils import Conv1D
 
 from selfcond.conditions.bank import Bank
 from selfcond.errors import SelfcondError, check_choice
+from selfcond.model.outputs import call_changed
 from selfcond.model.patching import wrap_method
 from selfcond_kernels.dispatch import FLOATS, load
 from selfcond_kernels.overwrite import linear_overwrite, overwrite_, overwrite_reference
@@ -58,14 +59,21 @@ class Forcing:
             if number in self._fusable:
                 forward = partial(self._fused, number, site.module, isinstance(site.module, Conv1D))
             else:
-                forward = partial(self._sparse, number)
+                forward = partial(self._sparse if site.kind == "linear" else self._routed, number)
             wrap_method(self.stack, site.module, "forward", forward)
             self._patched.add(number)
 
     def _sparse(self, number: int, forward: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        z = forward(*args, **kwargs)
+        return self._force(number, z) if number in self._forced else z
+
+    def _routed(self, number: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if number not in self._forced:
             return forward(*args, **kwargs)
-        z = forward(*args, **kwargs).contiguous()
+        return call_changed(self.bank.sites[number], partial(self._force, number), forward, *args, **kwargs)
+
+    def _force(self, number: int, z: Tensor) -> Tensor:
+        z = z.contiguous()
         if (slots := self.slots_for(z)) is None:
             return z
         if z.dtype not in FLOATS:  # no kernel takes float64

@@ -69,8 +69,7 @@ def find_experts_on_ray(
             responder = _CrewResponder(crew, progress)
             survey = responder.survey
             if survey.skipped:
-                message = f"skipped {len(survey.skipped)} layers: {', '.join(survey.skipped)}"
-                warnings.warn(message, SelfcondWarning, stacklevel=2)
+                warnings.warn(survey.warning, SelfcondWarning, stacklevel=2)
             corpus = Corpus.tokenised_by(partial(_tokenise, crew, truncate), concepts, on_error)
             if not corpus.concepts:
                 return iter(())

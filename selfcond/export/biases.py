@@ -26,7 +26,7 @@ def stock_shapes(model: PreTrainedModel, flags: Iterable[str] = ()) -> Shapes:
 
 def plan_biases(model: PreTrainedModel, layout: Layout, needed: Collection[str]) -> dict[str, Shapes]:
     """The config flags that give the `needed` sites a bias, each with all the biases that it adds."""
-    lacking = {f"{name}.bias" for name in needed if layout.sites[name].module.bias is None}
+    lacking = {f"{name}.bias" for name in needed if layout.sites[name].bias is None}
     if not lacking:
         return {}
     offered = _bias_flags(model)
@@ -45,7 +45,7 @@ def check_some_bias(model: PreTrainedModel, layout: Layout, names: list[str]) ->
 
 def _able_sites(layout: Layout, offered: dict[str, Shapes]) -> list[str]:
     possible = {name.removesuffix(".bias") for added in offered.values() for name in added}
-    return [name for name, site in layout.sites.items() if site.module.bias is not None or name in possible]
+    return [name for name, site in layout.sites.items() if site.bias is not None or name in possible]
 
 
 def _bias_flags(model: PreTrainedModel) -> dict[str, Shapes]:
@@ -79,9 +79,7 @@ def _globs(layout: Layout, names: list[str]) -> list[str]:
     """Short globs for these sites. Where blocks differ in their biases, the sites' own names."""
 
     def has_bias(glob: str) -> set[bool]:
-        return {
-            site.module.bias is not None for name, site in layout.sites.items() if fnmatchcase(name, glob)
-        }
+        return {site.bias is not None for name, site in layout.sites.items() if fnmatchcase(name, glob)}
 
     globs = (re.sub(r"^.*?\.\d+\.", "*.", name) for name in names)
     return list(dict.fromkeys(g if len(has_bias(g)) == 1 else n for g, n in zip(globs, names, strict=True)))

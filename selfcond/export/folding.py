@@ -73,6 +73,8 @@ class Folding:
         check_foldable(self.model, fit.layout)
         fit.check(condition)
         self.sites = fit.layout.sites
+        if mixtures := [layer for layer in condition.layers if self.sites[layer].kind == "mixture"]:
+            raise SelfcondError(f"{mixtures[0]} is a whole routed block; find the experts at other sites")
         _check_unshared(self.model, [self.sites[layer] for layer in condition.layers])
         shifted = [layer for layer, _, _, shift in condition.by_site() if shift.any()]
         self.flags = plan_biases(self.model, fit.layout, shifted)
@@ -104,7 +106,11 @@ def check_foldable(model: PreTrainedModel, layout: Layout) -> None:
         raise SelfcondError("the model has an adapter such as LoRA; merge it first, with merge_and_unload()")
     if any(weight.is_meta for weight in model.parameters()):
         raise SelfcondError("some of the model's weights are offloaded; load it whole, as with --device cpu")
-    plain = (isinstance(s.module, nn.Linear | Conv1D) and s.weight is not None for s in layout.sites.values())
+    plain = (
+        isinstance(s.module, nn.Linear | Conv1D) and s.weight is not None
+        for s in layout.sites.values()
+        if s.kind == "linear"
+    )
     if getattr(model.config, "quantization_config", None) or not all(plain):
         raise SelfcondError(
             "the model is quantised, or its sites are not plain linear layers; fold the unquantised model, "
@@ -123,7 +129,7 @@ def _check_unshared(model: PreTrainedModel, sites: list[Site]) -> None:
 
 
 def _fold_site(undo: ExitStack, site: Site, *entries: np.ndarray) -> Tensor | None:
-    weight, bias = site.weight, site.module.bias
+    weight, bias = site.weight, site.bias
     assert weight is not None
     units, scale, shift = (torch.tensor(values, device=weight.device) for values in entries)
 

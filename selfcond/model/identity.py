@@ -26,7 +26,7 @@ MOST_FLIPPED = 0.08
 @dataclass(frozen=True)
 class Identity:
     name: str  # only for messages
-    shapes: str  # a hash of every site's name and shape
+    shapes: str  # a hash of every linear layer's name and shape
     signs: str  # of sampled weights, two bits each, in hex; empty to accept any weights
 
     def __post_init__(self) -> None:
@@ -36,7 +36,7 @@ class Identity:
 
     @classmethod
     def of(cls, model: PreTrainedModel, layout: Layout) -> "Identity":
-        sites = list(layout.sites.values())
+        sites = [site for site in layout.sites.values() if site.is_linear_layer]
         shapes = ";".join(f"{site.name}:{site.inputs}:{site.width}" for site in sites)
         sampled = [sites[i * (len(sites) - 1) // (SAMPLED_SITES - 1)] for i in range(SAMPLED_SITES)]
         signs = np.concatenate(

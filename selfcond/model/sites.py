@@ -1,9 +1,9 @@
-"""Sites: the linear layers inside a model's blocks, found from the module tree alone."""
+"""Sites: the places inside a model's blocks that hold units, found from the module tree alone."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import nn
@@ -11,6 +11,11 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from selfcond.errors import SelfcondError
+from selfcond.model.anatomy import text_config
+
+# A linear layer's output, the logits by which a router chooses, or the output of a whole routed block.
+Kind = Literal["linear", "router", "mixture"]
+ROUTERS = ("gate", "router")  # what transformers calls the module beside `experts`
 
 
 @dataclass(frozen=True)
@@ -19,13 +24,23 @@ class Site:
     module: nn.Module
     inputs: int
     width: int  # its number of units
+    kind: Kind = "linear"
+
+    @property
+    def is_linear_layer(self) -> bool:
+        """Some routers are too. Only these sites make a model's identity."""
+        return self.kind != "mixture" and _linear_shape(self.module) is not None
+
+    @property
+    def bias(self) -> torch.Tensor | None:
+        return None if self.kind == "mixture" else getattr(self.module, "bias", None)
 
     @property
     def weight(self) -> torch.Tensor | None:
         """[width, inputs] without any adapter, or None where it is quantised or offloaded."""
         layer: Any = getattr(self.module, "base_layer", self.module)
         weight = getattr(layer, "weight", None)
-        if type(weight) not in (nn.Parameter, torch.Tensor):
+        if self.kind == "mixture" or type(weight) not in (nn.Parameter, torch.Tensor):
             return None
         assert weight is not None
         weight = weight.t() if isinstance(layer, Conv1D) else weight
@@ -42,13 +57,14 @@ class Site:
 @dataclass
 class Layout:
     sites: dict[str, Site] = field(default_factory=dict)  # in the order of the module tree
-    skipped: dict[str, str] = field(default_factory=dict)  # module path -> why it cannot be reached
+    skipped: dict[str, tuple[nn.Module, str]] = field(default_factory=dict)  # with why it holds no unit
+    blocks: list[nn.Module] = field(default_factory=list)
     trunks: list[nn.Module] = field(default_factory=list)  # the modules that own a list of blocks
 
 
 def find_sites(model: PreTrainedModel) -> Layout:
     layout = Layout()
-    _find_blocks(model, "", layout)
+    _find_blocks(model, "", layout, getattr(text_config(model), "hidden_size", 0))
     if not layout.sites:
         raise SelfcondError(f"{type(model).__name__} has no linear layer inside a list of blocks to work on")
     return layout
@@ -75,28 +91,47 @@ def _children(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
         yield (path if name == "_orig_mod" else f"{path}.{name}".lstrip(".")), child
 
 
-def _find_blocks(module: nn.Module, path: str, layout: Layout) -> None:
+def _find_blocks(module: nn.Module, path: str, layout: Layout, hidden: int) -> None:
     for name, child in _children(module, path):
         if not isinstance(child, nn.ModuleList):
-            _find_blocks(child, name, layout)
+            _find_blocks(child, name, layout, hidden)
             continue
         found = len(layout.sites)
         for block_name, block in _children(child, name):
-            _search_block(block, block_name, layout)
+            layout.blocks.append(block)
+            _search_block(block, block_name, layout, hidden)
         if len(layout.sites) > found and module not in layout.trunks:
             layout.trunks.append(module)
 
 
-def _search_block(module: nn.Module, path: str, layout: Layout) -> None:
-    if path.endswith(".experts"):
-        layout.skipped[path] = "mixture-of-experts weights, which see only the tokens routed to them"
-    elif shape := _linear_shape(module):
+def _search_block(module: nn.Module, path: str, layout: Layout, hidden: int) -> None:
+    if shape := _linear_shape(module):
         layout.sites[path] = Site(path, module, *shape)
-    else:
-        if any(weight.ndim > 1 for weight in module.parameters(recurse=False)):
-            layout.skipped[path] = "its weights are not in a linear layer"
-        for name, child in _children(module, path):
-            _search_block(child, name, layout)
+        return
+    if any(weight.ndim > 1 for weight in module.parameters(recurse=False)):
+        layout.skipped[path] = module, "its weights are not in a linear layer"
+    children = dict(_children(module, path))
+    experts = children.get(f"{path}.experts")
+    for name, child in children.items():
+        if child is experts:
+            layout.skipped[name] = child, "each expert sees only some tokens, so their joint output is ranked"
+        elif experts is not None and name.rpartition(".")[2] in ROUTERS and (shape := _router_shape(child)):
+            layout.sites[name] = Site(name, child, *shape, "router")
+        else:
+            _search_block(child, name, layout, hidden)
+    if experts is not None:
+        # Where the experts lie in the block itself, no module holds just them and their router.
+        name, mixture = (f"{path}.experts", experts) if module is layout.blocks[-1] else (path, module)
+        layout.sites[name] = Site(name, mixture, hidden, hidden, "mixture")
+
+
+def _router_shape(module: nn.Module) -> tuple[int, int] | None:
+    """(inputs, experts), unless the logits are the output of a linear layer, which is a site already."""
+    layer: Any = getattr(module, "base_layer", module)
+    if shape := _linear_shape(layer):
+        return shape if hasattr(layer, "top_k") else None
+    weight = layer._parameters.get("weight")
+    return None if layer._modules or weight is None or weight.ndim != 2 else (weight.shape[1], len(weight))
 
 
 def _linear_shape(module: nn.Module) -> tuple[int, int] | None:
