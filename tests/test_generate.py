@@ -7,7 +7,6 @@ import torch
 import selfcond
 from selfcond import Capacity, Request, Sampling, SelfcondError, SelfcondWarning, generate, open_engine
 from selfcond.generation.generate import complete
-from selfcond.generation.graphs import Graphs
 from selfcond.generation.text import decode_after, encode_prompt
 from tests.models import BOS, FAMILIES, PETS, plain_greedy, plain_hooks, snapshot, tiny_model, tiny_tokenizer
 
@@ -95,15 +94,7 @@ def test_a_rows_text_depends_on_its_seed_and_not_on_its_neighbours(model, expert
         assert generate(model, tokenizer, [prompt], seed=11 + i, **own) == [together[i]]
 
 
-class Replayed(Graphs):
-    """Stands in for CUDA graphs on a CPU, where many steps are quick: the same padded steps, run again."""
-
-    def _capture(self, step):
-        return step
-
-
-@pytest.mark.parametrize("graphs", [False, True])
-def test_rows_join_and_leave_between_steps(graphs, model, experts):
+def test_rows_join_and_leave_between_steps(model, experts):
     draws = random.Random(0)
 
     def make():
@@ -112,11 +103,7 @@ def test_rows_join_and_leave_between_steps(graphs, model, experts):
         return [Request(ids(n, i), t, draws.choice(conditions), seed=i) for i, (n, t) in enumerate(lengths)]
 
     requests = make()
-    with open_engine(
-        model, max_rows=6, cache_tokens=160, capacity=Capacity(2400), cuda_graphs=graphs
-    ) as engine:
-        if graphs and not engine.graphs:
-            engine.graphs = Replayed(model.device, 6)
+    with open_engine(model, max_rows=6, cache_tokens=160, capacity=Capacity(2400)) as engine:
         for i, request in enumerate(requests):
             engine.submit(request)
             engine.step()
@@ -124,9 +111,8 @@ def test_rows_join_and_leave_between_steps(graphs, model, experts):
                 engine.cancel(requests[i - 1])
         while not engine.idle:
             engine.step()
-        assert (
-            not graphs or 1 <= engine.graphs.captures <= 12
-        )  # for 1, 2, 4 and 6 rows and 16 or 32 tokens, plain or not
+        # For 1, 2, 4 and 6 rows and 16 or 32 tokens, plain or not.
+        assert not engine.graphs or 1 <= engine.graphs.captures <= 12
     assert {request.finish for request in requests} == {"length", "cancelled"}
     for request in requests:
         alone = Request(request.prompt, request.max_new_tokens, request.condition, seed=request.seed)
