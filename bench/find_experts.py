@@ -14,6 +14,7 @@ from sklearn.metrics import average_precision_score
 import selfcond
 from bench.ceilings import matmul_flops
 from bench.models import add_model_arguments, open_model
+from bench.random_text import number_tokenizer, random_concept
 from selfcond.bench.timing import machine, seconds
 from selfcond.io.printing import print_table
 from selfcond.model.sites import find_sites
@@ -75,6 +76,10 @@ def main(argv: list[str] | None = None) -> None:
     args = parser.parse_args(argv)
     concept = selfcond.load_concept(args.concept)
     model, tokenizer = open_model(args)
+    if tokenizer is None:  # random weights get as many random sentences
+        tokenizer = number_tokenizer(model.config.vocab_size)
+        tokenizer.pad_token = "0"
+        concept = random_concept(model.config.vocab_size, len(concept.sentences))
     tokens = sum(map(len, tokenizer(list(dict.fromkeys(concept.sentences)))["input_ids"]))
     flops = 2 * tokens * sum(site.inputs * site.width for site in find_sites(model).sites.values())
     ceiling = matmul_flops(model.device, model.dtype)
