@@ -3,6 +3,8 @@ import torch
 
 from selfcond.model.fingerprint import fingerprint
 from selfcond_kernels.checksum import TILE, checksum
+from tests.kernels.aot import compile_launches
+from tests.kernels.backends import needs_triton
 
 
 def by_hand(words):
@@ -41,3 +43,30 @@ def test_shape_dtype_order_and_layout_count_and_the_address_does_not():
     lists = [[a, b], [b, a], [a.T, b], [a.view(-1), b], [a.view(torch.int32), b], [a[:, ::2], b], [a], []]
     assert len({fingerprint(tensors) for tensors in lists}) == len(lists)
     assert fingerprint([b[1:], a[0, 1]]) == fingerprint([b[1:].clone(), torch.tensor(1.0)])
+
+
+def test_loading_tensors_in_turns_gives_the_same(monkeypatch):
+    tensors = [torch.arange(n) for n in (5, 300, 7)]
+    whole = fingerprint(tensors)
+    monkeypatch.setattr("selfcond.model.fingerprint.BYTES_AT_ONCE", 100)
+    assert fingerprint(iter(tensors)) == whole
+
+
+def test_a_gpu_gives_the_same_in_one_launch(pretend_gpu):
+    tensors = [torch.arange(64.0).view(8, 8).T, torch.arange(6.0)]
+    there = [tensor.to("cuda") for tensor in tensors]
+    with pretend_gpu.watch() as seen:
+        assert fingerprint(there) == fingerprint(tensors)
+    assert seen.launches.names.count("checksum_kernel") == len(seen.syncs) == 1
+
+
+def launches():
+    from selfcond_kernels.checksum import gpu
+
+    gpu.checksum([torch.empty(4096, 4096)])
+
+
+@needs_triton
+def test_compiles_without_spills():
+    kernels = compile_launches(launches)
+    assert kernels and not [k for k in kernels if k.spilled_bytes]

@@ -135,7 +135,7 @@ class _CrewResponder:
 
     @contextmanager
     def fill(self, entry: Entry, sentences: Sequence[Sentence], stored: StoredResponses) -> Iterator[None]:
-        missing = [sentences[i] for i in stored.missing]
+        missing = [sentences[i] for i in stored.missing.tolist()]
         missing.sort(key=lambda sentence: -len(sentence.ids))  # like lengths pad least
         fill_a_shard = SHARD_BYTES // (stored.units * stored.dtype.itemsize)
         count = max(1, min(fill_a_shard, len(missing) // (TASKS_PER_WORKER * self.crew.size)))

@@ -58,8 +58,8 @@ class LocalResponder:
             target = held.claim(found[stored.rows[found].argsort()])
             for first, block in stream_blocks(stored, target.device):
                 target[:, first : first + block.shape[1]] = block[: len(found)]
-        own = [sentences[i] for i in missing]
-        batches = recorder.batches(own, held and (lambda rows: held.claim(missing[rows])))
+        own = [sentences[i] for i in missing.tolist()]
+        batches = recorder.batches(own, None if held is None else lambda rows: held.claim(missing[rows]))
         with writing(entry.folder, self.origin, own, counted(batches, own, self.progress), device):
             yield held
 
