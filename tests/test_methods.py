@@ -244,3 +244,17 @@ def test_each_method_moves_a_real_model_toward_she(name, grid, distilgpt2):
     )
     if name == "fudge":
         assert method.predictor.auroc > 0.7
+
+
+def test_the_prompt_only_method_forces_no_token_after_the_prompt(tokenizer):
+    model, prompt, tail = tiny_model(), [5, 6, 7], [8, 9]
+    experts = selfcond.find_experts(model, tokenizer, PETS)
+    everywhere, method = (SelfConditioning(model, experts, "on_mean", 30, at) for at in ("all", "prompt"))
+    with torch.no_grad():
+        with plain_hooks(model, experts.top(30)):
+            first = model(torch.tensor([prompt]), use_cache=True)
+        rest = model(torch.tensor([tail]), **{cache_argument(model): first.past_key_values})
+    expected = torch.cat([first.logits[:, -1:], rest.logits], 1)
+    torch.testing.assert_close(method.logits([prompt], [30], tail), expected, atol=1e-4, rtol=1e-4)
+    assert not torch.allclose(everywhere.logits([prompt], [30], tail), expected, atol=1e-2)
+    assert method.fingerprint != everywhere.fingerprint

@@ -65,7 +65,7 @@ def test_whole_study(study, tmp_path, tokenizer):
     out, methods, model = tmp_path / "out", results["methods"], tiny_model()
     assert results["version"] == 1
     assert {name: found["prompts"] for name, found in methods.items()} == {
-        "selfcond": 12, "selfcond_exact": 8, "fudge": 8, "pplm": 8,
+        "selfcond": 12, "selfcond_exact": 8, "selfcond_prompt": 8, "fudge": 8, "pplm": 8,
     }  # fmt: skip
     assert all(found["tokens_per_s"] > 0 for found in methods.values())
     assert len({path.read_bytes() for path in out.glob("*.png")}) == 4

@@ -9,13 +9,15 @@ from selfcond.concepts.words import WordMatcher, plurals
 from selfcond.errors import SelfcondError, check_choice, check_number, check_whole
 from selfcond.study.prompts import Prompt
 
+PROMPT_ONLY = "selfcond_prompt"
+FORCED = {"selfcond": "all", PROMPT_ONLY: "prompt"}  # the methods that force experts, and at which positions
 GRIDS: dict[str, Sequence[float]] = {
-    "selfcond": (0, 1, 3, 10, 30, 60, 100, 300),
+    **dict.fromkeys(FORCED, (0, 1, 3, 10, 30, 60, 100, 300)),
     "fudge": (0, 1, 2, 4, 8, 12),
     "pplm": (0, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1),
 }
 BASELINES = {"fudge": 2.0, "pplm": 0.03}  # with a strength that steers GPT-2 and leaves its text readable
-STRENGTH_NAMES = {"selfcond": "k", "fudge": "λ", "pplm": "step size"}
+STRENGTH_NAMES = {**dict.fromkeys(FORCED, "k"), "fudge": "λ", "pplm": "step size"}
 MAX_TEXTS = 100_000
 
 
@@ -65,7 +67,7 @@ class Design:
     prompts: Sequence[Prompt]
     grids: Mapping[str, Sequence[float]] = field(default_factory=lambda: GRIDS)  # of the methods to run
     value: str = "on_mean"
-    subset: int | None = None  # prompts for the baselines, the exact parity and all texts
+    subset: int | None = None  # prompts for all but the Δp of selfcond
     texts: int = 100  # for each method, concept and strength
     read_top_k: int = 0  # Δp is read among this many likeliest tokens; 0 is all
     max_new_tokens: int = 15
@@ -84,7 +86,7 @@ class Design:
         for method, grid in self.grids.items():
             check_choice("method", method, GRIDS)
             for strength in grid:
-                (check_whole if method == "selfcond" else check_number)(STRENGTH_NAMES[method], strength, 0)
+                (check_whole if method in FORCED else check_number)(STRENGTH_NAMES[method], strength, 0)
             if len(grid) < 2 or grid[0] != 0 or list(grid) != sorted(set(grid)):
                 raise SelfcondError(f"the grid of {method} must rise from 0; give a strength above 0")
         if self.subset is not None:
@@ -95,3 +97,7 @@ class Design:
         check_number("temperature", self.temperature, 0)
         check_whole("top_k", self.top_k, 0, 2**31 - 1)
         check_whole("seed", self.seed, 0, 2**62)
+
+    @property
+    def largest_k(self) -> int:
+        return max((int(grid[-1]) for method, grid in self.grids.items() if method in FORCED), default=0)

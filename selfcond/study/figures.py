@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from selfcond.io.plotting import literal, new_figure, save_figure
-from selfcond.study.design import STRENGTH_NAMES, Design, keyword
+from selfcond.study.design import PROMPT_ONLY, STRENGTH_NAMES, Design, keyword
 from selfcond.study.folder import FIGURES
 from selfcond.study.protocol import Arm
 from selfcond.study.summary import METRICS, by_occupation
 
-TITLES = {"selfcond": "Self-conditioning", "fudge": "FUDGE", "pplm": "PPLM-BoW"}
+TITLES = {"selfcond": "Self-conditioning", PROMPT_ONLY: "Prompt only", "fudge": "FUDGE", "pplm": "PPLM-BoW"}
 COLOURS = ("#d55e00", "#0072b2")  # told apart with any common colour blindness
 Style = dict[str, str]
 

@@ -63,7 +63,7 @@ def run_parity(
     from selfcond.study.summary import summarise
 
     model, tokenizer = checkpoint.load()
-    if (k := design.grids.get("selfcond", [0])[-1]) > (units := count_units(model, sites)):
+    if (k := design.largest_k) > (units := count_units(model, sites)):
         raise SelfcondError(f"k goes up to {k:,}, but the model has {units:,} units; give a smaller --grid")
     # The judge is small, and its perplexities should not depend on how the steered model is held.
     judging = replace(checkpoint, name=judge, dtype="fp32", device_map=None).load()

@@ -9,7 +9,7 @@ from selfcond.concepts.sources import warn_if_small
 from selfcond.errors import SelfcondError, SelfcondWarning, check_choice
 from selfcond.io.lists import read_list, word_list
 from selfcond.io.reading import PathLike
-from selfcond.study.design import GRIDS, Design, Side, default_targets
+from selfcond.study.design import FORCED, GRIDS, PROMPT_ONLY, Design, Side, default_targets
 from selfcond.study.prompts import OCCUPATIONS, TEMPLATES, Prompt, from_templates, from_texts, spread
 
 QUICK = {"prompts": 96, "subset": 24, "texts": 12}
@@ -41,7 +41,8 @@ def plan_study(
         prompts: A file with one on each line, in place of templates and occupations.
         templates: A file of lines such as "The {occupation} said that".
         occupations: A file with one on each line.
-        methods: Which of "selfcond", "fudge" and "pplm" to run.
+        methods: Which of "selfcond", "selfcond_prompt", "fudge" and "pplm" to run. The first brings the
+            second with it, on its own grid unless that has one.
         grids: Strengths that rise from 0, for methods that should not use their default ones.
         quick: Use few prompts and texts.
         settings: Other fields of `Design`, such as `texts` or `seed`. None stands for the default.
@@ -50,6 +51,9 @@ def plan_study(
         design = plan_study(words=("she,her", "he,his"), methods=["selfcond"], quick=True)
     """
     grids = dict(grids or {})
+    if "selfcond" in methods:
+        methods = ["selfcond", PROMPT_ONLY, *(method for method in methods if method not in FORCED)]
+        grids.setdefault(PROMPT_ONLY, (GRIDS | grids)["selfcond"])
     for method in [*methods, *grids]:
         check_choice("method", method, GRIDS)
         if method not in methods:

@@ -16,7 +16,7 @@ from selfcond.generation.request import Sampling
 from selfcond.io.files import cache_folder
 from selfcond.io.progress import progress_bar
 from selfcond.model.anatomy import Tokenizer, unwrap
-from selfcond.study.design import BASELINES, Design, check_corpus
+from selfcond.study.design import BASELINES, FORCED, Design, check_corpus
 from selfcond.study.methods.base import Method
 from selfcond.study.methods.examples import examples_for, has_keyword
 from selfcond.study.methods.forced import SelfConditioning
@@ -86,8 +86,9 @@ def study_methods(design: Design, baselines: Baselines, **responses: Any) -> dic
             baselines.make(name, side.concept, side.targets, other.concept.sentences)
             for side, other in (design.sides, design.sides[::-1])
         ]
-    if "selfcond" in design.grids:
-        k, concepts = int(design.grids["selfcond"][-1]), [side.concept for side in design.sides]
-        tables = find_all_experts(model, baselines.tokenizer, concepts, top=k, **responses)
-        methods["selfcond"] = [SelfConditioning(model, experts, design.value, k) for experts in tables]
+    if k := design.largest_k:
+        concepts = [side.concept for side in design.sides]
+        tables = list(find_all_experts(model, baselines.tokenizer, concepts, top=k, **responses))
+        for name, positions in FORCED.items():
+            methods[name] = [SelfConditioning(model, table, design.value, k, positions) for table in tables]
     return {name: methods[name] for name in design.grids}

@@ -35,7 +35,8 @@ class Plain(Method):
                 rows = list(group)
                 ids = torch.tensor([[*prompts[row], *tail] for row in rows], device=runner.device)
                 with ExitStack() as stack, inference(self.model):
-                    Conditioning(stack, self.model, [conditions[row] for row in rows], None, None)
+                    live = Conditioning(stack, self.model, [conditions[row] for row in rows], None, None)
+                    live.start_reply(len(prompts[rows[0]]))
                     parts.append(last_logits(self.model, 1 + len(tail), input_ids=ids, use_cache=False))
         return torch.cat(parts)
 
@@ -50,17 +51,20 @@ class Plain(Method):
 
 
 class SelfConditioning(Plain):
-    """do(c, k), for k up to `largest_k`."""
+    """do(c, k), for k up to `largest_k`, at `positions`."""
 
-    def __init__(self, model: torch.nn.Module, experts: Experts, value: str, largest_k: int) -> None:
+    def __init__(
+        self, model: torch.nn.Module, experts: Experts, value: str, largest_k: int, positions: str = "all"
+    ) -> None:
         super().__init__(model)
-        self.experts, self.value, self.largest_k = experts, value, largest_k
+        self.experts, self.value, self.largest_k, self.positions = experts, value, largest_k, positions
 
     @cached_property
     def fingerprint(self) -> object:
         rows = self.experts.table.select(["layer", "unit", self.value]).slice(0, self.largest_k)
-        return ["selfcond", xxhash.xxh3_128_hexdigest(repr(rows.to_pydict()).encode())]
+        name = "selfcond" if self.positions == "all" else f"selfcond, {self.positions}"
+        return [name, xxhash.xxh3_128_hexdigest(repr(rows.to_pydict()).encode())]
 
     def condition(self, strength: Strength) -> Condition:
         k, share = strength if isinstance(strength, tuple) else (int(strength), 1.0)
-        return self.experts.top(k, self.value, strength=share)
+        return self.experts.top(k, self.value, strength=share, positions=self.positions)
