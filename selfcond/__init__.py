@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from selfcond.report import write_report
     from selfcond.steering.detector.scores import Scores
     from selfcond.steering.detector.scoring import score
+    from selfcond.steering.writer import write_concept
     from selfcond.store.folder import Store
     from selfcond.study import plan_study, run_parity
     from selfcond.tuning.sweep import tune
@@ -65,6 +66,7 @@ _MODULES = {
     "tune": "tuning.sweep",
     "plan_study": "study",
     "run_parity": "study",
+    "write_concept": "steering.writer",
     "write_experts": "experts.saving",
     "write_report": "report",
 }

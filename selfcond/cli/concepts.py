@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, Namespace, _ArgumentGroup
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -19,7 +19,7 @@ from selfcond.io.printing import print_table, printable
 if TYPE_CHECKING:
     from selfcond.concepts.building import Built
 
-SHOWN = 20
+SHOWN, QUOTED = 20, 3  # concepts in a table, and sentences of each class that a model wrote
 Builder = Callable[..., "Built"]  # takes the arguments, and the keywords that every kind shares
 
 
@@ -66,6 +66,16 @@ def add_parser(commands: options.Commands) -> None:
     )
     _add_columns(parser, "text", "label")
 
+    about = "Draw a part of existing concepts, with negatives that match the positives in length."
+    parser = options.add_command(actions, "sample", about, _sample)
+    add_concepts_argument(parser)
+    _add_plan(parser, PLANS["sample"])
+
+    parser = options.add_command(actions, "about", "Have a chat model write a concept from a phrase.", _about)
+    parser.add_argument("phrases", nargs="+", metavar="PHRASE", help="a subject; quote one of several words")
+    _add_plan(parser, PLANS["about"])
+    options.add_model_options(parser)
+
     parser = options.add_command(actions, "list", "List concepts; by default the bundled ones.", _list)
     parser.add_argument("concepts", nargs="*", metavar="CONCEPT", help="a file, a folder or a bundled name")
     add_column_options(parser)
@@ -78,12 +88,19 @@ def add_parser(commands: options.Commands) -> None:
 def _add_builder(
     actions: options.Commands, kind: str, about: str, builder: Builder, corpus: str
 ) -> ArgumentParser:
-    plan = PLANS[kind]
     parser = options.add_command(actions, kind, about, partial(_build, builder))
     parser.add_argument("corpus", nargs="+", type=Path, metavar="CORPUS", help=corpus)
+    parser.add_argument("--verbatim", action="store_true", help="do not detokenise tables or plain text")
+    group = _add_plan(parser, PLANS[kind])
+    group.add_argument(
+        "--limit", type=options.whole(1), metavar="N", help="only the N most frequent concepts"
+    )
+    return parser
+
+
+def _add_plan(parser: ArgumentParser, plan: Plan) -> _ArgumentGroup:
     parser.add_argument("--out", type=Path, required=True, metavar="FOLDER", help="a new or existing set")
     parser.add_argument("--replace", action="store_true", help="replace concepts of the same name")
-    parser.add_argument("--verbatim", action="store_true", help="do not detokenise tables or plain text")
     group = parser.add_argument_group("sampling")
     for name, default, text in [
         ("--positives", plan.positives, "at most this many"),
@@ -94,14 +111,11 @@ def _add_builder(
         group.add_argument(
             name, type=options.whole(1), default=default, metavar="N", help=f"{text} (default: {default})"
         )
-    group.add_argument(
-        "--limit", type=options.whole(1), metavar="N", help="only the N most frequent concepts"
-    )
     group.add_argument("--seed", type=options.whole(0), default=0, help="default: 0")
     group.add_argument(
         "--any-length", action="store_true", help="do not match negatives to positives in length"
     )
-    return parser
+    return group
 
 
 def _add_columns(parser: ArgumentParser, *names: str) -> None:
@@ -133,14 +147,40 @@ def _classes(args: Namespace, **shared: Any) -> Built:
     return build_classes(**_given(args, "only", "prefix", "names", "class_columns", "label_column"), **shared)
 
 
+def _plan(args: Namespace) -> Plan:
+    sizes = _given(args, "positives", "negatives", "min_sentences", "seed", "max_chars")
+    return Plan(**sizes, limit=vars(args).get("limit"), match_length=not args.any_length)
+
+
 def _build(builder: Builder, args: Namespace) -> None:
-    sizes = _given(args, "positives", "negatives", "min_sentences", "limit", "seed", "max_chars")
-    plan = Plan(**sizes, match_length=not args.any_length)
-    built = builder(args, plan=plan, **_given(args, "corpus", "out", "text_column", "verbatim", "replace"))
+    shared = _given(args, "corpus", "out", "text_column", "verbatim", "replace")
+    _print_built(builder(args, plan=_plan(args), **shared), args)
+
+
+def _sample(args: Namespace) -> None:
+    from selfcond.concepts.building import build_samples
+
+    shared = _given(args, "concepts", "out", "replace")
+    _print_built(build_samples(columns=columns(args), plan=_plan(args), **shared), args)
+
+
+def _about(args: Namespace) -> None:
+    from selfcond.steering.writer import build_about
+
+    shared = _given(args, "phrases", "out", "replace")
+    built = build_about(options.checkpoint(args), plan=_plan(args), progress=not args.quiet, **shared)
+    for concept in built.concepts:
+        print(*(f"+ {printable(text)}" for text in concept.positives[:QUOTED]), sep="\n")
+        print(*(f"- {printable(text)}" for text in concept.negatives[:QUOTED]), "", sep="\n")
+    _print_concepts(built.concepts, SHOWN)
+    print(printable(f"written to {args.out}; the sentences are model-written, so read them"))
+
+
+def _print_built(built: Built, args: Namespace) -> None:
     _print_concepts(built.concepts, SHOWN)
     print(
         f"sentences dropped: {built.in_both:,} in both classes, {built.repeated:,} repeated, "
-        f"{built.too_long:,} over {plan.max_chars:,} characters"
+        f"{built.too_long:,} over {args.max_chars:,} characters"
     )
     others = f", beside {built.already_there:,} already there" if built.already_there else ""
     print(printable(f"written to {args.out}{others}"))

@@ -31,4 +31,6 @@ PLANS = {  # the default of each kind of concept
     "homograph": Plan(500, 1000, 20),
     "keyword": Plan(),
     "abstract": Plan(),
+    "about": Plan(110, 200, 20),
+    "sample": Plan(100, 250),
 }

@@ -1,6 +1,6 @@
 """Building sets of concepts from corpora."""
 
-from selfcond.concepts.building.build import build_classes, build_keywords, build_senses
+from selfcond.concepts.building.build import build_classes, build_keywords, build_samples, build_senses
 from selfcond.concepts.building.classes import (
     abstract_concepts,
     read_class_columns,
@@ -20,6 +20,7 @@ __all__ = [
     "abstract_concepts",
     "build_classes",
     "build_keywords",
+    "build_samples",
     "build_senses",
     "homograph_concepts",
     "keyword_concepts",

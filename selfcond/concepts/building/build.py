@@ -1,5 +1,6 @@
 """From a corpus to a folder of concepts, in one call for each kind."""
 
+import dataclasses
 import os
 import warnings
 from collections.abc import Callable, Collection, Sequence
@@ -8,11 +9,13 @@ from pathlib import Path
 from selfcond.concepts.building.classes import abstract_concepts, read_classes
 from selfcond.concepts.building.folder import check_folder, write_concepts
 from selfcond.concepts.building.keywords import keyword_concepts, read_sentences
-from selfcond.concepts.building.sampling import Built
+from selfcond.concepts.building.sampling import Built, sample_concept
 from selfcond.concepts.building.senses import homograph_concepts, read_tagged, sense_concepts
 from selfcond.concepts.checking import check_concept
+from selfcond.concepts.columns import DEFAULT_COLUMNS, Columns
 from selfcond.concepts.folders import folder_entries, is_concept
 from selfcond.concepts.plan import PLANS, Plan
+from selfcond.concepts.sets import ConceptSet
 from selfcond.concepts.sources import SMALL_CLASS
 from selfcond.concepts.tables import naming_options
 from selfcond.errors import SelfcondWarning
@@ -126,6 +129,36 @@ def build_classes(
         return abstract_concepts(rows, plan, _several(only), source, prefix, verbatim)
 
     return _build(build, corpus, out, plan, replace)
+
+
+def build_samples(
+    concepts: Corpus,
+    out: PathLike,
+    *,
+    columns: Columns = DEFAULT_COLUMNS,
+    plan: Plan = PLANS["sample"],
+    replace: bool = False,
+) -> Built:
+    """Write a random part of each of some concepts, with negatives that match its positives in length.
+
+    Args:
+        concepts: files, folders of them, or bundled names. Sentences stay verbatim.
+        columns: where a concept in a table keeps its sentences and labels.
+        out, plan, replace: as for `build_senses`.
+
+    Example:
+        >>> built = build_samples("reviews.csv", "small", plan=Plan(positives=100, negatives=250))
+    """
+
+    def build(paths: list[Path], source: str) -> Built:
+        built = Built()
+        for concept in ConceptSet(paths, columns).read()[: plan.limit]:
+            about = f"a sample of {concept.source or concept.name}, seed {plan.seed}"
+            part = sample_concept(dataclasses.replace(concept, source=about), plan)
+            built = Built(*(getattr(built, name) + value for name, value in vars(part).items()))
+        return built
+
+    return _build(build, concepts, out, plan, replace)
 
 
 def _several(given: Collection[str]) -> list[str]:

@@ -11,7 +11,7 @@ from selfcond.io.files import check_writable
 from selfcond.io.outputs import json_output
 from selfcond.io.reading import PathLike, suffix_of
 
-CONCEPT = json_output("a concept", lambda data: data.keys() >= {VERSION_KEY, "sentences"})
+CONCEPT = json_output("a concept", lambda data: data.keys() >= {VERSION_KEY, "sentences"}, (".json",))
 
 
 def check_folder(folder: Path, inputs: Sequence[PathLike] = ()) -> None:
@@ -30,15 +30,28 @@ def check_folder(folder: Path, inputs: Sequence[PathLike] = ()) -> None:
         )
 
 
+def check_new(path: Path, replace: bool) -> Path:
+    """Refuse a path that cannot take a concept, or that has one which is to be kept."""
+    path = CONCEPT.check(path)
+    if path.exists() and not replace:
+        raise SelfcondError(f"{path} exists; choose another --out, or pass --replace")
+    return path
+
+
+def check_names(folder: Path, names: Sequence[str], replace: bool) -> None:
+    """Before slow work: refuse a folder that could not take new concepts of these names."""
+    check_folder(folder)
+    for path in _paths(folder, names):
+        check_new(path, replace)
+
+
 def write_concepts(concepts: Sequence[Concept], folder: PathLike, replace: bool = False) -> None:
     """Add concepts to a folder. Nothing is written if one would change a file, unless `replace` is set."""
     folder = Path(folder)
     check_folder(folder)
-    existing = {entry.name.casefold(): entry for entry in folder_entries(folder)} if folder.is_dir() else {}
     pending, size = [], 0
-    for concept in concepts:
-        name, data = f"{concept.name}.json", to_json(concept).encode()
-        path = existing.get(name.casefold(), folder / name)
+    for concept, path in zip(concepts, _paths(folder, [c.name for c in concepts]), strict=True):
+        data = to_json(concept).encode()
         if path.is_file() and path.read_bytes() == data:
             continue
         if CONCEPT.check(path).exists() and not replace:
@@ -47,5 +60,21 @@ def write_concepts(concepts: Sequence[Concept], folder: PathLike, replace: bool 
         size += len(data)
     check_writable(folder, size, folder=True)
     for path, concept in pending:
-        with CONCEPT.write(path) as partial:
-            partial.write_bytes(to_json(concept).encode())
+        write_concept_file(concept, path)
+
+
+def write_concept_file(concept: Concept, path: Path) -> None:
+    with CONCEPT.write(path) as partial:
+        partial.write_bytes(to_json(concept).encode())
+
+
+def _paths(folder: Path, names: Sequence[str]) -> list[Path]:
+    """Names that differ only in case are one file, as on some file systems."""
+    existing = {entry.name.casefold(): entry for entry in folder_entries(folder)} if folder.is_dir() else {}
+    files = {f"{name}.json".casefold(): name for name in names}
+    if len(files) < len(names):
+        twice = next(
+            name for name in files.values() if [n.casefold() for n in names].count(name.casefold()) > 1
+        )
+        raise SelfcondError(f"two concepts would be saved as {twice}.json; give each once, or rename one")
+    return [existing.get(file, folder / f"{name}.json") for file, name in files.items()]

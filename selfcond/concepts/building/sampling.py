@@ -83,11 +83,18 @@ def draw(pool: Pool, candidates: Iterable[Candidates], plan: Plan, group: str, s
             if n
         ]
         raise SelfcondError(
-            f"no {group} concept has {plan.min_sentences:,} or more sentences in each class"
+            f"no {f'{group} concept'.strip()} has {plan.min_sentences:,} or more sentences in each class"
             + (f" ({' and '.join(causes)})" if causes else "")
             + ("; lower --min-sentences, or give more text" if plan.min_sentences > 1 else "; give more text")
         )
     return built
+
+
+def sample_concept(concept: Concept, plan: Plan) -> Built:
+    """Draw from a concept's own sentences."""
+    pool = Pool(concept.sentences, plan)
+    on, off = (pool.mask(pool.numbers(part)) for part in (concept.positives, concept.negatives))
+    return draw(pool, [(concept.name, on, off)], plan, concept.group, concept.source)
 
 
 def check_concept_count(count: int, plan: Plan) -> None:
