@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 from selfcond.bench.timing import seconds
-from selfcond_kernels.linear import PackingLinear, linear
+from selfcond_kernels.linear import PackingLinear, linear, pack
 
 
 def fastest(work: Callable[[], object], tries: int = 6) -> float:
@@ -23,7 +23,13 @@ def matmul_flops(device: torch.device, dtype: torch.dtype) -> float:
         for layout in (weight, weight.t().contiguous().t()):
             for matmul in (torch.nn.functional.linear, linear):
                 rates.append(2 * rows * inputs * width / fastest(partial(matmul, x, layout)))
-        rates.append(2 * rows * inputs * width / fastest(partial(PackingLinear(weight, None, 100), x)))
+        packed = PackingLinear(weight)
+        if packed.suits:
+            (packed.packed,) = pack([weight], 2 * weight.nbytes)
+        rates.append(2 * rows * inputs * width / fastest(partial(packed, x)))
+        if packed.suits and torch.backends.mkldnn.is_available():
+            blocked, onednn = torch.ops.mkldnn._reorder_linear_weight(weight), torch.ops.mkldnn._linear_pointwise
+            rates.append(2 * rows * inputs * width / fastest(partial(onednn, x, blocked, None, "none", [], "")))
     return max(rates)
 
 

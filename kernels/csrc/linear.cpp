@@ -61,12 +61,21 @@ void multiply_rows(const Tile& tile, int64_t rows) {
   tile.pace > 64 ? multiply_tile<F, Rows, kLines>(tile) : multiply_tile<F, Rows, 1>(tile);
 }
 
+SELFCOND_INLINE void finish_row(const float* sums, const float* bias, int64_t units, float* target) {
+  int64_t i = 0;
+  for (; i + kLanes <= units; i += kLanes) store(target + i, load<Floats>(sums + i) + load<Floats>(bias + i));
+  for (; i < units; ++i) target[i] = sums[i] + bias[i];
+}
+
 // One panel of one layer for up to kBlock rows. `goes_on` where this thread takes the next panel too.
 template <Format F>
 void multiply_panel(const Product& job, const Layer& layer, int64_t panel, int64_t first_row, int64_t rows,
                     float* out, bool goes_on, float* scratch) {
   float *sums = scratch, *staged = scratch + kBlock * kPanel;
   const int64_t tiles = divide_up(rows, kRows), line = kPanel * bytes_of(F), inputs = job.inputs;
+  const int64_t units = min<int64_t>(kPanel, layer.units - panel * kPanel);
+  float bias[kPanel] = {};
+  if (layer.bias) __builtin_memcpy(bias, layer.bias + panel * kPanel, 4 * units);
   const int64_t stretch = F == kInt8 ? kGroup : tiles > 8 ? kLongStretch : kShortStretch;
   for (int64_t first = 0; first < inputs; first += stretch) {
     Tile tile{nullptr, job.x_stride, min(stretch, inputs - first), nullptr, nullptr, sums, first == 0};
@@ -88,20 +97,16 @@ void multiply_panel(const Product& job, const Layer& layer, int64_t panel, int64
       const int64_t some = divide_up(rows - done, left);
       tile.x = job.x + (first_row + done) * job.x_stride + first;
       tile.sums = sums + done * kPanel;
+      float* target = out + (first_row + done) * job.out_stride + panel * kPanel;
+      const bool is_last = first + stretch >= inputs;
+      for (int64_t row = 0; is_last && row < some; ++row)
+        for (int line = 0; line < kPanel; line += 16) __builtin_prefetch(target + row * job.out_stride + line, 1);
       multiply_rows<F == kLive ? kFloat32 : F>(tile, some);
+      for (int64_t row = 0; is_last && row < some; ++row)
+        finish_row(tile.sums + row * kPanel, bias, units, target + row * job.out_stride);
       tile.ahead += tile.pace * tile.count;
       done += some;
     }
-  }
-  const int64_t units = min<int64_t>(kPanel, layer.units - panel * kPanel);
-  float bias[kPanel] = {};
-  if (layer.bias) __builtin_memcpy(bias, layer.bias + panel * kPanel, 4 * units);
-  for (int64_t row = 0; row < rows; ++row) {
-    float* target = out + (first_row + row) * job.out_stride + panel * kPanel;
-    int64_t i = 0;
-    for (; i + kLanes <= units; i += kLanes)
-      store(target + i, load<Floats>(sums + row * kPanel + i) + load<Floats>(bias + i));
-    for (; i < units; ++i) target[i] = sums[row * kPanel + i] + bias[i];
   }
 }
 
