@@ -28,8 +28,13 @@ def matmul_flops(device: torch.device, dtype: torch.dtype) -> float:
             (packed.packed,) = pack([weight], 2 * weight.nbytes)
         rates.append(2 * rows * inputs * width / fastest(partial(packed, x)))
         if packed.suits and torch.backends.mkldnn.is_available():
-            blocked, onednn = torch.ops.mkldnn._reorder_linear_weight(weight), torch.ops.mkldnn._linear_pointwise
-            rates.append(2 * rows * inputs * width / fastest(partial(onednn, x, blocked, None, "none", [], "")))
+            blocked, onednn = (
+                torch.ops.mkldnn._reorder_linear_weight(weight),
+                torch.ops.mkldnn._linear_pointwise,
+            )
+            rates.append(
+                2 * rows * inputs * width / fastest(partial(onednn, x, blocked, None, "none", [], ""))
+            )
     return max(rates)
 
 

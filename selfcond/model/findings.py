@@ -6,6 +6,8 @@ from weakref import WeakKeyDictionary
 
 from torch import nn
 from torch.nn.modules import module as torch_module
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from transformers import PreTrainedModel
 
 _SETTINGS = frozenset([bool, int, float, str, type(None)])
@@ -46,13 +48,16 @@ def _state(model: PreTrainedModel) -> object:
         )
         for module in modules
     ]
-    # A monkeypatch replaces a method of a class, or a function of the file that defines it.
+    # A monkeypatch replaces a method of a class, or a function of the file that defines it or of torch's.
     classes = dict.fromkeys(map(type, modules))
     files = dict.fromkeys(sys.modules.get(kind.__module__) for kind in classes)
     code = [
         value
-        for owner in (*classes, *filter(None, files))
+        for owner in (*classes, *filter(None, files), nn.functional)
         for value in vars(owner).values()
         if callable(value)
     ]
-    return own, code, repr(vars(model.config))
+    modes = [
+        type(mode) for mode in (*_get_current_function_mode_stack(), *_get_current_dispatch_mode_stack())
+    ]
+    return own, code, modes, repr(vars(model.config))
