@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from selfcond.export.folding import fold, folded
     from selfcond.generation.builder import Completion
     from selfcond.generation.generate import generate
+    from selfcond.generation.logprobs import Logprob
     from selfcond.generation.opening import open_engine
     from selfcond.generation.request import Request, Sampling
     from selfcond.model.checkpoint import Checkpoint
@@ -42,6 +43,7 @@ _MODULES = {
     "Concept": "concepts",
     "Condition": "conditions.condition",
     "Experts": "experts.table",
+    "Logprob": "generation.logprobs",
     "Recipe": "conditions.recipe",
     "Request": "generation.request",
     "Sampling": "generation.request",

@@ -1,7 +1,9 @@
 """selfcond generate"""
 
 import sys
-from argparse import Namespace
+from argparse import ArgumentTypeError, Namespace
+from dataclasses import fields
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +28,8 @@ def add_parser(commands: options.Commands) -> None:
         "-n", type=options.whole(1), default=1, help="texts for each prompt and k (default: 1)"
     )
     parser.add_argument("--chat", action="store_true", help="treat prompts as messages to a chat model")
+    options.add_template_option(parser)
+    parser.add_argument("--reasoning-effort", metavar="LEVEL", help="none, low, medium or high, in a chat")
     parser.add_argument("--combine", action="store_true", help="force the concepts together, not in turn")
     parser.add_argument("--out", type=Path, metavar="FILE.jsonl", help="also write the texts as JSON Lines")
     parser.add_argument("--side-by-side", action="store_true", help="print a column for each condition")
@@ -33,9 +37,7 @@ def add_parser(commands: options.Commands) -> None:
     group.add_argument(
         "--max-rows", type=options.whole(1), metavar="N", help="batch size (default: 64, or 256 on CUDA)"
     )
-    group.add_argument(
-        "--repetition-penalty", type=float, metavar="X", help="1 is off (default: the checkpoint's)"
-    )
+    _add_token_options(group)
     options.add_weights_option(group)
     group.add_argument("--backend", choices=["sparse", "fused"], help="how to force units (default: sparse)")
     steering.add_steering_options(parser)
@@ -55,12 +57,33 @@ def add_parser(commands: options.Commands) -> None:
     options.add_model_options(parser)
 
 
+def _add_token_options(group: Any) -> None:
+    add = partial(group.add_argument, type=float, default=0.0, metavar="X")
+    add("--min-p", help="least share of the best token's probability (default: off)")
+    add("--repetition-penalty", default=None, help="1 is off (default: the checkpoint's)")
+    add("--presence-penalty", help="taken from the logit of each token generated before")
+    add("--frequency-penalty", help="likewise, for each time")
+    add("--logit-bias", type=_bias, default=None, action="append", metavar="ID=X", help="may be repeated")
+    group.add_argument("--logprobs", action="store_true", help="write each token's to --out")
+    add("--top-logprobs", type=options.whole(0), default=0, metavar="N", help="with the N likeliest tokens'")
+
+
+def _bias(text: str) -> tuple[int, float]:
+    token, _, bias = text.partition("=")
+    try:
+        return int(token), float(bias)
+    except ValueError:
+        raise ArgumentTypeError(f"{text!r} is not a token id and a number, such as 198=-100") from None
+
+
 def run(args: Namespace) -> None:
     args.strength = BASELINES.get(args.method, 1.0) if args.strength is None else args.strength
     _check_method(args)
-    shared = ("n", "chat", "max_new_tokens", "temperature", "top_k", "top_p", "seed", "max_rows", "out")
-    given = {name: getattr(args, name) for name in (*shared, "repetition_penalty")}
-    texts = Texts(args.prompt or read_list(args.prompts), **given)
+    if (args.logprobs or args.top_logprobs) and not args.out:
+        raise SelfcondError("log-probabilities are written to a file; give --out")
+    given = {field.name: getattr(args, field.name) for field in fields(Texts)}
+    prompts, bias = args.prompt or read_list(args.prompts), dict(args.logit_bias or ())
+    texts = Texts(**given | {"prompts": prompts, "logit_bias": bias})
     progress = False if args.quiet else None
     if args.method in BASELINES:
         from selfcond.study.texts import baseline_texts
@@ -115,7 +138,8 @@ def _report(args: Namespace, results: list[dict[str, Any]], per_condition: int) 
         return f"{row['concept']}, k = {row['k']}" if row["k"] else "plain, k = 0"
 
     def text(row: dict[str, Any]) -> str:
-        return row["prompt"] + ("\n> " if args.chat else "") + row["text"]
+        thought = f"\n(thinking) {row['reasoning']}" if "reasoning" in row else ""
+        return row["prompt"] + thought + ("\n> " if args.chat else "") + row["text"]
 
     if args.side_by_side:
         groups = [results[first : first + per_condition] for first in range(0, len(results), per_condition)]

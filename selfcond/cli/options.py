@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace, _ArgumentGroup, _SubParsersAction
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -76,6 +78,18 @@ def checkpoint(args: Namespace) -> Checkpoint:
 def add_weights_option(parser: ArgumentParser | _ArgumentGroup) -> None:
     about = "int8 generates faster on a CPU, from rounded weights (default: exact)"
     parser.add_argument("--weights", choices=["exact", "int8"], default="exact", help=about)
+
+
+def add_template_option(parser: ArgumentParser) -> None:
+    def parse(text: str) -> dict[str, Any]:
+        with suppress(ValueError):
+            if isinstance(variables := json.loads(text), dict):
+                return variables
+        raise ArgumentTypeError(f"{text!r} is not a JSON object, such as {example}")
+
+    example = """'{"enable_thinking": false}'"""
+    about = f"variables for the chat template, such as {example}"
+    parser.add_argument("--chat-template-kwargs", type=parse, metavar="JSON", help=about)
 
 
 def add_sampling_options(parser: ArgumentParser, new_tokens: int, about_seed: str) -> _ArgumentGroup:

@@ -18,6 +18,7 @@ LIMITS = {
     "cache_tokens": "key/value budget of all rows (default: what they can use and memory allows)",
     "max_body": f"bytes of a request (default: {Settings.max_body})",
     "drain_seconds": f"time for requests to finish after SIGTERM (default: {Settings.drain_seconds})",
+    "stall_seconds": f"time that a client may leave its reply unread (default: {Settings.stall_seconds})",
 }
 
 
@@ -35,6 +36,7 @@ def add_parser(commands: options.Commands) -> None:
         "--api-key", metavar="KEY", help=f"default: ${KEY_VARIABLE}, which other users cannot see in `ps`"
     )
     options.add_weights_option(parser)
+    options.add_template_option(parser)
     group = parser.add_argument_group("limits")
     for name, about in LIMITS.items():
         group.add_argument(f"--{name.replace('_', '-')}", type=options.whole(0), metavar="N", help=about)

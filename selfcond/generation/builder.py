@@ -2,13 +2,17 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from numbers import Integral
 
 import torch
 
 from selfcond.conditions.condition import Condition
 from selfcond.errors import SelfcondError
+from selfcond.generation.chat import Variables
 from selfcond.generation.engine import check_prompt
+from selfcond.generation.logprobs import Logprob
+from selfcond.generation.reasoning import ReplyFormat
 from selfcond.generation.request import Request, Sampling
 from selfcond.generation.text import Prompt, decode_after, encode_prompt, end_tokens, is_token_ids
 from selfcond.io.reading import excerpt
@@ -19,10 +23,18 @@ from selfcond.model.anatomy import Tokenizer, longest_text, unwrap
 class Completion:
     """What a model made of one prompt."""
 
-    text: str  # a chat reply stands alone; any other text follows on from its prompt
-    tokens: tuple[int, ...]  # of the text; never the token that ended it
+    text: str  # a chat reply's answer stands alone; any other text follows on from its prompt
+    tokens: tuple[int, ...]  # of the reasoning and text; never the token that ended it
     finish: str  # "stop" where the model ended the text, "length" where the limit did
     prompt_tokens: tuple[int, ...]
+    reasoning: str = ""  # what a chat model thought before it answered
+    logprobs: tuple[Logprob, ...] = ()  # if asked for, one for each of `tokens`
+    prompt_logprobs: tuple[Logprob, ...] = ()  # with `echo`, one for each prompt token but the first
+
+    @property
+    def written(self) -> str:
+        """The reasoning and the text: all that a short sample of a thinking model has to show."""
+        return "\n\n".join(filter(None, (self.reasoning, self.text)))
 
 
 class RequestBuilder:
@@ -48,8 +60,13 @@ class RequestBuilder:
             self._stop_strings = [strings] if isinstance(strings, str) else strings
         self.stop_tokens = frozenset(map(int, stop_tokens))
 
-    def encode(self, prompt: Prompt, chat: bool = False) -> list[int]:
-        return encode_prompt(self.tokenizer, prompt, chat, self.limit)
+    @cached_property
+    def reply_format(self) -> ReplyFormat:
+        return ReplyFormat(self.tokenizer)
+
+    def encode(self, prompt: Prompt, chat: bool = False, variables: Variables | None = None) -> list[int]:
+        """`variables` are for the chat template, as `template_variables` gives them."""
+        return encode_prompt(self.tokenizer, prompt, chat, self.limit, variables)
 
     def request(
         self,
@@ -59,10 +76,13 @@ class RequestBuilder:
         sampling: Sampling = Sampling(),  # noqa: B008 (frozen)
         seed: int = 0,
         chat: bool = False,
+        variables: Variables | None = None,
     ) -> Request:
         """One that fits the model. With `chat`, text is a user's message, and ids are a rendered chat."""
         chat = chat or not (isinstance(prompt, str) or is_token_ids(prompt))
-        ids = self.encode(prompt, chat)
+        if variables and (not chat or is_token_ids(prompt)):
+            raise SelfcondError("only a chat takes chat_template_kwargs or reasoning_effort; ask for a chat")
+        ids = self.encode(prompt, chat, variables)
         request = Request(ids, max_new_tokens, condition, sampling, seed, self.stop_tokens, chat)
         request.is_over = self._met_stop_string if self._stop_strings else None
         check_prompt(self.model, request, self.limit)
@@ -76,16 +96,22 @@ class RequestBuilder:
         sampling: Sampling = Sampling(),  # noqa: B008 (frozen)
         seed: int = 0,
         chat: bool = False,
+        variables: Variables | None = None,
     ) -> list[Request]:
         """A request for each prompt. Number i samples with seed + i."""
         return [
-            self.request(prompt, max_new_tokens, condition, sampling, seed + i, chat)
+            self.request(prompt, max_new_tokens, condition, sampling, seed + i, chat, variables)
             for i, prompt in enumerate(prompts)
         ]
 
     def completion(self, request: Request) -> Completion:
-        text = decode_after(self.tokenizer, [] if request.chat else request.prompt, request.tokens)
-        return Completion(text, tuple(request.tokens), request.finish or "", tuple(request.prompt))
+        prompt, tokens = tuple(request.prompt), tuple(request.tokens)
+        if request.chat and self.reply_format:
+            reasoning, text = self.reply_format.split(prompt, tokens)
+        else:
+            reasoning, text = "", decode_after(self.tokenizer, [] if request.chat else prompt, tokens)
+        logprobs = tuple(request.logprobs[: len(tokens)]), tuple(request.prompt_logprobs)
+        return Completion(text, tokens, request.finish or "", prompt, reasoning, *logprobs)
 
     def _met_stop_string(self, request: Request) -> bool:
         """Whether the last token completes one. As in transformers, the string stays in the text."""

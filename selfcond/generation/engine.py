@@ -11,7 +11,7 @@ from selfcond.conditions.fit import Fit
 from selfcond.errors import SelfcondError, TooLong
 from selfcond.generation.request import Request
 from selfcond.generation.sampler import Sampler
-from selfcond.model.anatomy import check_vocabulary, describe_limit, longest_text
+from selfcond.model.anatomy import check_vocabulary, describe_limit, embedding_weight, longest_text
 from selfcond.model.runner import Runner
 
 
@@ -28,6 +28,8 @@ def check_prompt(model: PreTrainedModel, request: Request, limit: int | None = N
             "prompt or ask for fewer tokens"
         )
     check_vocabulary(model, max(request.prompt))
+    if (bias := request.sampling.logit_bias) and max(bias) >= (size := len(embedding_weight(model))):
+        raise SelfcondError(f"logit_bias names token {max(bias)}; the model's vocabulary ends at {size - 1}")
 
 
 class Engine(ABC):
@@ -54,7 +56,7 @@ class Engine(ABC):
             self.fit.check(request.condition)
 
     def submit(self, request: Request) -> None:
-        """Queue a request. It joins the batch, in order, at the first step with room for it."""
+        """Queue a request. It joins the batch, in its turn, at the first step with room for it."""
         self.check(request)
         self.waiting.append(request)
 

@@ -1,6 +1,6 @@
 """`generate`: prompts in, continuations out."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -8,6 +8,7 @@ import torch
 from selfcond.conditions.condition import Conditions, per_row
 from selfcond.errors import SelfcondError, check_whole
 from selfcond.generation.builder import RequestBuilder
+from selfcond.generation.chat import template_variables
 from selfcond.generation.engine import check_prompt
 from selfcond.generation.opening import default_rows, open_engine
 from selfcond.generation.pages import pages_for
@@ -31,7 +32,16 @@ def generate(
     seed: int | Sequence[int] = 0,
     *,
     repetition_penalty: float | Sequence[float | None] | None = None,
+    presence_penalty: float | Sequence[float] = 0.0,
+    frequency_penalty: float | Sequence[float] = 0.0,
+    min_p: float | Sequence[float] = 0.0,
+    logit_bias: Mapping[int, float] | Sequence[Mapping[int, float] | None] | None = None,
+    logprobs: bool | Sequence[bool] = False,
+    top_logprobs: int | Sequence[int] = 0,
+    echo: bool | Sequence[bool] = False,
     chat: bool = False,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
+    reasoning_effort: str | None = None,
     details: bool = False,
     stop_tokens: Collection[int] | None = None,
     max_rows: int | None = None,
@@ -42,7 +52,7 @@ def generate(
 ) -> list[Any]:
     """Continue each prompt, with a condition for each row if you like.
 
-    The condition and each setting up to `repetition_penalty` are one for all, or a list with one per prompt.
+    The condition and each setting up to `echo` are one for all, or a list with one per prompt.
 
     Args:
         model: A causal language model, and
@@ -55,8 +65,13 @@ def generate(
         top_p: Draw among the fewest likeliest tokens that reach this probability.
         seed: Row i samples with seed + i.
         repetition_penalty: 1 is off; by default the checkpoint's.
+        presence_penalty, frequency_penalty, min_p, logit_bias: As in `Sampling`.
+        logprobs, top_logprobs, echo: As in `Sampling`; each implies `details`. To score the prompts and
+            generate nothing, give `echo=True, max_new_tokens=0`.
         chat: Make each text a user's message.
-        details: Return a `Completion` for each prompt, with its tokens and why it ended.
+        chat_template_kwargs: Variables for the chat template, such as `{"enable_thinking": False}`.
+        reasoning_effort: "none" turns a model's thinking off; "low", "medium" and "high" turn it on.
+        details: Return a `Completion` for each prompt, with its tokens, reasoning and why it ended.
         stop_tokens: Ids that end a text, in place of the model's own.
         max_rows: The batch size; by default 64 on a CPU and 256 on CUDA.
         cache_tokens: The key/value budget of all rows together.
@@ -65,7 +80,7 @@ def generate(
         progress: Whether to draw a bar; None draws it on a terminal.
 
     Returns:
-        The continuation of each prompt, as a string unless `details` is set.
+        The continuation of each prompt, or a chat reply's answer, as a string unless `details` is set.
 
     Example:
         selfcond.generate(model, tokenizer, ["Once upon a time"] * 2, [None, experts.top(30)], top_k=10)
@@ -84,23 +99,35 @@ def generate(
         check_whole("seed", seed, -(2**63))
         seed = range(seed, seed + len(prompts))
     builder = RequestBuilder(model, tokenizer, stop_tokens)
+    variables = template_variables(tokenizer, chat_template_kwargs, reasoning_effort)
+    settings = {
+        "temperature": temperature,
+        "top_k": top_k,
+        "top_p": top_p,
+        "repetition_penalty": repetition_penalty,
+        "presence_penalty": presence_penalty,
+        "frequency_penalty": frequency_penalty,
+        "min_p": min_p,
+        "logit_bias": logit_bias,
+        "logprobs": logprobs,
+        "top_logprobs": top_logprobs,
+        "echo": echo,
+    }
+    shared = _sampling({name: value for name, value in settings.items() if not isinstance(value, Sequence)})
+    lists = {name: each(name, value) for name, value in settings.items() if isinstance(value, Sequence)}
+    samplings = [
+        _sampling(settings | {name: values[row] for name, values in lists.items()}) if lists else shared
+        for row in range(len(prompts))
+    ]
     rows = zip(
         prompts,
-        each("condition", per_row(condition) or condition),
         each("max_new_tokens", max_new_tokens),
-        each("temperature", temperature),
-        each("top_k", top_k),
-        each("top_p", top_p),
-        each("repetition_penalty", repetition_penalty),
+        each("condition", per_row(condition) or condition),
+        samplings,
         each("seed", seed),
         strict=True,
     )
-    requests = [
-        builder.request(
-            prompt, length, forced, Sampling(t, 0 if k is None else k, 1.0 if p is None else p, r), own, chat
-        )
-        for prompt, forced, length, t, k, p, r, own in rows
-    ]
+    requests = [builder.request(*row, chat, variables) for row in rows]
     complete(
         model,
         requests,
@@ -111,7 +138,12 @@ def generate(
         progress=progress,
     )
     completions = [builder.completion(request) for request in requests]
+    details = details or any(sampling.keeps_logprobs for sampling in samplings)
     return completions if details else [completion.text for completion in completions]
+
+
+def _sampling(settings: dict[str, Any]) -> Sampling:
+    return Sampling(**{name: value for name, value in settings.items() if value is not None})
 
 
 def complete(
@@ -140,7 +172,7 @@ def complete(
             if cache_tokens is None
             else cache_tokens,
             longest=needs[-1] + 1,
-            steps=sum(request.max_new_tokens for request in requests) // min(max_rows, len(requests))
+            steps=sum(request.max_new_tokens or 1 for request in requests) // min(max_rows, len(requests))
             + sum(needs) // TOKENS_PER_PASS,
             conditions=[request.condition for request in requests if request.condition is not None],
             backend=backend,

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 
 from selfcond.model.memory import free_memory
+from selfcond.model.steps import KVCache
 from selfcond_kernels.attention import PAGE
 
 MEMORY_SHARE = {"cpu": 0.5, "cuda": 0.7}  # of what is free; the rest is for activations and logits
@@ -24,11 +25,12 @@ def tokens_that_fit(bytes_per_token: dict[torch.device, int]) -> int:
 class Pages:
     """Each row has `span` addresses to itself, and `table` says which page lies behind each PAGE of them.
 
+    There are addresses for twice the batch's rows, since a row that waits may keep its pages.
     One more row has the spare page, which takes the writes of the tokens that pad a CUDA graph's batch.
     """
 
     def __init__(self, tokens: int, rows: int, longest: int, device: torch.device) -> None:
-        self.count = pages_for(tokens)
+        self.count, rows = pages_for(tokens), 2 * rows
         self.span = PAGE * min(pages_for(longest), self.count, MOST_ADDRESSES // PAGE // (rows + 1))
         self.spare_base = rows * self.span
         self.table = torch.full((self.spare_base // PAGE + 1,), self.count, dtype=torch.int32, device=device)
@@ -36,15 +38,33 @@ class Pages:
         self._held: dict[int, list[int]] = {}  # base -> its pages
         self._returned: list[int] = []  # taken first, since untouched pages cost a CPU no memory
         self._untouched = 0
+        self._sharers: dict[int, int] = {}  # page -> how many rows hold it besides the first
         self._changes: dict[int, int] = {}
+        self._copies: dict[int, int] = {}  # page -> the one whose content it is to get
 
     @property
     def free(self) -> int:
         return self.count - self._untouched + len(self._returned)
 
+    @property
+    def can_open(self) -> bool:
+        return bool(self._bases)
+
     def open(self) -> int:
         """The first address of a new row, which has no page yet."""
         self._held[base := self._bases.pop()] = []
+        return base
+
+    def fork(self, source: int, tokens: int) -> int:
+        """A new row that starts with another's first tokens. It takes one page, unless they fill theirs."""
+        base, whole = self.open(), tokens // PAGE
+        for page in self._held[source][:whole]:  # neither row writes to these again
+            self._sharers[page] = self._sharers.get(page, 0) + 1
+            self._give(base, page)
+        if tokens % PAGE:
+            self.grow(base, tokens)
+            original = self._held[source][whole]
+            self._copies[self._held[base][whole]] = self._copies.get(original, original)
         return base
 
     def lacking(self, base: int, tokens: int) -> int:
@@ -58,16 +78,40 @@ class Pages:
             if not self._returned:
                 self._returned.append(self._untouched)
                 self._untouched += 1
-            self._changes[base // PAGE + len(self._held[base])] = page = self._returned.pop()
-            self._held[base].append(page)
+            self._give(base, self._returned.pop())
         return True
 
+    def shrink(self, base: int, tokens: int) -> None:
+        held, kept = self._held[base], pages_for(tokens)
+        for page in held[kept:]:
+            if page not in self._sharers:
+                self._returned.append(page)
+            elif (others := self._sharers.pop(page)) > 1:
+                self._sharers[page] = others - 1
+        del held[kept:]
+
     def close(self, base: int) -> None:
-        self._returned += self._held.pop(base)
+        self.shrink(base, 0)
+        del self._held[base]
         self._bases.append(base)
 
-    def upload(self) -> None:
+    def upload(self, cache: KVCache) -> None:
+        """Bring the table and the cache up to date, before a pass."""
         if self._changes:
-            changes, self._changes = np.array(list(self._changes.items()), np.int32), {}
-            where, pages = torch.from_numpy(changes).to(self.table.device, non_blocking=True).T
+            where, pages = self._sent(self._changes)
             self.table[where] = pages
+        if self._copies:
+            copies = self._sent(self._copies)
+            for tensor in (tensor for layer in cache.layers.values() for tensor in layer):
+                by_page, (targets, originals) = tensor.unflatten(1, (-1, PAGE)), copies.to(tensor.device)
+                by_page[:, targets] = by_page[:, originals]
+
+    def _give(self, base: int, page: int) -> None:
+        self._changes[base // PAGE + len(self._held[base])] = page
+        self._held[base].append(page)
+
+    def _sent(self, pairs: dict[int, int]) -> torch.Tensor:
+        """int32 [2, pairs] on the table's device. The pairs are forgotten."""
+        array = np.array(list(pairs.items()), np.int32)
+        pairs.clear()
+        return torch.from_numpy(array).to(self.table.device, non_blocking=True).T

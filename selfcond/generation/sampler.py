@@ -1,6 +1,6 @@
 """From logits to each request's next token."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -8,10 +8,13 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel
 
+from selfcond.generation.logprobs import log_softmax, pick_logprobs
 from selfcond.generation.presets import rare_rules
 from selfcond.generation.request import Request
 from selfcond.model.anatomy import embedding_weight
 from selfcond_kernels.sampling import sample
+
+Amounts = tuple[np.ndarray, np.ndarray]  # int64 tokens, and an fp32 number for each
 
 
 class Sampler:
@@ -25,45 +28,62 @@ class Sampler:
         self._has_rare_rules = bool(rare_rules(self._config, Request([0], 1, stop_tokens=[0]), "cpu"))
         self._rare_rules: WeakKeyDictionary[Request, LogitsProcessorList] = WeakKeyDictionary()
         self._in_prompt: WeakKeyDictionary[Request, np.ndarray] = WeakKeyDictionary()
+        self._biases: WeakKeyDictionary[Request, Amounts] = WeakKeyDictionary()
 
     def draw(self, logits: Tensor, requests: Sequence[Request]) -> Tensor:
-        """int64 [rows] from logits [rows, vocabulary], which it may change; -1 where they are not finite."""
+        """int64 [rows] from logits [rows, vocabulary], which it may change; -1 where they are not finite.
+
+        A request that keeps log-probabilities gets that of its draw as `drawn`, for `accept` to find.
+        """
         logits = (logits.float() if logits.dtype == torch.float64 else logits).contiguous()
+        if not (rows := [row for row, request in enumerate(requests) if request.sampling.keeps_logprobs]):
+            return self._draw(logits, requests)
+        where, asking = _sent([np.array(rows)], logits), [requests[row] for row in rows]
+        logprobs = log_softmax(logits[where])  # before the rules change the logits
+        tokens = self._draw(logits, requests)
+        found = pick_logprobs(logprobs, tokens[where], [request.sampling.top_logprobs for request in asking])
+        for request, logprob in zip(asking, found, strict=True):
+            request.drawn = logprob
+        return tokens
+
+    def _draw(self, logits: Tensor, requests: Sequence[Request]) -> Tensor:
         if self._has_rare_rules:
             logits = self._apply_rare_rules(logits.float(), requests)
-        logits = self._penalise(logits, requests)
+        samplings = [request.sampling for request in requests]
+        # Each of these touches only some tokens' logits, and only in the rows that ask for it.
+        if biases := {row: self._bias(requests[row]) for row, s in enumerate(samplings) if s.logit_bias}:
+            logits = _change(logits, biases, torch.add)
+        if repeats := {row: found for row, r in enumerate(requests) if (found := self._repeats(r))}:
+            logits = _change(logits, repeats, lambda old, by: torch.where(old < 0, old * by, old / by))
+        counted = [row for row, s in enumerate(samplings) if s.presence_penalty or s.frequency_penalty]
+        if penalties := {row: _penalties(requests[row]) for row in counted if requests[row].tokens}:
+            logits = _change(logits, penalties, torch.sub)
         if len(self._suppressed):
             self._suppressed = self._suppressed.to(logits.device, non_blocking=True)
             logits.index_fill_(1, self._suppressed, -torch.inf)
         # One block of 4-byte words, so that it reaches the device in one copy. A seed takes two.
-        words = np.empty((6, len(requests)), np.int32)
+        words = np.empty((7, len(requests)), np.int32)
         words[:2].reshape(-1).view(np.int64)[:] = [request.seed for request in requests]
         words[2:4].T[:] = [(r.sampling.top_k, len(r.tokens)) for r in requests]
-        words[4:].view(np.float32).T[:] = [(r.sampling.temperature, r.sampling.top_p) for r in requests]
+        words[4:].view(np.float32).T[:] = [(s.temperature, s.top_p, s.min_p) for s in samplings]
         settings = torch.from_numpy(words).to(logits.device, non_blocking=True)
         seeds, (top_k, steps) = settings[:2].view(-1).view(torch.int64), settings[2:4]
-        temperature, top_p = settings[4:].view(torch.float32)
-        return sample(logits, temperature, top_k, top_p, seeds, steps)
+        temperature, top_p, min_p = settings[4:].view(torch.float32)
+        return sample(logits, temperature, top_k, top_p, seeds, steps, min_p=min_p)
 
-    def _penalise(self, logits: Tensor, requests: Sequence[Request]) -> Tensor:
-        """Touches only the logits of tokens that have come before, and only in rows that have a penalty."""
-        places, penalties = [], []
-        for row, request in enumerate(requests):
-            if (penalty := request.sampling.repetition_penalty or self._penalty) != 1:
-                if request not in self._in_prompt:
-                    self._in_prompt[request] = np.unique(request.prompt)
-                seen = np.append(self._in_prompt[request], np.array(request.tokens, np.int64))
-                places.append(row * logits.shape[1] + seen)
-                penalties.append(np.full(len(seen), penalty, np.float32))
-        if places:
-            where, by = (
-                torch.from_numpy(np.concatenate(parts)).to(logits.device, non_blocking=True)
-                for parts in (places, penalties)
-            )
-            logits = logits.float()
-            old = logits.view(-1)[where]
-            logits.view(-1)[where] = torch.where(old < 0, old * by, old / by)
-        return logits
+    def _bias(self, request: Request) -> Amounts:
+        if request not in self._biases:
+            bias = request.sampling.logit_bias or {}
+            self._biases[request] = np.array(list(bias), np.int64), np.array(list(bias.values()), np.float32)
+        return self._biases[request]
+
+    def _repeats(self, request: Request) -> Amounts | None:
+        if (penalty := request.sampling.repetition_penalty or self._penalty) == 1:
+            return None
+        if request not in self._in_prompt:
+            self._in_prompt[request] = np.unique(request.prompt)
+        seen = np.append(self._in_prompt[request], np.array(request.tokens, np.int64))
+        return seen, np.full(len(seen), penalty, np.float32)
 
     def _apply_rare_rules(self, logits: Tensor, requests: Sequence[Request]) -> Tensor:
         rows = []
@@ -73,3 +93,23 @@ class Sampler:
             ids = torch.tensor([[*request.prompt, *request.tokens]], device=logits.device)
             rows.append(self._rare_rules[request](ids, row))  # type: ignore[arg-type]
         return torch.cat(rows)
+
+
+def _penalties(request: Request) -> Amounts:
+    tokens, counts = np.unique(request.tokens, return_counts=True)
+    amounts = request.sampling.presence_penalty + request.sampling.frequency_penalty * counts
+    return tokens, amounts.astype(np.float32)
+
+
+def _change(logits: Tensor, by_row: dict[int, Amounts], how: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+    """fp32 logits, in which `how` has combined the given tokens' with their amounts."""
+    width = logits.shape[1]  # a few models read tokens that they cannot write
+    where = _sent([row * width + tokens[tokens < width] for row, (tokens, _) in by_row.items()], logits)
+    amounts = _sent([amounts[tokens < width] for tokens, amounts in by_row.values()], logits)
+    logits = logits.float()
+    logits.view(-1)[where] = how(logits.view(-1)[where], amounts)
+    return logits
+
+
+def _sent(parts: list[np.ndarray], beside: Tensor) -> Tensor:
+    return torch.from_numpy(np.concatenate(parts)).to(beside.device, non_blocking=True)

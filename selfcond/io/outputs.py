@@ -23,6 +23,7 @@ EXPERTS_COLUMNS = {"layer", "unit", "ap", "auroc", "on_mean", "on_p50", "on_p90"
 EXPERTS_COLUMNS |= {"concept", "group", "model", "selfcond"}
 TEXT_KEYS = {"prompt", "text", "concept", "k"}
 OPTIONAL_TEXT_KEYS = {"seed", "method", "strength", "presence", "repetition", "perplexity"}
+OPTIONAL_TEXT_KEYS |= {"reasoning", "logprobs"}
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,11 @@
 """Telling a chat from its token ids: the tokens that its template puts before a reply."""
 
+from collections.abc import Mapping
 from functools import lru_cache
 from itertools import takewhile
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from jinja2 import TemplateError
 from transformers import AutoTokenizer, PreTrainedModel
 
 from selfcond.model.anatomy import Tokenizer
@@ -32,27 +32,44 @@ def _saved_tokenizer(name: str) -> Any:
         return None
 
 
+def can_chat(tokenizer: Tokenizer | None) -> bool:
+    """Mistral's own tokenizers have their template in code."""
+    backend = getattr(tokenizer, "backend", None)
+    return bool(getattr(tokenizer, "chat_template", None)) or backend == "mistral_common"
+
+
+def render_chat(tokenizer: Any, messages: list[Any], for_reply: bool, variables: Mapping[str, Any]) -> Any:
+    """Text, or token ids from a template in code, whose control tokens no text stands for."""
+    if tokenizer.chat_template:
+        return tokenizer.apply_chat_template(
+            messages, add_generation_prompt=for_reply, tokenize=False, **variables
+        )
+    effort = variables.get("reasoning_effort")
+    # The older ones never reason unasked, and refuse to be told so.
+    has_efforts = getattr(tokenizer.tokenizer.instruct_tokenizer.tokenizer, "model_settings_builder", None)
+    asked = {"reasoning_effort": effort} if effort and (has_efforts or effort != "none") else {}
+    ending = {"add_generation_prompt" if for_reply else "continue_final_message": True}
+    return tokenizer.apply_chat_template(messages, return_dict=False, **ending, **asked)
+
+
 def reply_openings(tokenizer: Tokenizer | None) -> tuple[tuple[int, ...], ...]:
     """The ids between a user's words and the reply: in a finished turn, and in a prompt if it has more."""
-    template = getattr(tokenizer, "chat_template", None)
-    return _openings(tokenizer, str(template)) if template else ()
+    return _openings(tokenizer, str(tokenizer.chat_template)) if tokenizer and can_chat(tokenizer) else ()
 
 
 @lru_cache(maxsize=4)
 def _openings(tokenizer: Any, template: str) -> tuple[tuple[int, ...], ...]:
     def encode(*contents: str) -> list[int]:
         messages = [{"role": r, "content": c} for r, c in zip(("user", "assistant"), contents, strict=False)]
-        text = tokenizer.apply_chat_template(
-            messages, add_generation_prompt=len(contents) == 1, tokenize=False
-        )
-        return list(tokenizer.encode(text, add_special_tokens=False))
+        chat = render_chat(tokenizer, messages, len(contents) == 1, {})
+        return list(tokenizer.encode(chat, add_special_tokens=False) if isinstance(chat, str) else chat)
 
     def shared(lists: Any) -> int:
         return len(list(takewhile(lambda ids: len(set(ids)) == 1, zip(*lists, strict=False))))
 
     try:
         prompts, turn = [encode(question) for question in QUESTIONS], encode(QUESTIONS[0], "Oak")
-    except (TemplateError, TypeError, ValueError):  # it takes no plain conversation
+    except Exception:  # it takes no plain conversation, and a template may raise anything
         return ()
     prompt = prompts[0]
     start = len(prompt) - shared([ids[::-1] for ids in prompts])

@@ -11,10 +11,13 @@ from fastapi.responses import HTMLResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
+from selfcond.model.chat_ids import can_chat
 from selfcond.serve.completions import Completions
-from selfcond.serve.errors import ApiError, json_response
+from selfcond.serve.errors import ApiError, json_response, model_failed
+from selfcond.serve.fields import refusal
 from selfcond.serve.guard import Guard
-from selfcond.serve.protocol import ChatBody, CompletionBody, refusal
+from selfcond.serve.protocol import ChatBody, CompletionBody
+from selfcond.serve.scoring import Scoring
 from selfcond.serve.service import Service
 from selfcond.steering.errors import ConditionError
 
@@ -25,28 +28,31 @@ def create_app(service: Service) -> FastAPI:
     page = files(__package__).joinpath("page.html").read_text(encoding="utf-8")
     page_headers = {"content-security-policy": _policy(page)}
     card = {
-        "id": service.name,
         "object": "model",
         "created": service.started,
         "owned_by": "selfcond",
         "context_length": service.context,
         "max_tokens": service.settings.max_tokens,
-        "chat": bool(service.tokenizer.chat_template),
+        "chat": can_chat(service.tokenizer),
     }
     app.router.add_route("/v1/completions", Completions(service, CompletionBody), ["POST"])  # type: ignore[arg-type]
     app.router.add_route("/v1/chat/completions", Completions(service, ChatBody), ["POST"])  # type: ignore[arg-type]
+    app.router.add_route("/v1/score", Scoring(service), ["POST"])  # type: ignore[arg-type]
 
+    # These three are not async: they may read tables.
     @app.get("/v1/models")
-    async def models() -> Response:
-        return json_response({"object": "list", "data": [card]})
+    def models() -> Response:
+        cards = [{"id": name} | card for name in service.names.offered()]
+        return json_response({"object": "list", "data": cards})
 
     @app.get("/v1/models/{name:path}")
-    async def model(name: str) -> Response:
-        service.check_name(name)
-        return json_response(card)
+    def model(name: str) -> Response:
+        if (full := service.names.full(name)) != service.name and full not in service.names.offered():
+            raise service.names.unknown(name)
+        return json_response({"id": full} | card)
 
     @app.get("/v1/concepts")
-    def concepts() -> Response:  # not async: it may read tables
+    def concepts() -> Response:
         summaries = service.catalog.summaries()
         usable, unusable = ([s for s in summaries if ("problem" in s) == bad] for bad in (False, True))
         return json_response({"object": "list", "data": usable, "unusable": unusable})
@@ -54,7 +60,7 @@ def create_app(service: Service) -> FastAPI:
     @app.get("/health")
     async def health() -> Response:
         if service.batcher.failure:
-            raise ApiError(503, "the model has failed; see the server's log")
+            raise model_failed()
         return json_response({"status": "ok"})
 
     @app.get("/metrics")

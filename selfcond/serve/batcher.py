@@ -3,19 +3,20 @@
 import logging
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from queue import Empty, SimpleQueue
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from selfcond.conditions.condition import Condition
 from selfcond.errors import SelfcondError
 from selfcond.generation.engine import Engine
 from selfcond.generation.request import Request, Sampling
-from selfcond.serve.errors import ApiError
+from selfcond.serve.errors import ApiError, model_failed
 from selfcond.serve.metrics import Metrics
 
 # A step for one row costs nearly as much as one for many, so an empty batch waits for the rest of a burst:
@@ -44,7 +45,14 @@ class Row:
     listener: Callable[[Event], None]
 
 
-Events = list[tuple[Row, Event]]
+class Errand(NamedTuple):
+    """Short work with the model, between two steps. Its listener hears the result, or an ApiError."""
+
+    work: Callable[[Engine], object]
+    listener: Callable[[Any], None]
+
+
+Events = list[tuple[Row | Errand, Any]]
 
 
 class Batcher:
@@ -60,6 +68,7 @@ class Batcher:
         self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()  # None ends the thread
         self._rows: dict[Request, Row] = {}
         self._counted: dict[Request, int] = {}  # tokens, of the rows that have made a step
+        self._errands: deque[Errand] = deque()
         self.preparing = 0  # requests that its owner is about to submit
         self.failure: Exception | None = None  # why it can generate no more
         self.engine: Engine  # other threads only check requests with it
@@ -78,6 +87,9 @@ class Batcher:
     def cancel(self, rows: Sequence[Row], reason: str = "cancelled") -> None:
         self._inbox.put(partial(self._leave, rows, reason))
 
+    def run(self, errand: Errand) -> None:
+        self._inbox.put(partial(self._errands.append, errand))
+
     def close(self) -> None:
         """Stop after the step under way, and put the model back as it was."""
         self._inbox.put(None)
@@ -94,7 +106,11 @@ class Batcher:
                 return
             log.exception("the model cannot be started again")
             self._join(list(self._rows.values()))
-            while order := self._inbox.get():
+            while True:
+                while self._errands:
+                    self._publish([(self._errands.popleft(), model_failed())])
+                if not (order := self._inbox.get()):
+                    return
                 order()
 
     def _run_engine(self) -> bool:
@@ -107,7 +123,10 @@ class Batcher:
             self._join(list(self._rows.values()))  # those that were only waiting when a step failed
             try:
                 while self._take_orders():
-                    self._step()
+                    if not self.engine.idle:
+                        self._step()
+                    if self._errands:
+                        self._run_errand(self._errands.popleft())
             except Exception:
                 log.exception("a step failed; its requests get an error, and the engine starts again")
                 self._metrics.failures.inc()
@@ -120,12 +139,13 @@ class Batcher:
         return True
 
     def _take_orders(self) -> bool:
-        """Returns once there is a step to make, or False when closed."""
+        """Returns once there is work to do, or False when closed."""
         burst_ends = 0.0
         while True:
             self._metrics.running.set(self.engine.running)
             self._metrics.waiting.set(len(self.engine.waiting))
-            idle, patience = self.engine.idle, max(0.0, min(BURST_GAP, burst_ends - time.monotonic()))
+            idle = self.engine.idle and not self._errands
+            patience = max(0.0, min(BURST_GAP, burst_ends - time.monotonic()))
             try:
                 order = self._inbox.get(timeout=None if idle else patience)
             except Empty:
@@ -141,7 +161,7 @@ class Batcher:
     def _join(self, rows: Sequence[Row]) -> None:
         self._rows.update((row.request, row) for row in rows)
         if self.failure:
-            return self._fail(rows, ApiError(503, "the model has failed; see the server's log"))
+            return self._fail(rows, model_failed())
         for row in rows:
             try:
                 self.engine.submit(row.request)
@@ -169,13 +189,23 @@ class Batcher:
                 events.append((row, ApiError(400, NOT_FINITE, "condition", "not_finite")))
             elif row.is_followed or request.finish:
                 events.append((row, Progress(len(request.tokens), request.finish)))
-        for row, _ in events:  # forgotten last, so that an exception above still finds them to tell
-            if row.request.finish:
-                self._end(row, row.request.finish)
+        for request in advanced:  # forgotten last, so that an exception above still finds them to tell
+            if request.finish:
+                self._end(self._rows[request], request.finish)
         self._metrics.step.observe(now - start)
         self._metrics.generated_tokens.inc(generated)
         if events:
             self._publish(events)
+
+    def _run_errand(self, errand: Errand) -> None:
+        try:
+            result = errand.work(self.engine)
+        except SelfcondError as error:
+            result = ApiError(400, str(error))
+        except Exception:
+            log.exception("the model failed between two steps")
+            result = ApiError(500, "the model failed during this request; try again")
+        self._publish([(errand, result)])
 
     def _fail(self, rows: Sequence[Row], error: ApiError) -> None:
         for row in rows:

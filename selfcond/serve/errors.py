@@ -30,3 +30,7 @@ class ApiError(Exception):
 
     def response(self) -> Response:
         return json_response(self.body, self.status)
+
+
+def model_failed() -> ApiError:
+    return ApiError(503, "the model has failed; see the server's log")

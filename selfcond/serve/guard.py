@@ -53,5 +53,6 @@ class Guard:
         matches = hmac.compare_digest(given.strip().encode(), self.key.encode())
         if route in OPEN_ROUTES or (matches and scheme.lower() == "bearer"):
             return None
-        message = "the API key is missing or wrong; send the header Authorization: Bearer KEY"
+        fault = "wrong" if given.strip() and scheme.lower() == "bearer" else "missing"
+        message = f"the API key is {fault}; send the header Authorization: Bearer KEY"
         return ApiError(401, message, code="invalid_api_key")

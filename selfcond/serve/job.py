@@ -1,13 +1,15 @@
-"""One request's choices on their way through the batch."""
+"""One request on its way through the batch. It lives on the event loop."""
 
 import asyncio
 import secrets
 import time
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 from selfcond.serve.batcher import Row
 from selfcond.serve.errors import ApiError
 from selfcond.serve.protocol import Body
+
+News = TypeVar("News")
 
 
 class Piece(NamedTuple):
@@ -15,30 +17,39 @@ class Piece(NamedTuple):
     text: str
     finish: str | None
     tokens: int  # of the choice, so far
+    reasoning: str = ""
 
 
-class Job:
-    """It lives on the event loop."""
+class Ticket(Generic[News]):
+    """A request's places in the queue, and what it hears: news of its work, or the error that ends it."""
 
-    def __init__(self, body: Body, choices: int) -> None:
-        self.body, self.unfinished = body, choices
-        self.seed = secrets.randbits(48) if body.seed is None else body.seed  # exact in JavaScript too
-        self.arrived = time.monotonic()
+    def __init__(self, places: int) -> None:
+        self.unfinished = places
         self.rows: list[Row] = []
-        self.events: asyncio.Queue[Piece | ApiError] = asyncio.Queue()
+        self.events: asyncio.Queue[News | ApiError] = asyncio.Queue()
 
-    def hear(self, event: Piece | ApiError) -> None:
+    def hear(self, event: News | ApiError) -> None:
         self.unfinished -= isinstance(event, Piece) and event.finish is not None
         self.events.put_nowait(event)
 
-    async def pieces(self) -> list[Piece]:
-        """All that have come, and at least one."""
-        pieces: list[Piece] = []
-        while not (pieces and self.events.empty()):
+    async def news(self) -> list[News]:
+        """All that has come, and at least one."""
+        news: list[News] = []
+        while not (news and self.events.empty()):
             if isinstance(event := await self.events.get(), ApiError):
                 raise event
-            pieces.append(event)
-        return pieces
+            news.append(event)
+        return news
+
+
+class Job(Ticket[Piece]):
+    """Of a request that generates."""
+
+    def __init__(self, body: Body) -> None:
+        super().__init__(len(body.prompts) * body.n)
+        self.body = body
+        self.seed = secrets.randbits(48) if body.seed is None else body.seed  # exact in JavaScript too
+        self.arrived = time.monotonic()
 
     @property
     def done(self) -> bool:

@@ -1,102 +1,60 @@
-"""The bodies of requests. Every field is honoured, has no bearing on the text, or is refused."""
+"""The bodies of requests."""
 
-import json
-from collections.abc import Callable
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    PlainValidator,
-    ValidationError,
-    model_validator,
-)
+from pydantic import BeforeValidator, Field, PlainValidator, model_validator
 
 from selfcond.conditions.recipe import Recipe
-from selfcond.serve.errors import ApiError
-from selfcond.steering.errors import ConditionError, UnknownConcept, UnreadableFolder, UnusableConcept
-from selfcond.steering.parsing import parse_condition
+from selfcond.generation.logprobs import MOST_ALTERNATIVES
+from selfcond.generation.request import Sampling
+from selfcond.serve.fields import USE_VLLM, Asking, Object, listed
+from selfcond.steering.detector import READERS
+from selfcond.steering.parsing import MAX_CONDITIONS, parse_condition
 
 MAX_CHOICES = 128  # prompts times n
 MAX_STOPS, LONGEST_STOP = 16, 256
+MAX_BIASES, MAX_READERS = 4096, 1000
 
-# Bookkeeping and hints, which leave the text as it is.
-IGNORED = {
-    "metadata",
-    "parallel_tool_calls",
-    "prediction",
-    "prompt_cache_key",
-    "prompt_cache_options",
-    "prompt_cache_retention",
-    "safety_identifier",
-    "service_tier",
-    "store",
-    "user",
-}
-# Settings that we lack, with the values at which they ask for nothing.
-NEUTRAL: dict[str, list[Any]] = {
-    "best_of": [1],
-    "echo": [False],
-    "frequency_penalty": [0],
-    "function_call": ["none", "auto"],
-    "functions": [[]],
-    "logit_bias": [{}],
-    "logprobs": [False],
-    "min_p": [0],
-    "modalities": [["text"]],
-    "presence_penalty": [0],
-    "reasoning_effort": ["none"],
-    "response_format": [{"type": "text"}],
-    "suffix": [""],
-    "tool_choice": ["none", "auto"],
-    "tools": [[]],
-    "top_logprobs": [0],
-    "verbosity": ["medium"],
-}
+Alternatives = Annotated[int, Field(ge=0, le=MOST_ALTERNATIVES)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+TokenId = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
 
 
-def _listed(item: Callable[[Any], Any] = lambda value: value) -> BeforeValidator:
-    """One value stands for a list of one."""
-    return BeforeValidator(lambda value: value if isinstance(value, list) else [item(value)])
-
-
-class _Object(BaseModel):
-    model_config = ConfigDict(strict=True, extra="forbid", frozen=True, allow_inf_nan=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _null_is_the_default(cls, fields: Any) -> Any:
-        if not isinstance(fields, dict):
-            raise ValueError("give a JSON object")
-        given = {name: value for name, value in fields.items() if value is not None}
-        if unknown := given.keys() - cls.model_fields.keys():
-            raise ValueError(f"{min(unknown)!r} is not a field that this server supports; leave it out")
-        return given
-
-
-class StreamOptions(_Object):
+class StreamOptions(Object):
     include_usage: bool = False
     include_obfuscation: bool = False  # padding of the events; none is added
 
 
-class Body(_Object):
-    model: str | None = None
+class Body(Asking):
     condition: Annotated[tuple[Recipe, ...], PlainValidator(parse_condition)] = ()
-    max_tokens: int | None = Field(None, ge=1)
-    max_completion_tokens: int | None = Field(None, ge=1)
+    max_tokens: int | None = Field(None, ge=0)
+    max_completion_tokens: int | None = Field(None, ge=0)
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     temperature: float = Field(1.0, ge=0)
     top_p: float = Field(1.0, ge=0, le=1)
     top_k: int = Field(0, ge=-1)  # 0 and -1 are both in use for "off"
+    min_p: float = Field(0.0, ge=0, le=1)
     repetition_penalty: float | None = Field(None, gt=0)  # by default the checkpoint's
+    presence_penalty: Penalty = 0.0
+    frequency_penalty: Penalty = 0.0
+    logit_bias: dict[TokenId, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=MAX_BIASES)
+    logprobs: bool | Alternatives = False  # a chat's is a flag, and a completion's a count; either will do
+    top_logprobs: Alternatives = 0
+    echo: bool = False
     seed: int | None = Field(None, ge=-(2**63), lt=2**63)
     stop: Annotated[
-        list[Annotated[str, Field(max_length=LONGEST_STOP)]], Field(max_length=MAX_STOPS), _listed()
+        list[Annotated[str, Field(max_length=LONGEST_STOP)]], Field(max_length=MAX_STOPS), listed()
     ] = []
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
+
+    @model_validator(mode="after")
+    def _has_one_length(self) -> Self:
+        if self.max_tokens not in (None, self.new_tokens):
+            raise ValueError("max_tokens and max_completion_tokens differ; give one")
+        if self.new_tokens == 0 and not self.echo:
+            raise ValueError("max_tokens is 0; give 1 or more, or ask for a completion with echo")
+        return self
 
     @property
     def prompts(self) -> list[Any]:
@@ -105,47 +63,33 @@ class Body(_Object):
 
     @property
     def new_tokens(self) -> int | None:
-        return self.max_completion_tokens or self.max_tokens
+        return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
 
-    @classmethod
-    def parse(cls, data: bytes) -> Self:
-        try:
-            fields = json.loads(data)
-        except (ValueError, RecursionError) as error:
-            raise ApiError(400, f"the body is not valid JSON: {error}", code="invalid_json") from None
-        try:
-            body = cls.model_validate(_without_neutral(fields) if isinstance(fields, dict) else fields)
-        except ConditionError as error:
-            raise refusal(error) from None
-        except ValidationError as error:
-            first = error.errors(include_url=False, include_input=False)[0]
-            param = ".".join(map(str, first["loc"]))
-            message = first["msg"].removeprefix("Value error, ")
-            raise ApiError(400, f"{param or 'the body'}: {message}", param or None) from None
-        if body.max_tokens not in (None, body.new_tokens):
-            raise ApiError(400, "max_tokens and max_completion_tokens differ; give one", "max_tokens")
-        return body
+    @property
+    def alternatives(self) -> int | None:
+        """How many to list with each token's log-probability; None if that is not asked for."""
+        if self.logprobs is False and not self.top_logprobs:
+            return None
+        return max(self.top_logprobs, 0 if self.logprobs is True else self.logprobs)
 
-
-def refusal(error: ConditionError) -> ApiError:
-    if isinstance(error, UnreadableFolder):
-        return ApiError(503, str(error))
-    if isinstance(error, UnknownConcept):
-        return ApiError(400, f"{error}; /v1/concepts lists them", error.where, "concept_not_found")
-    return ApiError(
-        400, str(error), error.where, "concept_unusable" if isinstance(error, UnusableConcept) else None
-    )
-
-
-def _without_neutral(fields: dict[str, Any]) -> dict[str, Any]:
-    for name, neutral in NEUTRAL.items():
-        value = fields.get(name)
-        if value is None or (name == "best_of" and value == fields.get("n")):
-            continue
-        if value not in neutral or (name == "logprobs" and value is not False):  # 0 asks for some
-            message = f"{name} is not supported; leave it out, or give {json.dumps(neutral[0])}"
-            raise ApiError(400, message, name, "unsupported_parameter")
-    return {name: value for name, value in fields.items() if name not in NEUTRAL and name not in IGNORED}
+    @property
+    def sampling(self) -> Sampling:
+        same = (
+            "temperature",
+            "top_p",
+            "min_p",
+            "repetition_penalty",
+            "presence_penalty",
+            "frequency_penalty",
+        )
+        return Sampling(
+            **{name: getattr(self, name) for name in same},
+            top_k=max(self.top_k, 0),
+            logit_bias={int(token): bias for token, bias in self.logit_bias.items()},
+            logprobs=self.alternatives is not None,
+            top_logprobs=self.alternatives or 0,
+            echo=self.echo and (self.alternatives is not None or self.new_tokens == 0),
+        )
 
 
 def _as_prompts(value: Any) -> list[Any]:
@@ -160,36 +104,71 @@ def _as_prompts(value: Any) -> list[Any]:
 
 class CompletionBody(Body):
     prompt: Annotated[list[Any], BeforeValidator(_as_prompts)]
+    reasoning_effort: Literal["none"] = "none"
 
     @property
     def prompts(self) -> list[Any]:
         return self.prompt
 
 
-class TextPart(_Object):
+def _as_text(part: Any) -> Any:
+    """A refusal is what the assistant said."""
+    if isinstance(part, dict) and part.get("type") == "refusal":
+        return {"type": "text", "text": part.get("refusal")}
+    return part
+
+
+class TextPart(Object):
     type: Literal["text"]
     text: str
 
 
-class Message(_Object):
+class Message(Object):
+    # Clients send these back with an earlier reply.
+    ignored: ClassVar[set[str]] = {*Object.ignored, "annotations", "parsed", "provider_specific_fields"}
     role: Literal["system", "developer", "user", "assistant"]
     content: Annotated[
-        list[TextPart], Field(fail_fast=True), _listed(lambda text: {"type": "text", "text": text})
-    ]
+        list[Annotated[TextPart, BeforeValidator(_as_text)]],
+        Field(fail_fast=True),
+        listed(lambda text: {"type": "text", "text": text}),
+    ] = []
     name: str | None = None
-    # Clients send these back with an earlier reply.
-    annotations: list[Any] = []
-    tool_calls: list[Any] = Field([], max_length=0)
+    refusal: str = ""
+    reasoning_content: str = ""
+    reasoning: str = ""
+    tool_calls: list[Any] = []
+
+    @model_validator(mode="before")
+    @classmethod
+    def _is_text(cls, fields: Any) -> Any:
+        if isinstance(fields, dict):
+            role = fields.get("role")
+            if role in ("tool", "function") or fields.get("tool_calls") or fields.get("function_call"):
+                raise ValueError(f"tool calls and their results are not supported; {USE_VLLM}")
+            if fields.get("content") is None and role != "assistant":
+                raise ValueError("it has no content; give its text")
+        return fields
 
     def for_template(self) -> dict[str, str]:
         role = "system" if self.role == "developer" else self.role
-        named = {"name": self.name} if self.name else {}
-        return {"role": role, "content": "\n".join(part.text for part in self.content), **named}
+        content = "\n".join(part.text for part in self.content) or self.refusal
+        extras = {"name": self.name, "reasoning_content": self.reasoning_content or self.reasoning}
+        return {"role": role, "content": content} | {name: value for name, value in extras.items() if value}
 
 
 class ChatBody(Body):
     messages: list[Message] = Field(min_length=1, fail_fast=True)
+    chat_template_kwargs: dict[str, Any] = {}
+    reasoning_effort: str | None = None
+    echo: Literal[False] = False
 
     @property
     def prompts(self) -> list[Any]:
         return [[message.for_template() for message in self.messages]]
+
+
+class ScoreBody(Asking):
+    concept: Annotated[list[str], Field(max_length=MAX_CONDITIONS), listed()] = []
+    input: Annotated[list[str], Field(min_length=1, max_length=MAX_CHOICES), listed()]
+    k: int = Field(READERS, ge=1, le=MAX_READERS)
+    by_token: bool = False

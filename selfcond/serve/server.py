@@ -3,6 +3,7 @@
 import asyncio
 import signal
 import socket
+import time
 from collections.abc import Callable
 from types import FrameType
 
@@ -12,6 +13,7 @@ from selfcond.serve.app import create_app
 from selfcond.serve.service import Service
 
 GOODBYE_SECONDS = 2  # after the drain, for the errors to reach their clients
+LAST_SECONDS = 30  # after the drain, for requests that have lost their connections to notice
 # Longer than clients keep an idle connection, so that none sends on one that we are just closing.
 KEEP_ALIVE_SECONDS = 75
 
@@ -22,6 +24,7 @@ class Server(uvicorn.Server):
     def __init__(self, service: Service, on_ready: Callable[[], object]) -> None:
         self.service, self.on_ready = service, on_ready
         self._hurried = False  # by a second Ctrl-C
+        self._unsent: dict[asyncio.Transport, tuple[int, float]] = {}  # bytes, and since when none have left
         super().__init__(
             uvicorn.Config(
                 create_app(service),
@@ -30,7 +33,7 @@ class Server(uvicorn.Server):
                 lifespan="off",
                 ws="none",
                 timeout_keep_alive=KEEP_ALIVE_SECONDS,
-                timeout_graceful_shutdown=service.settings.drain_seconds + GOODBYE_SECONDS,
+                timeout_graceful_shutdown=service.settings.drain_seconds + LAST_SECONDS,
             )
         )
 
@@ -44,6 +47,7 @@ class Server(uvicorn.Server):
         self.should_exit = True
 
     async def on_tick(self, counter: int) -> bool:
+        self._drop_stalled()
         return await super().on_tick(counter) or self.service.batcher.failure is not None
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
@@ -51,6 +55,21 @@ class Server(uvicorn.Server):
         deadline = loop.time() + self.service.settings.drain_seconds
         draining = asyncio.create_task(super().shutdown(sockets))
         while not (await asyncio.wait([draining], timeout=0.1))[0]:
-            if self._hurried or loop.time() >= deadline:
+            self._drop_stalled()
+            deadline = min(deadline, loop.time()) if self._hurried else deadline
+            if loop.time() >= deadline:
                 self.service.interrupt()
+            if loop.time() >= deadline + GOODBYE_SECONDS:  # or uvicorn would cancel them, with tracebacks
+                for connection in list(self.server_state.connections):
+                    connection.transport.abort()
         await draining
+
+    def _drop_stalled(self) -> None:
+        """Cut off clients that have stopped reading. Their requests then end as if they had left."""
+        now, before, self._unsent = time.monotonic(), self._unsent, {}
+        for transport in [connection.transport for connection in self.server_state.connections]:
+            if size := transport.get_write_buffer_size():
+                last, since = before.get(transport, (0, now))
+                self._unsent[transport] = size, (since := now if size < last else since)
+                if now - since > self.service.settings.stall_seconds:
+                    transport.abort()

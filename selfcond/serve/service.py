@@ -3,35 +3,42 @@
 import asyncio
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
-from pathlib import Path, PurePath
-from typing import Self
+from pathlib import Path
+from typing import Any, Self, TypeVar
 from weakref import WeakValueDictionary
 
 import torch
 
 from selfcond.conditions.bank import Capacity
+from selfcond.conditions.recipe import Recipe
 from selfcond.errors import SelfcondError, TooLong
 from selfcond.generation.builder import RequestBuilder
+from selfcond.generation.chat import template_variables
 from selfcond.generation.loop import Loop
 from selfcond.generation.opening import open_engine
-from selfcond.generation.request import Request, Sampling
+from selfcond.generation.reasoning import Splitter, special_tokens
 from selfcond.model.anatomy import Tokenizer, input_device, longest_text, unwrap
 from selfcond.serve.batcher import Batcher, Event, Events, Row, log
 from selfcond.serve.errors import ApiError
-from selfcond.serve.job import Job, Piece
+from selfcond.serve.fields import refusal
+from selfcond.serve.job import Job, Piece, Ticket
+from selfcond.serve.logprobs import Speller
 from selfcond.serve.metrics import Metrics
-from selfcond.serve.protocol import MAX_CHOICES, Body, ChatBody, refusal
+from selfcond.serve.names import Names
+from selfcond.serve.preparing import make_requests
+from selfcond.serve.protocol import MAX_CHOICES, ChatBody
 from selfcond.serve.settings import Settings, check_folder
 from selfcond.serve.transcript import Transcript, open_ended_tokens
 from selfcond.steering.catalog import Catalog
-from selfcond.steering.errors import ConditionError
+from selfcond.steering.errors import ConditionError, UnknownConcept
 
-DEFAULT_TOKENS = 16  # of a completion, as in OpenAI's API; a chat reply runs to its end
 THREADS_PER_CONCEPT = 2  # of the event loop's pool, which has at least 5
 RESERVED_UNITS = 1 << 20  # on CUDA, so that conditions come and go without a new graph
+
+Prepared = TypeVar("Prepared")
 
 
 class Service:
@@ -50,7 +57,9 @@ class Service:
         self.started = int(time.time())
         self.metrics = Metrics()
         self._open_ended = open_ended_tokens(tokenizer)
-        self._jobs: set[Job] = set()
+        self.speller = Speller(tokenizer, special_tokens(tokenizer))
+        template_variables(tokenizer, self.settings.chat_template_kwargs)
+        self._jobs: set[Ticket[Any]] = set()
         self._turns: WeakValueDictionary[frozenset[str], asyncio.Semaphore] = WeakValueDictionary()
         self._loop: asyncio.AbstractEventLoop
         lengths = list(filter(None, [longest_text(inner), self.settings.max_context]))
@@ -72,6 +81,7 @@ class Service:
         self._builder.encode("")  # the first call changes the tokenizer's state, so it must run alone
         self.places = engine.max_rows + self.settings.max_queue
         self.catalog = Catalog(folder, engine.fit, self.settings.any_model)
+        self.names = Names(self.name, self.catalog)
 
     def __enter__(self) -> Self:
         return self
@@ -82,53 +92,48 @@ class Service:
     def close(self) -> None:
         self.batcher.close()
 
-    def check_name(self, model: str | None) -> None:
-        if model not in (None, self.name, PurePath(self.name).name):
-            message = f"the model {model!r} is not served here; use {self.name!r}"
-            raise ApiError(404, message, "model", "model_not_found")
-
     @contextmanager
-    def admit(self, body: Body) -> Iterator[Job]:
+    def admit(self, ticket: Ticket[Any]) -> Iterator[None]:
         """Hold places for a request's choices. However the block ends, their rows are freed."""
-        self.check_name(body.model)
-        choices, most = len(body.prompts) * body.n, min(MAX_CHOICES, self.places)
-        if choices > most:
+        if (choices := ticket.unfinished) > (most := min(MAX_CHOICES, self.places)):
             raise ApiError(
                 400, f"that makes {choices:,} choices, past the limit of {most}; ask for fewer", "n"
             )
         if choices + sum(job.unfinished for job in self._jobs) > self.places:
             raise ApiError(429, "the queue is full; try again shortly", code="queue_full")
         self._loop = asyncio.get_running_loop()
-        job = Job(body, choices)
-        self._jobs.add(job)
+        self._jobs.add(ticket)
         try:
-            yield job
+            yield
         finally:
-            self._jobs.remove(job)
-            if job.unfinished and job.rows:
-                self.batcher.cancel(job.rows)
-            job.rows = []  # they refer to the job, and a cycle would wait for the collector
+            self._jobs.remove(ticket)
+            if ticket.unfinished and ticket.rows:
+                self.batcher.cancel(ticket.rows)
+            ticket.rows = []  # they refer to the job, and a cycle would wait for the collector
 
-    async def start(self, job: Job) -> None:
-        """Tokenising and making a condition can be slow, so neither runs on the loop or in the batch."""
-        # Requests for the same tables take turns, or those that wait for a slow one would take every thread.
-        concepts = frozenset(spec.concept for spec in job.body.condition)
+    async def prepare(self, concepts: Iterable[str], field: str, work: Callable[[], Prepared]) -> Prepared:
+        """Tokenising `field` and reading tables can be slow, so neither runs on the loop or in the batch."""
         self.batcher.preparing += 1
         try:
-            async with self._turns.setdefault(concepts, asyncio.Semaphore(THREADS_PER_CONCEPT)):
-                requests = await asyncio.to_thread(self._requests, job.body, job.seed)
+            # Requests for the same tables take turns, or those that wait for a slow one take every thread.
+            async with self._turns.setdefault(frozenset(concepts), asyncio.Semaphore(THREADS_PER_CONCEPT)):
+                return await asyncio.to_thread(work)
         except TooLong as error:
-            field = "messages" if isinstance(job.body, ChatBody) else "prompt"
             raise ApiError(400, str(error), field, "context_length_exceeded") from None
         except SelfcondError as error:
             raise refusal(error) if isinstance(error, ConditionError) else ApiError(400, str(error)) from None
         finally:
             self.batcher.preparing -= 1
-        for index, request in enumerate(requests):
-            transcript = Transcript(self.tokenizer, self._open_ended, request, job.body.stop)
+
+    async def start(self, job: Job) -> None:
+        recipes = self.names.recipes(job.body.model, job.body.condition)
+        field = "messages" if isinstance(job.body, ChatBody) else "prompt"
+        work = partial(self._transcripts, job, recipes)
+        for index, transcript in enumerate(await self.prepare((r.concept for r in recipes), field, work)):
             listener = partial(self._follow, job, index, transcript)
-            job.rows.append(Row(request, job.body.stream or bool(transcript.stops), job.arrived, listener))
-            self.metrics.prompt_tokens.inc(len(request.prompt))
+            is_followed = job.body.stream or bool(transcript.stops)
+            job.rows.append(Row(transcript.request, is_followed, job.arrived, listener))
+            self.metrics.prompt_tokens.inc(len(transcript.request.prompt))
         self.batcher.submit(job.rows)
 
     def interrupt(self) -> None:
@@ -136,22 +141,20 @@ class Service:
         for job in self._jobs:
             job.hear(ApiError(503, "the server is shutting down; try again", code="shutting_down"))
 
-    def _requests(self, body: Body, seed: int) -> list[Request]:
-        chat, asked, most = isinstance(body, ChatBody), body.new_tokens, self.settings.max_tokens
-        if asked and asked > most:
-            message = f"max_tokens is past this server's limit of {most:,}; ask for fewer"
-            raise ApiError(400, message, "max_tokens")
-        sampling = Sampling(body.temperature, max(body.top_k, 0), body.top_p, body.repetition_penalty)
-        condition = self.catalog.condition(body.condition, chat)
-        requests: list[Request] = []
-        for prompt in body.prompts:
-            ids = self._builder.encode(prompt)
-            length = asked or min(most, max(self.context - len(ids), 1), most if chat else DEFAULT_TOKENS)
-            requests += self._builder.requests(
-                [ids] * body.n, length, condition, sampling, seed + len(requests), chat
-            )
-            self.batcher.engine.check(requests[-1])
-        return requests
+    def _transcripts(self, job: Job, recipes: Sequence[Recipe]) -> list[Transcript]:
+        """One for each choice, with its request."""
+        body, chat = job.body, isinstance(job.body, ChatBody)
+        try:
+            condition = self.catalog.condition(recipes, chat)
+        except UnknownConcept as error:
+            raise (error if body.condition else self.names.unknown(body.model)) from None
+        requests = make_requests(self._builder, self.batcher.engine, self.settings, body, condition, job.seed)
+        layout = self._builder.reply_format if chat else None
+        splitters = [Splitter(layout, request.prompt) if layout else None for request in requests]
+        return [
+            Transcript(self.tokenizer, self._open_ended, request, body.stop, splitter)
+            for request, splitter in zip(requests, splitters, strict=True)
+        ]
 
     def _follow(self, job: Job, choice: int, transcript: Transcript, event: Event) -> None:
         """Make text of a row's new tokens. It runs on the event loop, so the batch does not wait for it."""
@@ -166,8 +169,10 @@ class Service:
             return job.hear(ApiError(500, "the server failed; see its log"))
         if transcript.finish and not event.finish:  # it has met a stop string
             self.batcher.cancel([job.rows[choice]], transcript.finish)
-        if (job.body.stream or transcript.finish) and ((text := transcript.take()) or transcript.finish):
-            job.hear(Piece(choice, text, transcript.finish, transcript.tokens))
+        if job.body.stream or transcript.finish:
+            text, reasoning = transcript.take(), transcript.take_reasoning()
+            if text or reasoning or transcript.finish:
+                job.hear(Piece(choice, text, transcript.finish, transcript.tokens, reasoning))
 
     def _publish(self, events: Events) -> None:
         def deliver() -> None:

@@ -5,6 +5,7 @@ import os
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from selfcond.errors import SelfcondError, check_whole
 
@@ -28,9 +29,12 @@ class Settings:
     cache_tokens: int | None = None  # of all rows together
     max_body: int = 1_000_000  # bytes
     drain_seconds: int = 30
+    stall_seconds: int = 30  # for which a client may leave its reply unread
+    chat_template_kwargs: dict[str, Any] | None = None  # variables for every chat; a request's own win
 
     def __post_init__(self) -> None:
-        for name, least in {"max_queue": 0, "max_tokens": 1, "max_body": 1, "drain_seconds": 0}.items():
+        always = {"max_queue": 0, "max_tokens": 1, "max_body": 1, "drain_seconds": 0, "stall_seconds": 1}
+        for name, least in always.items():
             check_whole(name, getattr(self, name), least)
         for name, least in {"max_rows": 1, "max_context": 3, "cache_tokens": 2}.items():
             if getattr(self, name) is not None:

@@ -13,6 +13,7 @@ from cachetools import LRUCache, cached
 from selfcond.conditions.condition import Condition, combine
 from selfcond.conditions.recipe import Recipe, Setting
 from selfcond.errors import SelfcondError
+from selfcond.experts.table import Experts
 from selfcond.io.outputs import CONDITION
 from selfcond.model.identity import Identity
 from selfcond.steering.errors import ConditionError, UnknownConcept, UnreadableFolder, UnusableConcept
@@ -88,6 +89,18 @@ class Catalog:
             return self._condition(tuple((file, self._with_k(file, recipe, chat)) for file, recipe in parts))
         except SelfcondError as error:
             raise ConditionError(self._without_paths(error)) from None
+
+    def table(self, concept: str) -> Experts:
+        """Raises a ConditionError."""
+        try:
+            saved = self._saved(self._usable(self._entries(), concept))
+        except ConditionError as error:
+            raise type(error)(str(error), "concept") from None
+        except SelfcondError as error:  # it has changed since it was checked
+            raise UnusableConcept(self._without_paths(error), "concept") from None
+        if isinstance(saved, Condition):
+            raise ConditionError(f"{concept!r} is a saved condition; name a table of experts", "concept")
+        return saved
 
     def _entries(self) -> dict[str, os.DirEntry[str]]:
         """By concept. A request's name is only ever a key of this, never part of a path."""

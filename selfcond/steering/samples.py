@@ -50,7 +50,7 @@ def draw_samples(
     complete(model, [request for group in groups for request in group], progress=progress)
     return [
         [
-            Sample(p, builder.completion(r).text, r.prompt, r.tokens)
+            Sample(p, builder.completion(r).written, r.prompt, r.tokens)
             for p, r in zip(prompts, group, strict=True)
         ]
         for group in groups

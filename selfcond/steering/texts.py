@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -16,10 +16,15 @@ from selfcond.steering.sources import Sources
 if TYPE_CHECKING:
     import torch
 
+    from selfcond.generation.builder import Completion
     from selfcond.generation.request import Sampling
     from selfcond.model.anatomy import Tokenizer
 
 MAX_TEXTS = 1_000_000
+SAMPLING = (
+    *("temperature", "top_k", "top_p", "min_p", "logit_bias", "logprobs", "top_logprobs"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
+)
 QUIET_ROWS = 64  # up to so many, progress shows only on a terminal
 
 
@@ -31,8 +36,9 @@ class Texts:
         prompts: texts to continue, or with `chat` messages to answer.
         n: texts for each prompt.
         out: a JSON Lines file for the rows. It may replace only another such file.
-        chat, max_new_tokens, temperature, top_k, top_p, seed, max_rows, repetition_penalty: as for
-            `selfcond.generate`.
+        chat, max_new_tokens, temperature, top_k, top_p, seed, max_rows, repetition_penalty, presence_penalty,
+            frequency_penalty, min_p, logit_bias, logprobs, top_logprobs, chat_template_kwargs,
+            reasoning_effort: as for `selfcond.generate`.
 
     Example:
         Texts(["Once upon a time"], n=4, top_k=10, out="texts.jsonl")
@@ -49,6 +55,14 @@ class Texts:
     max_rows: int | None = None
     out: PathLike | None = None
     repetition_penalty: float | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    min_p: float = 0.0
+    logit_bias: Mapping[int, float] | None = None
+    logprobs: bool = False
+    top_logprobs: int = 0
+    chat_template_kwargs: Mapping[str, Any] | None = None
+    reasoning_effort: str | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.prompts, str) or not self.prompts:
@@ -62,6 +76,10 @@ class Texts:
     def rows(self) -> list[str]:
         return [prompt for prompt in self.prompts for _ in range(self.n)]
 
+    @property
+    def sampling(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in SAMPLING}
+
     def check(self, conditions: int, inputs: Iterable[PathLike | None]) -> None:
         """Refuse what can be known without torch, for a run of so many conditions that reads `inputs`."""
         if (count := len(self) * conditions) > MAX_TEXTS:
@@ -73,28 +91,36 @@ class Texts:
     def open(self, checkpoint: Checkpoint) -> tuple[torch.nn.Module, Tokenizer, Sampling]:
         """Load the model, and refuse a prompt that it cannot take before any slow work."""
         from selfcond.generation.builder import RequestBuilder
+        from selfcond.generation.chat import template_variables
         from selfcond.generation.request import Sampling
 
-        sampling = Sampling(self.temperature, self.top_k, self.top_p, self.repetition_penalty)
+        sampling = Sampling(**self.sampling)
         model, tokenizer = checkpoint.load()
         builder = RequestBuilder(model, tokenizer)
+        variables = template_variables(tokenizer, self.chat_template_kwargs, self.reasoning_effort)
         for prompt in self.prompts:
             try:
-                builder.request(prompt, self.max_new_tokens, chat=self.chat)
+                builder.request(prompt, self.max_new_tokens, None, sampling, 0, self.chat, variables)
             except SelfcondError as error:
                 raise SelfcondError(f"{excerpt(prompt, 40)}: {error}") from None
         return model, tokenizer, sampling
 
-    def finish(self, facts: Sequence[dict[str, Any]], texts: Sequence[str]) -> list[dict[str, Any]]:
+    def finish(self, facts: Sequence[dict[str, Any]], texts: Sequence[Completion]) -> list[dict[str, Any]]:
         """The run's rows, from each condition's facts and all the texts. They are written to `out`."""
         cases = [(prompt, own) for own in facts for prompt in self.rows]
         rows = [
-            {"prompt": prompt, "text": text, **own, "seed": self.seed + i}
+            {"prompt": prompt, "text": text.text, **own, "seed": self.seed + i, **_extras(text)}
             for i, ((prompt, own), text) in enumerate(zip(cases, texts, strict=True))
         ]
         if self.out:
             write_texts(self.out, rows)
         return rows
+
+
+def _extras(text: Completion) -> dict[str, Any]:
+    """A row's `reasoning` and `logprobs`, where it has any."""
+    extras = {"reasoning": text.reasoning, "logprobs": [logprob._asdict() for logprob in text.logprobs]}
+    return {name: value for name, value in extras.items() if value}
 
 
 def generate_texts(
@@ -148,13 +174,13 @@ def generate_texts(
         texts.rows * len(runs),
         [condition for condition, _ in runs for _ in range(len(texts))],
         texts.max_new_tokens,
-        texts.temperature,
-        texts.top_k,
-        texts.top_p,
-        texts.seed,
+        seed=texts.seed,
+        **texts.sampling,
         chat=texts.chat,
+        chat_template_kwargs=texts.chat_template_kwargs,
+        reasoning_effort=texts.reasoning_effort,
+        details=True,
         max_rows=texts.max_rows,
-        repetition_penalty=texts.repetition_penalty,
         backend=backend,
         weights=weights,
         progress=True if progress is None and len(texts) * len(runs) > QUIET_ROWS else progress,

@@ -61,11 +61,12 @@ def baseline_texts(
             check_corpus(lines, own)
     model, tokenizer, sampling = texts.open(checkpoint)
 
+    from selfcond.generation.chat import template_variables
     from selfcond.study.methods.building import Baselines, predictor_cache
 
     cache = predictor_cache(keep_predictors)
     baselines = Baselines(model, tokenizer, lines, cache, progress)
-    written: list[str] = []
+    written: list[Any] = []
     for concept, own in aims:
         made = baselines.make(method, concept, own)
         if made.report and on_note:
@@ -79,6 +80,7 @@ def baseline_texts(
             texts.seed + len(written),
             chat=texts.chat,
             max_rows=texts.max_rows,
+            variables=template_variables(tokenizer, texts.chat_template_kwargs, texts.reasoning_effort),
         )
     facts = {"k": None, "method": method, "strength": strength}
     return texts.finish([{"concept": concept.name, **facts} for concept, _ in aims], written)

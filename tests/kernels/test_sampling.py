@@ -2,7 +2,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from selfcond_kernels.sampling import sample
 from selfcond_kernels.sampling.reference import gumbel_noise
@@ -64,6 +64,20 @@ def test_distribution_is_that_of_transformers(backend, settings):
     logits = randn(1, 40)
     tokens = draw(logits.expand(20000, -1), *settings, backend=backend)
     assert_distributed(tokens, warped(logits, *settings).softmax(1)[0])
+
+
+@every_backend
+def test_min_p_acts_last_as_in_transformers(backend, device):
+    cases = [(settings, least) for settings in SETTINGS[:4] for least in (0.0, 0.05, 0.5, 1.0)]
+    logits = (2 * randn(len(cases), 300)).to(home(backend, device))
+    tables = settings_for(logits, *zip(*(settings for settings, _ in cases), strict=True))
+    min_p = torch.tensor([least for _, least in cases], device=logits.device)
+    kept = [
+        MinPLogitsWarper(p)(None, warped(row[None], *s)) for row, (s, p) in zip(logits, cases, strict=True)
+    ]
+    expected = (torch.cat(kept) + gumbel_noise(tables[3].cpu(), tables[4].cpu(), 300)).argmax(1)
+    assert sample(logits, *tables, min_p=min_p, backend=backend).tolist() == expected.tolist()
+    assert sample(logits, *tables, backend=backend).tolist() != expected.tolist()
 
 
 @every_backend

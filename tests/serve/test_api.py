@@ -173,10 +173,16 @@ def test_what_real_clients_send_changes_nothing(server, library):
 @pytest.mark.parametrize(
     ("change", "says"),
     [
-        ({"frequency_penalty": 0.5}, "frequency_penalty is not supported"),
-        ({"logit_bias": {"5": 10}}, "logit_bias is not supported"),
-        ({"logprobs": 0}, "logprobs is not supported"),
-        ({"echo": True}, "echo is not supported"),
+        ({"frequency_penalty": 2.5}, "frequency_penalty"),
+        ({"min_p": 2}, "min_p"),
+        ({"logit_bias": {"258": 10}}, "vocabulary ends at 257"),
+        ({"logit_bias": {"cat": 10}}, "logit_bias"),
+        ({"logit_bias": {"5": 101}}, "logit_bias"),
+        ({"logprobs": 21}, "logprobs"),
+        ({"logprobs": -1}, "logprobs"),
+        ({"tools": [{"type": "function"}]}, "vLLM plugin"),
+        ({"tool_choice": "required"}, "vLLM plugin"),
+        ({"response_format": {"type": "json_schema"}}, "vLLM plugin"),
         ({"best_of": 3}, "best_of is not supported"),
         ({"suffix": "end"}, "suffix is not supported"),
         ({"response_format": {"type": "json_object"}}, "response_format is not supported"),
@@ -265,7 +271,7 @@ def test_chat_needs_a_template(folder):
 
 
 def test_models_concepts_and_health(server, tables):
-    assert [typed(Model, model).id for model in server.openai.models.list()] == [MODEL]
+    assert [typed(Model, model).id for model in server.openai.models.list()] == [MODEL, f"{MODEL}:pets"]
     assert server.openai.models.retrieve(MODEL).id == server.openai.models.retrieve("tiny").id == MODEL
     with pytest.raises(openai.NotFoundError, match="not served here") as refusal:
         server.openai.completions.create(model="other", prompt="a")

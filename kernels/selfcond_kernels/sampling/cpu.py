@@ -163,7 +163,7 @@ def _draw(
 def _sample(frame: Any) -> None:
     source, stride, rows, vocab, dtype = frame[0], frame[1], frame[2], frame[3], frame[4]
     temperature, top_k, top_p = floats(frame[5]), ints(frame[6]), floats(frame[7])
-    seeds, steps, out = longs(frame[8]), ints(frame[9]), longs(frame[10])
+    seeds, steps, out, min_p = longs(frame[8]), ints(frame[9]), longs(frame[10]), floats(frame[11])
 
     scratch = claim_scratch(frame)
     bounds, widened = floats(scratch), scratch + 4 * BLOCK
@@ -197,6 +197,8 @@ def _sample(frame: Any) -> None:
         stream = _mix(_mix(seeds[row] + GAMMA) + steps[row] * GAMMA)
         limit, index = -INF, np.int64(0)
         nucleus = top_p[row] * _mass(logits, count, peak, cold, limit, index) if top_p[row] < 1 else np.inf
+        if min_p[row] > 0:  # a logit that ties with this limit stays
+            limit, index = np.float32(peak + math.log(min_p[row]) / cold), np.int64(count)
         while True:
             index = _draw(logits, tokens, count, peak, cold, stream, limit, index, bounds)
             limit = floats(logits)[index]
@@ -211,6 +213,7 @@ def sample(
     temperature: Tensor,
     top_k: Tensor,
     top_p: Tensor,
+    min_p: Tensor,
     seeds: Tensor,
     steps: Tensor,
     out: Tensor,
@@ -219,7 +222,7 @@ def sample(
     _sample(
         *(logits.data_ptr(), logits.stride(0), rows, vocab, FLOATS[logits.dtype]),
         *(temperature.data_ptr(), top_k.data_ptr(), top_p.data_ptr()),
-        *(seeds.data_ptr(), steps.data_ptr(), out.data_ptr()),
+        *(seeds.data_ptr(), steps.data_ptr(), out.data_ptr(), min_p.data_ptr()),
         work=(rows - 1) * vocab,
         scratch_words=BLOCK + 3 * vocab + vocab // BLOCK + 1,
     )

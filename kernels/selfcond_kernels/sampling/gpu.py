@@ -128,12 +128,13 @@ def _draw(
     return tl.min(tl.where(best == tl.max(best), winners, VOCAB))
 
 
-@triton.jit(do_not_specialize_on_alignment=["temperatures", "top_ks", "top_ps", "seeds", "steps"])
+@triton.jit(do_not_specialize_on_alignment=["temperatures", "top_ks", "top_ps", "min_ps", "seeds", "steps"])
 def sample_kernel(
     logits: tl.tensor,
     temperatures: tl.tensor,
     top_ks: tl.tensor,
     top_ps: tl.tensor,
+    min_ps: tl.tensor,
     seeds: tl.tensor,
     steps: tl.tensor,
     out: tl.tensor,
@@ -166,6 +167,9 @@ def sample_kernel(
         nucleus = 0.0
         if top_p < 1:
             nucleus = top_p * _mass(logits, peak, cold, limit, token, VOCAB, BLOCK)
+        min_p = tl.load(min_ps + row)
+        if min_p > 0:
+            limit = tl.maximum(limit, _order(tl.minimum(peak + tl.log(min_p) / cold, peak)))
         # A draw outside the nucleus rules out itself and all that rank after it; the noise stays the same.
         outside = True
         while outside:
@@ -183,6 +187,7 @@ def sample(
     temperature: Tensor,
     top_k: Tensor,
     top_p: Tensor,
+    min_p: Tensor,
     seeds: Tensor,
     steps: Tensor,
     out: Tensor,
@@ -190,7 +195,7 @@ def sample(
     rows, vocab = logits.shape
     with on_device(logits):
         sample_kernel[(rows,)](
-            *(logits, temperature, top_k, top_p, seeds, steps, out, logits.stride(0), vocab, BLOCK),
+            *(logits, temperature, top_k, top_p, min_p, seeds, steps, out, logits.stride(0), vocab, BLOCK),
             num_warps=16,
             maxnreg=128,  # all that 16 warps can have
         )

@@ -37,6 +37,7 @@ def sample(
     temperature: Tensor,
     top_k: Tensor,
     top_p: Tensor,
+    min_p: Tensor,
     seeds: Tensor,
     steps: Tensor,
     out: Tensor,
@@ -49,7 +50,7 @@ def sample(
     scores = scores.masked_fill(ranked < ranked.gather(1, k[:, None] - 1), -torch.inf)
     mass_before = torch.nn.functional.pad(scores.softmax(1).cumsum(1), (1, -1))
     outside = (mass_before >= top_p[:, None]) & (mass_before > 0) & (top_p < 1)[:, None]
-    scores = scores.masked_fill(outside, -torch.inf)
+    scores = scores.masked_fill(outside | (scores < min_p.log()[:, None]), -torch.inf)
 
     noisy = scores + gumbel_noise(seeds, steps, vocab).gather(1, tokens)
     rank = torch.where(temperature > 0, noisy.argmax(1), 0)

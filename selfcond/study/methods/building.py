@@ -10,7 +10,8 @@ import torch
 from selfcond.concepts import Concept
 from selfcond.errors import check_choice, check_number
 from selfcond.experts.finding import find_all_experts
-from selfcond.generation.builder import RequestBuilder
+from selfcond.generation.builder import Completion, RequestBuilder
+from selfcond.generation.chat import Variables
 from selfcond.generation.opening import default_rows
 from selfcond.generation.request import Sampling
 from selfcond.io.files import cache_folder
@@ -63,17 +64,18 @@ class Baselines:
         *,
         chat: bool = False,
         max_rows: int | None = None,
-    ) -> list[str]:
+        variables: Variables | None = None,
+    ) -> list[Completion]:
         """As `selfcond.generate`: row i samples with seed + i."""
         check_number("strength", strength, 0)
         builder, size = RequestBuilder(self.model, self.tokenizer), max_rows or default_rows(self.model)
-        requests = builder.requests(prompts, max_new_tokens, None, sampling, seed, chat)
+        requests = builder.requests(prompts, max_new_tokens, None, sampling, seed, chat, variables)
         ordered = sorted(requests, key=lambda request: len(request.prompt))
         with progress_bar("generating", len(requests), "text", self.progress) as bar:
             for batch in (ordered[first : first + size] for first in range(0, len(ordered), size)):
                 method.complete(batch, [strength] * len(batch))
                 bar.update(len(batch))
-        return [builder.completion(request).text for request in requests]
+        return list(map(builder.completion, requests))
 
 
 def study_methods(design: Design, baselines: Baselines, **responses: Any) -> dict[str, list[Method]]:

@@ -1,0 +1,30 @@
+"""The log-probabilities of a prompt's own tokens, from the pass that reads it."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from selfcond.generation.logprobs import log_softmax, pick_logprobs
+from selfcond.generation.request import Request
+
+ROWS = 256  # of logits that are in fp32 at one time
+
+
+def unscored(request: Request, read: int) -> range:
+    """The positions, among the first `read`, whose logits the request still needs for its prompt."""
+    end = min(read, len(request.prompt) - 1) if request.sampling.echo else 0
+    return range(len(request.prompt_logprobs), end)
+
+
+def score_prompt(request: Request, logits: Tensor) -> None:
+    """From the logits [positions, vocabulary] at the first positions that are unscored."""
+    for part in logits.split(ROWS) if len(logits) else ():
+        first = len(request.prompt_logprobs) + 1
+        # A few models read tokens that they cannot write.
+        ids = np.array(request.prompt[first : first + len(part)], np.int64)
+        tokens = torch.from_numpy(ids.clip(max=part.shape[1] - 1)).to(part.device, non_blocking=True)
+        found = pick_logprobs(log_softmax(part), tokens, [request.sampling.top_logprobs] * len(part))
+        request.prompt_logprobs += [
+            own if own.token == token else own._replace(token=token, logprob=-np.inf)
+            for own, token in zip(found, ids.tolist(), strict=True)
+        ]

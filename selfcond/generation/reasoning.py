@@ -1,0 +1,120 @@
+"""Telling a chat reply's reasoning from its answer, whole or as it comes, with transformers' parser."""
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from transformers.utils.chat_parsing import ResponseParser
+
+from selfcond.errors import SelfcondError
+from selfcond.generation.text import decode_after
+from selfcond.model.anatomy import Tokenizer
+
+REASONING, ANSWER = ("reasoning_content", "reasoning", "thinking"), "content"  # fields of a response template
+BOUNDS = ("open", "open_pattern", "close", "close_pattern")
+# For tokenizers with no response template: what opens reasoning, and what closes it.
+MARKERS = {
+    "<think>": "</think>",
+    "[THINK]": "[/THINK]",
+    "<seed:think>": "</seed:think>",
+    "<|channel>thought": "<channel|>",
+    "<|channel|>analysis<|message|>": "<|end|>",
+}
+# In the last of those, every message has a header, which is neither reasoning nor answer.
+CHANNEL, SPEAKER = "<|channel|>", r"(?:<\|start\|>assistant)?"
+HEADER = {
+    "open_pattern": r"<\|start\|>|<\|channel\|>|final(?=<\|\w+\|>)",
+    "close_pattern": r"<\|(?!channel|constrain)\w+\|>",
+}
+TAIL = 16  # tokens at a prompt's end, in which a template may have opened the reasoning
+
+
+class ReplyFormat:
+    """How one tokenizer's replies are laid out. It is false if they hold nothing but an answer."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.tokenizer = tokenizer
+        self.template = getattr(tokenizer, "response_template", None)
+        self.is_own, self._opener = bool(self.template), ""
+        if self.template:  # only where each field lies: a tool call that the model garbles must not raise
+            fields = {
+                name: {key: field[key] for key in BOUNDS if key in field} | {"transform": "{content}"}
+                for name, field in self.template.get("fields", {}).items()
+            }
+            self.template = self.template | {"fields": fields}
+        elif opener := next(filter(self._is_known, MARKERS), None):
+            self._opener, has_channels = opener, opener.startswith(CHANNEL)
+            start = SPEAKER if has_channels else r"\A\s*"  # an answer may well speak of <think>
+            reasoning = {"open_pattern": start + re.escape(opener), "close": MARKERS[opener]}
+            fields = {REASONING[0]: reasoning, ANSWER: {}} | ({"header": HEADER} if has_channels else {})
+            self.template = {"start_anchor_pattern": r"\A", "fields": fields}
+        self.specials = special_tokens(tokenizer) if self.template else {}
+
+    def __bool__(self) -> bool:
+        return bool(self.template)
+
+    def parser(self, prompt: Sequence[int]) -> ResponseParser:
+        """In the state in which the prompt leaves a reply."""
+        prefix = decode_after(self.tokenizer, [], prompt if self.is_own else prompt[-TAIL:], specials=True)
+        if not self.is_own:
+            prefix = self._opener if prefix.rstrip().endswith(self._opener) else ""
+        try:
+            return ResponseParser(self.template or {}, prefix=prefix)
+        except ValueError as error:
+            raise SelfcondError(f"the tokenizer has a bad response template: {error}") from error
+
+    def split(self, prompt: Sequence[int], tokens: Sequence[int]) -> tuple[str, str]:
+        """A whole reply's reasoning and answer."""
+        text = decode_after(self.tokenizer, [], tokens, specials=True)
+        return Splitter(self, prompt).feed(text, tokens, is_last=True)
+
+    def _is_known(self, opener: str) -> bool:
+        tokenizer, closer = self.tokenizer, MARKERS[opener]
+        return all(
+            marker in str(tokenizer.chat_template)
+            or marker in tokenizer.all_special_tokens
+            or len(tokenizer.encode(marker, add_special_tokens=False)) == 1
+            for marker in ([CHANNEL, closer] if opener.startswith(CHANNEL) else [closer])
+        )
+
+
+class Splitter:
+    """Of one reply. However its text is cut into pieces, their parts join to the same two texts."""
+
+    def __init__(self, layout: ReplyFormat, prompt: Sequence[int]) -> None:
+        self._layout, self._parser = layout, layout.parser(prompt)
+        self._specials: set[str] = set()  # that came as tokens; spelled out, they are text
+        self._trims_answer = layout.is_own  # else only once there is reasoning to part it from
+        self._spaces: dict[bool, str] = {}  # held back at the end of each part that has begun
+
+    def feed(self, text: str, tokens: Iterable[int], is_last: bool = False) -> tuple[str, str]:
+        """What `text`, decoded from `tokens` with the special ones kept, adds to the reasoning and answer."""
+        self._specials.update(filter(None, map(self._layout.specials.get, tokens)))
+        events: list[dict[str, Any]] = self._parser.feed(text)
+        if is_last:
+            events += self._parser.finalize()[1]
+        parts = {True: "", False: ""}
+        for event in events:
+            self._trims_answer |= (is_reasoning := event["field"] in REASONING)
+            if event["type"] == "region_chunk" and (is_reasoning or event["field"] == ANSWER):
+                parts[is_reasoning] += self._tidy(event["text"], is_reasoning)
+        return parts[True], parts[False]
+
+    def _tidy(self, text: str, is_reasoning: bool) -> str:
+        for special in self._specials:
+            text = text.replace(special, "")
+        if not (is_reasoning or self._trims_answer):
+            return text
+        text = self._spaces[is_reasoning] + text if is_reasoning in self._spaces else text.lstrip()
+        if text:
+            self._spaces[is_reasoning] = text[len(text.rstrip()) :]
+        return text.rstrip()
+
+
+def special_tokens(tokenizer: Tokenizer) -> dict[int, str]:
+    """Those that a text leaves out, by id."""
+    named = tokenizer.all_special_ids
+    found = dict(zip(named, tokenizer.convert_ids_to_tokens(named), strict=True))
+    if getattr(tokenizer, "backend", None) != "mistral_common":  # which names them all
+        found |= {i: token.content for i, token in tokenizer.added_tokens_decoder.items() if token.special}
+    return found

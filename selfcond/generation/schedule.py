@@ -1,0 +1,130 @@
+"""Which requests have a row of the batch, and which pages of the cache.
+
+Rows go to the owner that has the fewest, and within an owner in order. The library's requests have no owner,
+so they are served strictly in order, and short ones cannot starve a long one.
+"""
+
+from collections import Counter, deque
+from dataclasses import dataclass
+
+from selfcond.conditions.bank import Bank
+from selfcond.generation.pages import Pages, pages_for
+from selfcond.generation.request import Request
+from selfcond.model.steps import UNFORCED
+from selfcond_kernels.attention import PAGE
+
+
+@dataclass
+class Row:
+    base: int  # its first address in the cache
+    forced: range  # the positions that its condition acts on
+    cached: int = 0  # tokens; they serve no row but those of its stem
+    slot: int = UNFORCED  # of its condition
+    turn: int = 0  # the last step in which it read some of its prompt
+
+
+def shared_tokens(request: Request) -> int:
+    """Each row of a stem reads the prompt's last token itself, and so has logits to draw from."""
+    return len(request.prompt) - 1
+
+
+class Schedule:
+    def __init__(self, waiting: deque[Request], pages: Pages, bank: Bank, max_rows: int) -> None:
+        self.waiting, self.pages, self.bank, self.max_rows = waiting, pages, bank, max_rows
+        self.rows: dict[Request, Row] = {}  # oldest first
+        self.has_owners = False  # until then, the queue is never searched
+        self._parked: dict[Request, Row] = {}  # of waiting requests; kept until their pages are needed
+
+    def grow(self) -> None:
+        """Give each row room for its next token. Where there is none, a row waits to start again."""
+        for request, row in list(self.rows.items()):
+            while request in self.rows and not self.pages.grow(row.base, request.length):
+                if not self._parked:
+                    self._park(self._richest()[0])
+                self.pages.close(self._parked.popitem()[1].base)
+
+    def admit(self) -> None:
+        if not self.waiting or (len(self.rows) == self.max_rows and not self.has_owners):
+            return
+        # A page is left for each row that may come to need one, or a newcomer would soon be sent back.
+        growing = {r for r, row in self.rows.items() if self.pages.lacking(row.base, r.cache_tokens)}
+        while (request := self._next()) and self._make_room(request, growing):
+            self.waiting.remove(request)
+            self.rows[request] = row = self._parked.pop(request, None) or self._open(request)
+            self.pages.grow(row.base, request.length)
+            row.slot = self.bank.acquire(request.condition)
+            if self.pages.lacking(row.base, request.cache_tokens):
+                growing.add(request)
+
+    def release(self, request: Request) -> None:
+        """Free what an ended request holds. The last row to hold a stem's prompt hands it to the next."""
+        if request in self.rows:
+            self.bank.release(request.condition)
+        if not (row := self.rows.pop(request, None) or self._parked.pop(request, None)):
+            return
+        if request.stem is not None and row.cached >= shared_tokens(request) and not self._source(request):
+            heirs = (other for other in self.waiting if other.stem is request.stem)
+            if (heir := next(heirs, None)) and heir not in self._parked:
+                self.pages.shrink(row.base, len(heir.prompt))
+                self._parked[heir] = Row(row.base, row.forced, shared_tokens(heir))
+                heir.prompt_logprobs = request.prompt_logprobs
+                return
+        self.pages.close(row.base)
+
+    def _next(self) -> Request | None:
+        if not self.has_owners:
+            return self.waiting[0] if self.waiting else None
+        held = Counter(request.owner for request in self.rows)
+        # The rows of a stem wait for the one that reads its prompt.
+        reading = {r.stem for r, row in self.rows.items() if row.cached < shared_tokens(r)} - {None}
+        ready = (request for request in self.waiting if request.stem not in reading)
+        return min(ready, key=lambda request: held[request.owner], default=None)
+
+    def _make_room(self, request: Request, growing: set[Request]) -> bool:
+        while True:
+            is_full, is_parked = len(self.rows) == self.max_rows, request in self._parked
+            has_pages = self._needs(request) + len(growing) <= self.pages.free
+            if not is_full and has_pages and (is_parked or self.pages.can_open):
+                return True
+            if not is_full and (parked := next((r for r in self._parked if r is not request), None)):
+                self.pages.close(self._parked.pop(parked).base)
+                continue
+            if not (self.has_owners and self.rows):
+                return False
+            newest, held = self._richest()
+            if held < 2 + sum(other.owner is request.owner for other in self.rows):  # they would only swap
+                return False
+            self._park(newest)
+            growing.discard(newest)
+
+    def _needs(self, request: Request) -> int:
+        """Pages, to join the batch."""
+        if request in self._parked:
+            return self.pages.lacking(self._parked[request].base, request.length)
+        return pages_for(request.length) - (shared_tokens(request) // PAGE if self._source(request) else 0)
+
+    def _open(self, request: Request) -> Row:
+        if not (source := self._source(request)):
+            return Row(self.pages.open(), request.forced)
+        other, row = source
+        request.prompt_logprobs = other.prompt_logprobs
+        return Row(self.pages.fork(row.base, shared_tokens(request)), request.forced, shared_tokens(request))
+
+    def _source(self, request: Request) -> tuple[Request, Row] | None:
+        """A row of the request's stem that holds its prompt."""
+        for rows in (self.rows, self._parked) if request.stem is not None else ():
+            for other, row in rows.items():
+                if other.stem is request.stem and row.cached >= shared_tokens(other):
+                    return other, row
+        return None
+
+    def _richest(self) -> tuple[Request, int]:
+        """The newest row of those whose owners have the most, and how many that is."""
+        held = Counter(request.owner for request in self.rows)
+        newest = max(reversed(self.rows), key=lambda request: held[request.owner])
+        return newest, held[newest.owner]
+
+    def _park(self, request: Request) -> None:
+        self._parked[request] = self.rows.pop(request)
+        self.bank.release(request.condition)
+        self.waiting.appendleft(request)
