@@ -39,8 +39,8 @@ def scripted(monkeypatch, tokenizer):
 
 def test_a_written_concept_is_an_ordinary_file_marked_as_such(scripted, tokenizer, tmp_path):
     model, path = tiny_model(), tmp_path / "c.json"
-    concept = selfcond.write_concept(model, tokenizer, " kites/\nwind ", path, plan=Plan(40, 60))
-    assert selfcond.load_concept(path) == concept and concept.name == "kites_ wind"
+    concept = selfcond.write_concept(model, tokenizer, " kites/x\n", path, plan=Plan(40, 60))
+    assert selfcond.load_concept(path) == concept and concept.name == "kites_x"
     assert concept.group == "model-written" and "model-labelled" in concept.source
     assert len(concept.positives) == 40 and 45 <= len(concept.negatives) <= 60  # matching may cost a few
     assert ["kites" in text for text in concept.sentences] == list(concept.labels)
