@@ -1,14 +1,16 @@
 """The detector, against plain hooks."""
 
+import json
 import pickle
 from dataclasses import replace
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 
 import selfcond
 from selfcond import Request, Sampling, SelfcondError
-from tests.models import PETS, snapshot, tiny_model
+from tests.models import PETS, snapshot, tiny_model, tiny_tokenizer
 
 TEXTS = ["The cat is here.", "H", " naïve 足球 <b>", "7 of them, and a dog that sleeps all day long"]
 
@@ -111,6 +113,7 @@ def test_bad_input_is_refused(model, tokenizer, experts):
     no_means = replace(experts, table=experts.table.drop_columns("off_mean"))
     for table, texts, message in [
         (experts, ["a", None], "strings as texts"),
+        (experts, ["caf\udce9"], "valid Unicode"),
         (experts, [""], "no tokens"),
         (experts, ["word " * 5000], "truncate"),
         (experts.top(3), ["a"], "tables from"),
@@ -121,3 +124,56 @@ def test_bad_input_is_refused(model, tokenizer, experts):
             selfcond.score(model, tokenizer, table, texts)
     with pytest.raises(SelfcondError, match="model"):
         selfcond.score(tiny_model(seed=1), tokenizer, experts, ["a"])
+
+
+def test_tokens_that_the_tokenizer_adds_take_no_part(model):
+    tokenizer = tiny_tokenizer("<s> $A </s>")
+    experts = selfcond.find_experts(model, tokenizer, PETS)
+    [reading] = selfcond.score(model, tokenizer, experts, "A cat").readings
+    assert reading.pieces == list("A cat")
+    assert reading.total == pytest.approx(
+        by_hooks(model, tokenizer, experts, "A cat").max(0).mean(), abs=2e-3
+    )
+
+
+def test_a_gpu_gives_the_same_scores(model, tokenizer, experts, pretend_gpu):
+    expected = selfcond.score(model, tokenizer, experts, TEXTS[:2], k=5)
+    scores = selfcond.score(tiny_model().to("cuda"), tokenizer, experts, TEXTS[:2], k=5)
+    np.testing.assert_allclose(scores, expected, atol=2e-3)
+    np.testing.assert_allclose(scores.readings[0].values, expected.readings[0].values, atol=2e-3)
+
+
+def test_a_notebook_shows_users_text_as_text(model, tokenizer, experts):
+    name = '<img src="x" onerror=f()>&'
+    named = replace(experts, concept=name)
+    page = ElementTree.fromstring(selfcond.score(model, tokenizer, named, [name, "cat"])._repr_html_())
+    cells = ["".join(cell.itertext()) for cell in page.iter("td")]
+    assert cells[0] == cells[2] == name and cells[5] == "cat" and page.find(".//img") is None
+    assert len({span.get("style") for span in page.iter("span") if span.get("title")}) > 1
+
+    page = ElementTree.fromstring(named._repr_html_())
+    assert name in page.find("p").text and len(page.findall(".//tr")) == 11
+    rows = experts.table.to_pylist()
+    best = {row["layer"]: row["ap"] for row in reversed(rows)}
+    assert [bar.text for bar in page.iter("title")] == [f"{n}: {ap:.3f}" for n, ap in sorted(best.items())]
+
+
+def test_the_command_reads_texts_as_they_are_saved(cli, tiny_folder, tmp_path, model, tokenizer, experts):
+    experts.save(table := tmp_path / "pets.parquet")
+    expected = selfcond.score(model, tokenizer, experts, TEXTS)
+    (tmp_path / "a.txt").write_bytes("\r\n\r\n".join(TEXTS).encode("utf-16"))
+    (tmp_path / "a.csv").write_text("Id,Text\n" + "".join(f'1,"{text}"\n' for text in TEXTS), "utf-8-sig")
+    command = "score", "--model", tiny_folder, "--experts", table
+    for name in "a.txt", "a.csv":
+        status, out, error = cli(*command, table, "--texts", tmp_path / name, "--json", "--tokens")
+        assert status == 0, error
+        rows = list(map(json.loads, out.splitlines()))
+        assert [row["text"] for row in rows] == ["".join(row["tokens"]) for row in rows] == TEXTS
+        for key in "pets", "pets'":
+            assert [row["scores"][key] for row in rows] == pytest.approx(expected.tolist(), abs=1e-3)
+    status, out, _ = cli(*command, "--text", TEXTS[0], "--text", "a\n\x1b[2J")
+    header, first, second = out.splitlines()
+    assert header.split() == ["pets", "text"] and second.endswith("a\\n\\x1b[2J")
+    assert float(first.split()[0]) == pytest.approx(expected[0], abs=2e-3)
+    status, _, error = cli(*command, "--texts", tmp_path / "a.csv", "--text-column", "body")
+    assert status == 1 and "--text-column" in error

@@ -38,6 +38,11 @@ class Experts:
         model = f" of {self.identity.name}" if self.identity else ""
         return f"Experts({self.concept!r}, {len(self):,} units{model})"
 
+    def _repr_html_(self) -> str:
+        from selfcond.experts.display import show_table
+
+        return show_table(repr(self), self.table)
+
     @property
     def is_complete(self) -> bool:
         return len(self) == self.ranked

@@ -18,15 +18,15 @@ def print_table(rows: Sequence[Mapping[str, object]], title: str = "", digits: i
         print(f"\n{printable(title)}\n")
     columns = []
     for name, first in rows[0].items():
-        cells = [name, *(_cell(row[name], digits) for row in rows)]
+        cells = [name, *(cell(row[name], digits) for row in rows)]
         align = str.ljust if isinstance(first, str) else str.rjust
         width = max(map(len, cells))
-        columns.append([align(cell, width) for cell in cells])
+        columns.append([align(text, width) for text in cells])
     for line in zip(*columns, strict=True):
         print("  ".join(line).rstrip(), flush=True)
 
 
-def _cell(value: object, digits: int) -> str:
+def cell(value: object, digits: int) -> str:
     if not isinstance(value, float):
         return "-" if value is None else printable(str(value))
     return f"{value:.1e}" if 0 < abs(value) < 1e-4 else f"{value:.{digits * (abs(value) < 1000)}f}"

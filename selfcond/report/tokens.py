@@ -45,7 +45,7 @@ def _trace_batch(
             pending[recorder.sites[probe[1]]].append((row, probe))
     picks = {site: ([row for row, _ in own], [probe[2] for _, probe in own]) for site, own in pending.items()}
     traces = {}
-    for site, picked in pick_outputs(recorder.runner, ids, picks).items():
+    for site, picked in pick_outputs(recorder.runner, ids, picks, recorder.is_lean).items():
         for (_, probe), values in zip(pending[site], picked.cpu().numpy(), strict=True):
             sentence = sentences[probe[0]]
             traces[probe] = values[sentence.start : len(sentence.ids)]

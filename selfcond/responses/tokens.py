@@ -15,7 +15,7 @@ from selfcond.responses.sentences import Sentence
 Pick = tuple[Sequence[int] | slice, Sequence[int]]  # rows, units
 
 
-def pick_outputs(runner: Runner, ids: Tensor, picks: Mapping[Site, Pick]) -> dict[Site, Tensor]:
+def pick_outputs(runner: Runner, ids: Tensor, picks: Mapping[Site, Pick], lean: bool) -> dict[Site, Tensor]:
     """Each site's `output[rows, :, units]` in fp32, for ids [rows, length]. The pass ends at the last one."""
     picked = {}
 
@@ -24,7 +24,7 @@ def pick_outputs(runner: Runner, ids: Tensor, picks: Mapping[Site, Pick]) -> dic
         picked[site] = output.reshape(*ids.shape, -1)[rows, :, units].to(runner.device).float()
         return len(picked) == len(picks)
 
-    runner.watch(ids, picks, keep, lean=True)
+    runner.watch(ids, picks, keep, lean)
     if missed := [site.name for site in picks if site not in picked]:
         raise SelfcondError(f"site {missed[0]} does not run on every input; leave it out")
     return picked

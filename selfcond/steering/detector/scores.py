@@ -5,6 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from selfcond.io import markup
+
+SHOWN_TEXTS, SHOWN_CONCEPTS = 50, 3
+
 
 class Reading(NamedTuple):
     """One text. `total` and each of `values` are a number for one table, and [concepts] for a list."""
@@ -17,22 +21,39 @@ class Reading(NamedTuple):
 class Scores(np.ndarray):
     """What `selfcond.score` returns: a NumPy array [texts], or [texts, concepts] for a list of tables.
 
-    `concepts` has their names, and `readings` each text's `total`, `pieces` and their `values`. A notebook
-    shows it as shaded text. Slices and results of arithmetic are plain arrays.
+    It has the `texts`, the names of the `concepts`, and in `readings` each text's `total`, `pieces` and their
+    `values`. A notebook shows it as shaded text. Slices and results of arithmetic are plain arrays.
 
     Example:
         for piece, value in zip(scores.readings[0].pieces, scores.readings[0].values):
             print(piece, value)
     """
 
+    texts: Sequence[str] = ()
     concepts: Sequence[str] = ()
     readings: Sequence[Reading] = ()
 
     @classmethod
-    def of(cls, totals: np.ndarray, concepts: Sequence[str], readings: Sequence[Reading]) -> "Scores":
+    def of(
+        cls, totals: np.ndarray, texts: Sequence[str], concepts: Sequence[str], readings: Sequence[Reading]
+    ) -> "Scores":
         scores = totals.view(cls)
-        scores.concepts, scores.readings = concepts, readings
+        scores.texts, scores.concepts, scores.readings = texts, concepts, readings
         return scores
+
+    def _repr_html_(self) -> str | None:
+        """A row for each text and concept. Of many concepts, a text shows those that it scores highest on."""
+        if not self.readings:
+            return None
+        rows = []
+        for total, pieces, values in self.readings[:SHOWN_TEXTS]:
+            totals, by_concept = np.atleast_1d(total), values.reshape(len(pieces), -1).T
+            for i in np.argsort(-totals, kind="stable")[:SHOWN_CONCEPTS]:
+                name = markup.escape(self.concepts[i])
+                rows.append([name, f"{totals[i]:.2f}", markup.shaded(pieces, by_concept[i].tolist())])
+        more = len(self.readings) - SHOWN_TEXTS
+        rest = markup.paragraph(f"and {more:,} more texts") if more > 0 else ""
+        return markup.figure(markup.table(["concept", "score", "text"], rows), rest)
 
     def __getitem__(self, index: Any) -> Any:
         return np.asarray(self)[index]
@@ -41,4 +62,4 @@ class Scores(np.ndarray):
         return np.asarray(array)[()]
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return Scores.of, (np.array(self), self.concepts, self.readings)
+        return Scores.of, (np.array(self), self.texts, self.concepts, self.readings)

@@ -1,5 +1,6 @@
 """How much of a concept each of many texts holds."""
 
+import re
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -20,6 +21,8 @@ from selfcond.responses.tokens import spell_tokens
 from selfcond.steering.detector import READERS
 from selfcond.steering.detector.readers import Readers
 from selfcond.steering.detector.scores import Reading, Scores
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def score(
@@ -53,6 +56,8 @@ def score(
     check_whole("k", k, 1)
     tables = _listed(experts, Experts, "tables from find_experts or load_experts")
     texts = _listed(texts, str, "strings as texts")
+    if broken := next(filter(_SURROGATE.search, texts), None):
+        raise SelfcondError(f"{excerpt(broken)} holds bytes that are not text; give it as valid Unicode")
     if not tables:
         raise SelfcondError("there is no table of experts to score with; give one or more")
     inner = model.model if isinstance(model, Engine) else unwrap(model)
@@ -74,7 +79,7 @@ def score(
                 readings[row] = Reading(totals[row, shown].copy(), *spelt)
             bar.update(len(rows))
     names = [table.concept for table in tables]
-    return Scores.of(totals[:, shown], names, [readings[row] for row in sorted(readings)])
+    return Scores.of(totals[:, shown], texts, names, [readings[row] for row in sorted(readings)])
 
 
 def _listed(given: Any, kind: type, wanted: str) -> list[Any]:

@@ -1,0 +1,76 @@
+"""selfcond score"""
+
+from __future__ import annotations
+
+import json
+import math
+from argparse import Namespace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from selfcond.cli import options
+from selfcond.io.printing import print_table
+from selfcond.steering.detector import READERS
+
+if TYPE_CHECKING:
+    from selfcond.steering.detector.scores import Scores
+
+
+def add_parser(commands: options.Commands) -> None:
+    about = "Rate how much of a concept texts hold: about 0 like its negatives, and 1 like its positives."
+    parser = options.add_command(commands, "score", about, run)
+    add = parser.add_argument
+    add("--experts", required=True, nargs="+", action="extend", type=Path, metavar="FILE", help="tables")
+    given = parser.add_mutually_exclusive_group(required=True)
+    given.add_argument("--text", action="append", help="may be repeated")
+    given.add_argument("--texts", type=Path, metavar="FILE", help="a text on each line, or a table")
+    add("--text-column", default="text", metavar="NAME", help="of that table (default: text)")
+    add("-k", type=options.whole(1), default=READERS, help=f"experts that read (default: {READERS})")
+    add("--tokens", action="store_true", help="also score each token")
+    add("--json", action="store_true", help="print a JSON object for each text")
+    add("--truncate", action="store_true", help="cut texts past the model's context length")
+    add("--any-model", action="store_true", help="accept a table made on a fine-tune's base model")
+    options.add_model_options(parser)
+
+
+def run(args: Namespace) -> None:
+    from selfcond.steering.detector.running import score_texts
+
+    settings = {name: getattr(args, name) for name in ("text_column", "any_model", "k", "truncate")}
+    texts, bar = args.text or args.texts, False if args.quiet else None
+    scores = score_texts(
+        options.checkpoint(args), args.experts, texts, by_token=args.tokens, progress=bar, **settings
+    )
+    (_print_json if args.json else _print_tables)(scores, _distinct(scores.concepts))
+
+
+def _print_tables(scores: Scores, names: list[str]) -> None:
+    def row(values: Any, column: str, text: str) -> dict[str, object]:
+        return dict(zip(names, values.tolist(), strict=True)) | {column: text}
+
+    lines = [text.replace("\n", "\\n").replace("\t", "\\t") for text in scores.texts]
+    print_table([row(totals, "text", line) for totals, line in zip(scores, lines, strict=True)], digits=3)
+    for line, (_, pieces, values) in zip(lines, scores.readings, strict=False):
+        print_table([row(own, "token", repr(p)) for p, own in zip(pieces, values, strict=True)], line, 2)
+
+
+def _print_json(scores: Scores, names: list[str]) -> None:
+    def finite(value: float) -> float | None:
+        return round(float(value), 6) if math.isfinite(value) else None
+
+    for i, text in enumerate(scores.texts):
+        row: dict[str, Any] = {"text": text, "scores": dict(zip(names, map(finite, scores[i]), strict=True))}
+        if scores.readings:
+            _, row["tokens"], values = scores.readings[i]
+            row["token_scores"] = {n: list(map(finite, own)) for n, own in zip(names, values.T, strict=True)}
+        print(json.dumps(row))
+
+
+def _distinct(concepts: Any) -> list[str]:
+    """Two tables may be of one concept, and a concept may be named like another column."""
+    names = ["text", "token"]
+    for name in concepts:
+        while name in names:
+            name += "'"
+        names.append(name)
+    return names[2:]

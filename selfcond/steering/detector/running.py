@@ -1,0 +1,63 @@
+"""`selfcond score` as one call. Bad input is refused before the model is loaded."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, cast
+
+from selfcond.concepts.building.inputs import read_cells
+from selfcond.concepts.tables import naming_options
+from selfcond.conditions.recipe import Recipe
+from selfcond.errors import SelfcondError
+from selfcond.io.delimited import has_header
+from selfcond.io.reading import TABLE_SUFFIXES, PathLike, read_lines, suffix_of
+from selfcond.model.checkpoint import Checkpoint
+from selfcond.steering.sources import Sources
+
+if TYPE_CHECKING:
+    from selfcond.experts.table import Experts
+    from selfcond.steering.detector.scores import Scores
+
+
+def score_texts(
+    checkpoint: Checkpoint,
+    experts: Sequence[PathLike],
+    texts: Sequence[str] | Path,
+    *,
+    text_column: str = "text",
+    any_model: bool = False,
+    **settings: Any,
+) -> Scores:
+    """Score texts with saved tables, for a result [texts, concepts].
+
+    Args:
+        checkpoint: The model that reads.
+        experts: Files of tables.
+        texts: The texts, or the `Path` of a file with one on each line, or of a table of them.
+        text_column: That table's column.
+        any_model: Accept tables that were made on another model with the same layers.
+        settings: As for `selfcond.score`.
+
+    Example:
+        score_texts(Checkpoint("openai-community/gpt2"), ["football.parquet"], Path("news.txt"))
+    """
+    if isinstance(texts, Path):
+        texts = _read_texts(texts.expanduser(), text_column)
+    tables = cast("list[Experts]", Sources(experts=experts, any_model=any_model).read(Recipe()))
+
+    from selfcond.steering.detector.scoring import score
+
+    return score(*checkpoint.load(), tables, texts, **settings)
+
+
+def _read_texts(path: Path, column: str) -> list[str]:
+    # Spreadsheets save tab-delimited tables as .txt.
+    if column != "text" or suffix_of(path) in TABLE_SUFFIXES or has_header(path, [column]):
+        with naming_options("text"):
+            texts = [text for (text,) in read_cells(path, [column])]
+    else:
+        texts = read_lines(path)
+    if not texts:
+        raise SelfcondError(f"{path} holds no texts; give one on each line")
+    return texts
