@@ -203,9 +203,10 @@ class Conditioning:
             self._call.unrecorded = True
         if tokens == slots.numel():
             return slots.view(-1)
-        if z.ndim == 3 and z.shape[0] == slots.shape[0] and z.shape[1] < slots.shape[1]:
+        kept, rest = divmod(tokens, len(slots))
+        if not rest and 0 < kept < slots.shape[1] and (z.ndim == 2 or z.shape[0] == len(slots)):
             # Layers that write no keys and values may run only on the last tokens, whose logits are wanted.
-            return slots[:, -z.shape[1] :].contiguous().view(-1)
+            return slots[:, -kept:].contiguous().view(-1)
         raise SelfcondError(
             f"a forced site gave {tokens:,} outputs for {slots.numel():,} tokens; leave that site out"
         )

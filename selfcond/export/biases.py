@@ -9,8 +9,9 @@ import torch
 from transformers import PreTrainedModel
 
 from selfcond.errors import SelfcondError
+from selfcond.export.mixtures import has_expert_bias
 from selfcond.model.anatomy import text_config
-from selfcond.model.sites import Layout
+from selfcond.model.sites import Layout, Site
 
 Shapes = dict[str, torch.Size]  # by the name of a weight
 
@@ -26,7 +27,7 @@ def stock_shapes(model: PreTrainedModel, flags: Iterable[str] = ()) -> Shapes:
 
 def plan_biases(model: PreTrainedModel, layout: Layout, needed: Collection[str]) -> dict[str, Shapes]:
     """The config flags that give the `needed` sites a bias, each with all the biases that it adds."""
-    lacking = {f"{name}.bias" for name in needed if layout.sites[name].bias is None}
+    lacking = {f"{name}.bias" for name in needed if not _has_bias(layout.sites[name])}
     if not lacking:
         return {}
     offered = _bias_flags(model)
@@ -43,9 +44,13 @@ def check_some_bias(model: PreTrainedModel, layout: Layout, names: list[str]) ->
         raise SelfcondError(_refusal(model, layout, names, able))
 
 
+def _has_bias(site: Site) -> bool:
+    return site.bias is not None or has_expert_bias(site)
+
+
 def _able_sites(layout: Layout, offered: dict[str, Shapes]) -> list[str]:
     possible = {name.removesuffix(".bias") for added in offered.values() for name in added}
-    return [name for name, site in layout.sites.items() if site.bias is not None or name in possible]
+    return [name for name, site in layout.sites.items() if _has_bias(site) or name in possible]
 
 
 def _bias_flags(model: PreTrainedModel) -> dict[str, Shapes]:
@@ -79,7 +84,7 @@ def _globs(layout: Layout, names: list[str]) -> list[str]:
     """Short globs for these sites. Where blocks differ in their biases, the sites' own names."""
 
     def has_bias(glob: str) -> set[bool]:
-        return {site.bias is not None for name, site in layout.sites.items() if fnmatchcase(name, glob)}
+        return {_has_bias(site) for name, site in layout.sites.items() if fnmatchcase(name, glob)}
 
     globs = (re.sub(r"^.*?\.\d+\.", "*.", name) for name in names)
     return list(dict.fromkeys(g if len(has_bias(g)) == 1 else n for g, n in zip(globs, names, strict=True)))

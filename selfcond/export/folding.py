@@ -14,6 +14,8 @@ from selfcond.conditions.condition import Condition
 from selfcond.conditions.fit import Fit
 from selfcond.errors import SelfcondError
 from selfcond.export.biases import plan_biases
+from selfcond.export.mixtures import fold_mixtures
+from selfcond.export.rows import change_rows
 from selfcond.model.anatomy import embedding_weight, text_config, unwrap
 from selfcond.model.patching import claimed
 from selfcond.model.sites import Layout, Site
@@ -73,8 +75,6 @@ class Folding:
         check_foldable(self.model, fit.layout)
         fit.check(condition)
         self.sites = fit.layout.sites
-        if mixtures := [layer for layer in condition.layers if self.sites[layer].kind == "mixture"]:
-            raise SelfcondError(f"{mixtures[0]} is a whole routed block; find the experts at other sites")
         _check_unshared(self.model, [self.sites[layer] for layer in condition.layers])
         shifted = [layer for layer, _, _, shift in condition.by_site() if shift.any()]
         self.flags = plan_biases(self.model, fit.layout, shifted)
@@ -86,11 +86,16 @@ class Folding:
             setattr(text_config(self.model), flag, True)
             for name, shape in added.items():
                 self._add_bias(undo, self.model.get_submodule(name.removesuffix(".bias")), shape)
-        biases = {}
+        biases, mixtures = {}, {}
         for layer, *entries in self.condition.by_site():
-            if (bias := _fold_site(undo, self.sites[layer], *entries)) is not None:
+            if self.sites[layer].kind == "mixture":
+                mixtures[self.sites[layer]] = entries
+            elif (bias := _fold_site(undo, self.sites[layer], *entries)) is not None:
                 biases[f"{layer}.bias"] = bias
-        return biases
+        if mixtures:  # last, since a shared expert's own sites are forced before its block's output is
+            fold_mixtures(undo, self.model, mixtures)
+        inner = tuple(f"{site.name}." for site in mixtures)
+        return {name: bias for name, bias in biases.items() if not name.startswith(inner)}
 
     def _add_bias(self, undo: ExitStack, module: nn.Module, shape: torch.Size) -> None:
         if getattr(module, "bias", None) is None:
@@ -132,24 +137,8 @@ def _fold_site(undo: ExitStack, site: Site, *entries: np.ndarray) -> Tensor | No
     weight, bias = site.weight, site.bias
     assert weight is not None
     units, scale, shift = (torch.tensor(values, device=weight.device) for values in entries)
-
-    def write(target: Tensor, values: Tensor) -> None:
-        with torch.inference_mode(target.is_inference()):
-            target.detach()[units] = values.to(target.device)
-
-    def change(target: Tensor, a: Tensor, b: Tensor | float) -> Tensor:
-        old = target.detach()[units]
-        new = torch.where(a == 0, 0, a * old) + b  # 0 * inf would be NaN
-        if not new.to(old.dtype).isfinite().all():
-            raise SelfcondError(
-                f"the condition overflows {old.dtype} at {site.name}; lower its strength, or use bf16 or fp32"
-            )
-        undo.callback(write, target, old.cpu())  # AurA changes half of all rows, too many for a GPU to keep
-        write(target, new.to(old.dtype))
-        return new
-
-    change(weight, scale[:, None], 0.0)
+    change_rows(undo, site.name, weight, units, scale, None)
     if not isinstance(bias, Tensor):
         return None
-    exact = change(bias, scale, shift)
+    exact = change_rows(undo, site.name, bias, units, scale, shift)
     return bias.detach().to(exact.dtype).index_put((units,), exact)

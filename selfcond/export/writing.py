@@ -18,6 +18,7 @@ from selfcond.export.biases import stock_shapes
 from selfcond.export.chat import check_chat
 from selfcond.export.folder import check_folder
 from selfcond.export.folding import Folding
+from selfcond.export.multimodal import copy_processor, whole_model
 from selfcond.io.files import atomic_write
 from selfcond.model.anatomy import Tokenizer, embedding_weight, input_device
 from selfcond.model.patching import claim_of, claimed, patch
@@ -60,12 +61,14 @@ def export(
         biases = folding.apply(undo)
         _check_logits(model, _probe(model), hooked)
         _check_loadable(model, biases)
+        model, biases = whole_model(model, biases)
         with atomic_write(folder) as partial:
             try:
                 _save_model(model, biases, partial)
             except SafetensorError as error:
                 raise SelfcondError(f"cannot write {folder}: {error}; mend that or choose another") from error
             _save_tokenizer(tokenizer, partial)
+            copy_processor(model, partial)
 
 
 def _probe(model: PreTrainedModel) -> Tensor:

@@ -1,35 +1,41 @@
-"""Whether the decode loop can serve a model, judged from its config and then by trying it."""
+"""Whether the decode loop can serve a model, and how to batch one that it cannot, learnt by trying it."""
 
 from contextlib import ExitStack
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
+from selfcond.generation.batch import Batch
 from selfcond.generation.forward import Forward
-from selfcond.model.anatomy import embedding_weight, text_config
-from selfcond.model.attention import IMPLEMENTATION
-from selfcond.model.patching import inference, patch
-from selfcond.model.reach import MODEL_ERRORS, Unservable, use_attention
+from selfcond.model.anatomy import embedding_weight, rope_switch
+from selfcond.model.attention import use_our_attention
+from selfcond.model.patching import inference
+from selfcond.model.reach import MODEL_ERRORS, Unservable
 from selfcond.model.runner import Runner
-from selfcond.model.steps import Chunk, KVCache
+from selfcond.model.steps import Chunk
 
 TRIAL_LENGTH = 5
 SWAP_TOLERANCE = 0.05
+EXACT_TOLERANCE = 2e-3
+UNPACKABLE = "it does not give its own results when several texts share one pass"
 
 
 class Needs(NamedTuple):
     bytes_per_token: dict[torch.device, int]  # of cache
 
 
-def examine(runner: Runner, longest: int | None) -> Needs:
-    """What the model needs of the cache, for rows of up to `longest` tokens. Raises Unservable."""
-    rope = getattr(text_config(runner.model), "rope_parameters", None) or {}
-    if rope.get("rope_type") == "longrope":  # past that length, one row would change all rows' positions
-        short = rope.get("original_max_position_embeddings", 0)
-        if longest is None or longest > short:
-            raise Unservable(f"its position encoding changes past {short} tokens")
+class Batching(NamedTuple):
+    """What a model gets right on its own cache."""
+
+    has_rows: bool = False  # the rows of a batch ignore each other, which RWKV's do not
+    pads: bool = False  # padding on the left leaves no trace
+    lets_go: bool = False  # a row can leave a batch, and two batches can take turns
+
+
+def examine(runner: Runner) -> Needs:
+    """What the model needs of the cache. Raises Unservable."""
     if (key := ("needs", bool(runner.lean.blocks))) not in runner.findings:
         runner.findings[key] = _try_loop(runner)
     return runner.findings[key]
@@ -38,7 +44,7 @@ def examine(runner: Runner, longest: int | None) -> Needs:
 def _try_loop(runner: Runner) -> Needs:
     """Prefill two rows and decode a step: the logits must be the stock model's, in either order of rows."""
     model, trial = runner.model, _trial_tokens(runner.model)
-    forward = Forward(model, KVCache(trial.numel(), runner.reaches, runner.tile), runner.lean)
+    forward = Forward(model, runner.new_cache(trial.numel()), runner.lean)
 
     def packed(rows: list[list[int]]) -> Tensor:
         bases = 0, TRIAL_LENGTH
@@ -48,36 +54,65 @@ def _try_loop(runner: Runner) -> Needs:
 
     expected = runner.logits(trial)[:, -1]
     with ExitStack() as stack, inference(model):
-        use_attention(stack, model, IMPLEMENTATION)
+        use_our_attention(stack, model, runner.attending)
         try:
             found, swapped = packed(trial.tolist()), packed(trial.flip(0).tolist()).flip(0)
         except MODEL_ERRORS as error:
-            raise Unservable(f"it fails on packed rows ({type(error).__name__}: {error})") from error
-    if forward.cache.layers.keys() != runner.reaches.keys() or found.shape != expected.shape:
-        raise Unservable("its layers do not each attend once, or it cannot keep chosen logits")
+            raise Unservable(UNPACKABLE) from error
+    cache = forward.cache
+    if cache.layers.keys() != cache.reaches.keys() - cache.borrowed.keys() or found.shape != expected.shape:
+        raise Unservable(UNPACKABLE)
     # Two right ways to compute in bf16 can lie 0.2 apart, so there the stock logits prove little. Swapping
     # the rows changes no shape, and so no rounding, but shows ignored positions and leaks between rows.
     loose = embedding_weight(model).dtype != torch.float32
     if _distance(found, expected) > (0.5 if loose else 0.01) or _distance(found, swapped) > SWAP_TOLERANCE:
-        raise Unservable("its logits on packed rows are not its own")
+        raise Unservable(UNPACKABLE)
     return Needs(forward.cache.bytes_per_token())
 
 
-def keeps_rows_apart(runner: Runner) -> bool:
-    """Whether the rows of a batch in `model.generate` ignore each other. transformers' RWKV mixes them."""
-    model: Any = runner.model
+def find_batching(runner: Runner, max_rows: int, longest: int | None) -> Batching:
+    """For a model outside the decode loop, and rows of up to `longest` tokens."""
+    switch = rope_switch(runner.model)
+    if max_rows == 1 or (switch and (longest is None or longest > switch)):
+        return Batching()
+    if "batching" not in runner.findings:
+        ways = (Batching(True, pads, lets_go) for pads in (True, False) for lets_go in (True, False))
+        runner.findings["batching"] = next((way for way in ways if _try_batch(runner, way)), Batching())
+    return runner.findings["batching"]
 
-    def second_step(ids: Tensor) -> Tensor:
-        config = GenerationConfig(max_new_tokens=2, output_logits=True, return_dict_in_generate=True)
-        with ExitStack() as stack, inference(model):
-            patch(stack, model, "generation_config", config)
-            return model.generate(input_ids=ids, attention_mask=torch.ones_like(ids)).logits[1]
 
-    if "rows apart" not in runner.findings:
-        trial = _trial_tokens(model).to(runner.device)
-        distance = _distance(second_step(trial), second_step(trial.flip(0)).flip(0))
-        runner.findings["rows apart"] = distance <= SWAP_TOLERANCE
-    return runner.findings["rows apart"]
+def _try_batch(runner: Runner, way: Batching) -> bool:
+    """Two steps of a prompt alone, and twice over beside another, with different padding."""
+    model, tokens = runner.model, _trial_tokens(runner.model).flatten().tolist()
+    prompt, other = tokens[:2], tokens[2:] if way.pads else tokens[2:4]
+
+    def second(batch: Batch, new: list[int]) -> Tensor:
+        batch.append(torch.tensor(new))
+        return batch.logits()
+
+    with inference(model):
+        try:
+            single = Batch(model, [prompt])
+            expected = [single.logits()]
+            if not way.lets_go:
+                expected.append(second(single, tokens[:1]))
+            batch = Batch(model, [other, prompt, other[::-1], prompt], tokens[-4:])
+            found = [batch.logits()[1::2]]
+            new = [tokens[4], tokens[0], tokens[5], tokens[0]]
+            if way.lets_go:
+                expected.append(second(single, tokens[:1]))
+                batch.keep([1, 2, 3])
+                found.append(second(batch, new[1:])[::2])
+            else:
+                found.append(second(batch, new)[1::2])
+        except MODEL_ERRORS:
+            return False
+    alone, (one, two) = torch.cat(expected), torch.stack(found, 1)
+    exact = embedding_weight(model).element_size() > 2
+    # A bias makes masked padding non-zero again. Without one, only rounding can be under the loose bound.
+    may_leak = way.pads and any(site.bias is not None for site in runner.layout.sites.values())
+    twins = EXACT_TOLERANCE if exact else SWAP_TOLERANCE
+    return _distance(one, two) <= twins and _distance(one, alone) <= (twins if exact or may_leak else 0.3)
 
 
 def _trial_tokens(model: PreTrainedModel) -> Tensor:

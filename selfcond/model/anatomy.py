@@ -53,6 +53,15 @@ def longest_text(model: PreTrainedModel) -> int:
     return context_length(model) or DEFAULT_CONTEXT
 
 
+def rope_switch(model: PreTrainedModel) -> int | None:
+    """The length past which long RoPE turns a whole text by other angles, if the model has it."""
+    rope = getattr(text_config(model), "rope_parameters", None) or {}
+    kinds = [kind for kind in (rope, *rope.values()) if isinstance(kind, dict)]  # it may differ by layer
+    return next(
+        (k["original_max_position_embeddings"] for k in kinds if k.get("rope_type") == "longrope"), None
+    )
+
+
 def describe_limit(model: PreTrainedModel) -> str:
     """`longest_text`, for a message about a text that is past it."""
     if stated := context_length(model):

@@ -8,7 +8,11 @@ from typing import Any
 import torch
 from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 from safetensors import SafetensorError
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+)
 
 from selfcond.errors import SelfcondError, check_choice
 from selfcond.model.anatomy import Tokenizer, unwrap
@@ -36,7 +40,7 @@ def load_model(
     dtype = dtype or ("fp32" if target.type == "cpu" else "auto")
     try:
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = _loader(name, trust_remote_code).from_pretrained(
             name,
             dtype=DTYPES.get(dtype, dtype),
             device_map=device_map,
@@ -57,6 +61,15 @@ def load_model(
         raise SelfcondError(f"cannot load model {name!r}: {NO_TOKENIZER}")
     remember_tokenizer(model, tokenizer)
     return (model if device_map else model.to(target)), tokenizer
+
+
+def _loader(name: str, trust_remote_code: bool) -> Any:
+    """A multimodal checkpoint is loaded whole, unless transformers can load its language model alone."""
+    kind = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code).model_type
+    is_wrapped = (
+        kind in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.keys() - MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys()
+    )
+    return AutoModelForImageTextToText if is_wrapped else AutoModelForCausalLM
 
 
 def choose_device(name: str | None) -> torch.device:

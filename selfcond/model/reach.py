@@ -3,13 +3,15 @@
 A config can name a window that its model never applies.
 """
 
-from collections.abc import Callable
-from contextlib import ExitStack
+import re
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
 from selfcond.model.anatomy import input_device, text_config
@@ -19,6 +21,11 @@ PROBE = "selfcond_reach"
 MARK = 2**40 + 1  # no arithmetic on a mask leaves it as it is
 # What a model's own code raises when it is fed in a way that it was not written for.
 MODEL_ERRORS = (AssertionError, AttributeError, LookupError, TypeError, ValueError, RuntimeError)
+SERVED_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
+RECURRENT_LAYERS = "linear|mamba|conv|recurrent|hybrid"
+OWN_CODE = "it computes attention in a way of its own"
+OWN_MASK = "its attention has a mask or a bias of its own, such as ALiBi"
+STEP: ContextVar[Any] = ContextVar("step", default=None)
 
 
 class Unservable(Exception):
@@ -40,31 +47,62 @@ class Reach(NamedTuple):
         )
 
 
+class Attending(NamedTuple):
+    reaches: dict[int, Reach]  # by the index of the layer
+    group: int  # the most query heads that share a key head
+    borrowed: dict[int, int]  # a layer with no keys and values of its own -> the one whose it reads
+    modules: list[nn.Module]
+
+
+class _Call(NamedTuple):
+    module: nn.Module
+    layer: int
+    reach: Reach
+    group: int
+    key: Tensor
+    value: Tensor
+
+
 def use_attention(stack: ExitStack, model: PreTrainedModel, name: str) -> None:
     patch(stack, text_config(model), "_attn_implementation_internal", name)
     # This check reads the tokens back from the device, which would rule out CUDA graphs. Nothing is padded.
     patch(stack, model.base_model, "warn_if_padding_and_no_attention_mask", lambda *_: None)
 
 
-def find_reaches(model: PreTrainedModel) -> dict[int, Reach]:
-    """By the index of the layer. Raises Unservable."""
-    config = text_config(model)
-    if not model._supports_attention_backend:
-        raise Unservable("its attention cannot be replaced")
-    kinds = set(getattr(config, "layer_types", None) or ())
-    if getattr(model, "_is_stateful", False) or kinds - {"full_attention", "sliding_attention"}:
-        raise Unservable("it has layers other than full and sliding attention")
-    reaches: list[tuple[int, Reach]] = []
-    with ExitStack() as stack, inference(model):
+@contextmanager
+def stepping(step: object) -> Iterator[None]:
+    """Hand `step` to the attention of this thread's passes. Not every model hands its arguments down."""
+    token = STEP.set(step)
+    try:
+        yield
+    finally:
+        STEP.reset(token)
+
+
+def find_attending(model: PreTrainedModel) -> Attending:
+    """Raises Unservable."""
+    kinds = set(getattr(text_config(model), "layer_types", None) or ()) - SERVED_LAYERS
+    if getattr(model, "_is_stateful", False) or any(re.search(RECURRENT_LAYERS, kind) for kind in kinds):
+        raise Unservable("it has recurrent or convolutional layers, which keep a state of their own")
+    if kinds:
+        raise Unservable("some of its layers choose or compress the tokens that they attend to")
+    calls: list[_Call] = []
+    with ExitStack() as stack, inference(model), stepping(calls.append):
         use_attention(stack, model, PROBE)
         ids = torch.arange(2, device=input_device(model))[None]
         try:
-            model.base_model(input_ids=ids, use_cache=False, selfcond_note=reaches.append)
+            model.base_model(input_ids=ids, use_cache=False)
         except MODEL_ERRORS as error:
-            raise Unservable(f"its attention cannot be replaced ({type(error).__name__}: {error})") from error
-    if not reaches or len(dict(reaches)) != len(reaches):
-        raise Unservable("its layers do not each attend once")
-    return dict(reaches)
+            raise Unservable(OWN_CODE) from error
+    reaches = {call.layer: call.reach for call in calls}
+    if not calls:
+        raise Unservable(OWN_CODE)
+    if len(reaches) != len(calls):
+        raise Unservable("some of its layers attend more than once")
+    firsts = {(id(call.key), id(call.value)): call.layer for call in reversed(calls)}
+    owners = {call.layer: firsts[id(call.key), id(call.value)] for call in calls}
+    borrowed = {layer: owner for layer, owner in owners.items() if owner != layer}
+    return Attending(reaches, max(call.group for call in calls), borrowed, [call.module for call in calls])
 
 
 def _mask(*, mask_function: Callable[..., Tensor], local_size: int | None = None, **rest: Any) -> Tensor:
@@ -77,16 +115,17 @@ def _mask(*, mask_function: Callable[..., Tensor], local_size: int | None = None
     for reach in Reach(size), Reach(size, True):
         if (seen == ((reach.first(far)[:, None] <= keys) & (keys <= far[:, None]))).all():
             return torch.tensor([*reach, MARK, MARK], device=device).view(1, 1, 2, 2)
-    raise Unservable("its attention has a mask of its own")
+    raise Unservable(OWN_MASK)
 
 
 def _attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **rest: Any
 ) -> tuple[Tensor, None]:
     rule = attention_mask.flatten().tolist() if isinstance(attention_mask, Tensor) else []
-    if rule[2:] != [MARK, MARK] or "selfcond_note" not in rest:
-        raise Unservable("its attention has a mask of its own, or cannot be given arguments")
-    rest["selfcond_note"]((module.layer_idx, Reach(rule[0], bool(rule[1]))))
+    if rule[2:] != [MARK, MARK]:
+        raise Unservable(OWN_MASK)
+    reach, group = Reach(rule[0], bool(rule[1])), query.shape[1] // key.shape[1]
+    STEP.get()(_Call(module, module.layer_idx, reach, group, key, value))
     return value.new_zeros(*query.transpose(1, 2).shape[:3], value.shape[-1]), None
 
 

@@ -34,6 +34,7 @@ class KVCache:
         self.size, self.reaches, self.is_shared = size, reaches, is_shared
         self.tile = tile  # the most tokens of a row that attend together
         self.pages: Tensor | None = None
+        self.borrowed: dict[int, int] = {}  # as in `Attending`
         self.layers: dict[object, tuple[Tensor, Tensor]] = {}  # allocated as the layers first run
 
     def of(self, layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:

@@ -94,6 +94,11 @@ FAMILIES = {
         HEADS | {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}},
         QWEN_EYES | {"deepstack_visual_indexes": [0]},
     ),
+    "Llama 4, with vision": Family(
+        "llama4",
+        LLAMA4,
+        VIT | {"vision_output_dim": 16, "projector_input_dim": 16, "projector_output_dim": 16},
+    ),
     "Qwen3.5": Family("qwen3_5", DELTA, QWEN_EYES),
 }
 

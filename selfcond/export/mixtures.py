@@ -1,0 +1,94 @@
+"""Folding a condition on a routed block's output into the last layer of each of its experts."""
+
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from selfcond.errors import SelfcondError
+from selfcond.export.rows import change_rows
+from selfcond.model.patching import claim_of, inference
+from selfcond.model.probing import PROBE
+from selfcond.model.runner import Runner
+from selfcond.model.sites import Site
+
+LAST_LAYERS = r"(^|\.)(down_proj|output_linear|w2)"  # transformers' names; each use is tried first
+Entries = Sequence[np.ndarray]  # units, scale, shift
+
+
+def has_expert_bias(site: Site) -> bool:
+    """Whether a routed block's experts end in a bias. Where their weights sum to 1, it is the block's."""
+    return site.kind == "mixture" and any(_is_expert_bias(*named) for named in _last_layers(site))
+
+
+def fold_mixtures(undo: ExitStack, model: PreTrainedModel, entries: Mapping[Site, Entries]) -> None:
+    inputs: dict[Site, Any] = {}
+
+    def keep(site: Site, module: object, args: Any, kwargs: Any) -> None:
+        inputs[site] = args, kwargs
+
+    with Runner(model, "fold", inside=claim_of(model), fast_linears=False) as runner:
+        with ExitStack() as stack:
+            for site in entries:
+                stack.enter_context(
+                    site.module.register_forward_pre_hook(partial(keep, site), with_kwargs=True)
+                )
+            runner.watch(torch.tensor(PROBE), (), lambda site, output: False)
+        for site, own in entries.items():
+            value = float(own[2].any())
+            axis = next((axis for axis in (1, 2) if _folds(model, site, axis, value, *inputs[site])), None)
+            if axis is None:
+                raise SelfcondError(
+                    f"the condition forces {site.name}, a whole routed block, and its experts cannot "
+                    "hold that in their weights; find the experts at other sites, such as --sites '*proj'"
+                )
+            _fold(undo, site, axis, own)
+
+
+def _folds(model: PreTrainedModel, site: Site, axis: int, value: float, args: Any, kwargs: Any) -> bool:
+    """Whether folding sets the block's first unit to `value`, and leaves the others as they were."""
+
+    def output() -> Tensor:
+        with inference(model):
+            z = site.module(*args, **kwargs)
+        return (z[0] if isinstance(z, tuple) else z).reshape(-1, site.width).float()
+
+    if any(weight.shape[axis] != site.width for _, weight in _last_layers(site) if weight.ndim == 3):
+        return False
+    before = output()
+    with ExitStack() as undo:
+        _fold(undo, site, axis, [np.array([0]), *np.array([[0], [value]], np.float32)])
+        after = output()
+    rounding = 0.02  # of 16-bit sums, whose order may differ from run to run
+    is_set = (after[:, 0] - value).abs().max() <= rounding * value
+    return bool(is_set and (after - before)[:, 1:].norm() <= rounding * before.norm())
+
+
+def _fold(undo: ExitStack, site: Site, axis: int, entries: Entries) -> None:
+    """`axis` is that of the units in the weights [experts, ., .]."""
+    for name, weight in _last_layers(site):
+        units, scale, shift = (torch.tensor(values, device=weight.device) for values in entries)
+        is_bias = _is_expert_bias(name, weight)
+        own = axis if weight.ndim == 3 else int(is_bias or len(weight) != site.width)
+        change_rows(
+            undo, site.name, weight.detach().movedim(own, 0), units, scale, shift if is_bias else None
+        )
+
+
+def _last_layers(site: Site) -> list[tuple[str, Tensor]]:
+    named = site.module.named_parameters()
+    return [
+        (name, weight)
+        for name, weight in named
+        if re.search(LAST_LAYERS, name) and site.width in weight.shape
+    ]
+
+
+def _is_expert_bias(name: str, weight: Tensor) -> bool:
+    return name.endswith("bias") and weight.ndim == 2

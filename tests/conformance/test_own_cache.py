@@ -1,0 +1,56 @@
+"""The engine for models outside the decode loop."""
+
+import pytest
+import torch
+
+import selfcond
+from selfcond import Condition, Request, Sampling
+from tests.conformance.families import build
+from tests.models import plain_greedy
+
+pytestmark = pytest.mark.filterwarnings("ignore::selfcond.SelfcondWarning")
+GREEDY = Sampling(0)
+FORCED = Condition.from_entries(["model.layers.0.conv.in_proj"] * 96, range(96), [0.5] * 96, [1.0] * 96)
+
+
+def test_later_requests_start_at_once_and_cancelled_ones_leave():
+    model = build("LFM2")
+    first, cancelled = Request([1, 2, 3], 6, FORCED, GREEDY), Request([4] * 9, 6, None, GREEDY)
+    late = Request([7, 8], 3, FORCED.with_positions("prompt"), GREEDY)
+    with selfcond.open_engine(model, max_rows=4) as engine:
+        engine.submit(first), engine.submit(cancelled)
+        assert engine.step() == [first, cancelled]
+        engine.cancel(cancelled), engine.submit(late)
+        assert engine.step() == [first, late] and engine.running == 2
+        list(engine.run([]))
+    assert first.tokens == plain_greedy(model, first.prompt, 6, FORCED)
+    with selfcond.conditioned(model, late.condition):
+        assert late.tokens == model.generate(torch.tensor([late.prompt]), max_new_tokens=3)[0, 2:].tolist()
+    assert (len(cancelled.tokens), cancelled.finish) == (1, "cancelled")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_prompts_are_padded_only_if_that_leaves_no_trace(has_bias, dtype):
+    model = build("LFM2", conv_bias=has_bias).to(dtype)
+    if has_bias:  # it is added after the mask
+        torch.nn.init.ones_(model.model.layers[0].conv.in_proj.bias)
+    requests = [Request(range(1, n), 4, None, GREEDY) for n in (2, 9, 2)]
+    with selfcond.open_engine(model, max_rows=4) as engine:
+        assert (engine.able.pads, engine.able.lets_go) == (not has_bias, True)
+        list(engine.run(requests))
+    if dtype == torch.float32:
+        assert [r.tokens for r in requests] == [plain_greedy(model, r.prompt, 4) for r in requests]
+
+
+def test_the_checkpoints_generation_rules_apply(tokenizer):
+    model, prompts = build("LFM2"), ["A", "The cat sat"]
+    plain = selfcond.generate(model, tokenizer, prompts, None, 8, temperature=0, details=True)
+    model.generation_config.update(
+        repetition_penalty=1.5, no_repeat_ngram_size=2, suppress_tokens=[plain[0].tokens[0]]
+    )
+    found = selfcond.generate(model, tokenizer, prompts, None, 8, temperature=0, details=True)
+    for prompt, completion in zip(prompts, found, strict=True):
+        ids = torch.tensor([tokenizer.encode(prompt)])
+        assert list(completion.tokens) == model.generate(ids, max_new_tokens=8)[0, ids.shape[1] :].tolist()
+    assert found[0].tokens != plain[0].tokens
