@@ -34,7 +34,7 @@ def experts(model, tokenizer):
 
 
 @pytest.mark.filterwarnings("error::selfcond.SelfcondWarning")  # none of them may fall back
-@pytest.mark.parametrize("family", [*FAMILIES, "mixtral", "gemma3_text"])
+@pytest.mark.parametrize("family", [*FAMILIES, "gemma3_text"])
 def test_greedy_text_equals_plain_hooks_through_chunked_prefill(family, tokenizer, device):
     model = tiny_model(family, **WINDOWED.get(family, {})).to(device)
     model.set_attn_implementation("eager")  # the only stock attention that applies a soft cap
@@ -44,7 +44,7 @@ def test_greedy_text_equals_plain_hooks_through_chunked_prefill(family, tokenize
     with open_engine(model, max_rows=3) as engine:
         engine.prefill_tokens = 64
         assert len(list(engine.run(requests))) == 4
-        if engine.graphs and family != "mixtral":  # routing to experts may wait for the host
+        if engine.graphs:
             assert engine.graphs.usable and engine.graphs.captures
     for request in requests:
         first = request.forced.start

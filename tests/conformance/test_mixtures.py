@@ -23,7 +23,7 @@ def test_forcing_a_routers_logit_changes_the_routing_of_its_row(name, router):
     model.get_submodule(f"{BLOCK}.experts").register_forward_pre_hook(lambda _, args: chosen.append(args[1]))
     conditions = [force(f"{BLOCK}.{router}", 2, 50.0), force(f"{BLOCK}.{router}", 2, -50.0), None]
     with selfcond.conditioned(model, conditions), torch.no_grad():
-        model(torch.tensor([IDS * 4] * 3))
+        model(torch.arange(0, 250, 3).expand(3, -1))
     always, never, free = (chosen[-1] == 2).any(1).view(3, -1)
     assert always.all() and not never.any() and free.any() and not free.all()
 
