@@ -5,6 +5,7 @@ import torch
 
 import selfcond
 from selfcond import Condition, Request, Sampling
+from tests.conformance import plain
 from tests.conformance.families import build
 from tests.models import plain_greedy
 
@@ -45,12 +46,21 @@ def test_prompts_are_padded_only_if_that_leaves_no_trace(has_bias, dtype):
 
 def test_the_checkpoints_generation_rules_apply(tokenizer):
     model, prompts = build("LFM2"), ["A", "The cat sat"]
-    plain = selfcond.generate(model, tokenizer, prompts, None, 8, temperature=0, details=True)
+    free = selfcond.generate(model, tokenizer, prompts, None, 8, temperature=0, details=True)
     model.generation_config.update(
-        repetition_penalty=1.5, no_repeat_ngram_size=2, suppress_tokens=[plain[0].tokens[0]]
+        repetition_penalty=1.5, no_repeat_ngram_size=2, suppress_tokens=[free[0].tokens[0]]
     )
     found = selfcond.generate(model, tokenizer, prompts, None, 8, temperature=0, details=True)
     for prompt, completion in zip(prompts, found, strict=True):
         ids = torch.tensor([tokenizer.encode(prompt)])
         assert list(completion.tokens) == model.generate(ids, max_new_tokens=8)[0, ids.shape[1] :].tolist()
-    assert found[0].tokens != plain[0].tokens
+    assert found[0].tokens != free[0].tokens
+
+
+def test_a_prompt_is_scored_under_its_condition():
+    model, ids = build("LFM2"), [9, 4, 70, 31]
+    request = Request(ids, 1, FORCED, Sampling(0, echo=True))
+    with selfcond.open_engine(model, max_rows=2) as engine:
+        list(engine.run([Request([1] * 7, 2), request]))
+    expected = plain.logits(model, ids, FORCED).log_softmax(-1)[range(3), ids[1:]]
+    assert [own.logprob for own in request.prompt_logprobs] == pytest.approx(expected.tolist(), abs=1e-4)
