@@ -4,6 +4,8 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import NoReturn
+from weakref import WeakSet
 
 from transformers import PreTrainedModel
 
@@ -32,6 +34,10 @@ def check_prompt(model: PreTrainedModel, request: Request, limit: int | None = N
         raise SelfcondError(f"logit_bias names token {max(bias)}; the model's vocabulary ends at {size - 1}")
 
 
+def _refuse_closed(*arguments: object) -> NoReturn:
+    raise SelfcondError("the engine is closed; step it, and read what `run` yields, inside its `with` block")
+
+
 class Engine(ABC):
     """Only `check` may be called from another thread than the one that steps."""
 
@@ -39,6 +45,10 @@ class Engine(ABC):
         self.model, self.fit, self.max_rows, self._runner = runner.model, fit, max_rows, runner
         self.sampler = Sampler(self.model)
         self.waiting: deque[Request] = deque()
+        self._submitted: WeakSet[Request] = WeakSet()
+        # Once the model is put back, a step would run it with no cache and no condition.
+        closed = dict.fromkeys(("submit", "step", "capture", "plain"), _refuse_closed)
+        runner.stack.callback(vars(self).update, closed)
 
     @property
     def running(self) -> int:
@@ -57,7 +67,10 @@ class Engine(ABC):
 
     def submit(self, request: Request) -> None:
         """Queue a request. It joins the batch, in its turn, at the first step with room for it."""
+        if request.finish or request in self._submitted:
+            raise SelfcondError("a request runs only once; make a new Request for each text")
         self.check(request)
+        self._submitted.add(request)
         self.waiting.append(request)
 
     def cancel(self, request: Request) -> None:
