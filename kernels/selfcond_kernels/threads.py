@@ -34,6 +34,12 @@ class _Caller(threading.local):
 _caller = _Caller()
 
 
+def _scratch(size: int) -> torch.Tensor:
+    if size > _caller.scratch.numel():
+        _caller.scratch = torch.empty(size, dtype=torch.uint8, device="cpu")
+    return _caller.scratch
+
+
 def threads_for(work: int) -> int:
     return torch.get_num_threads() if work >= PARALLEL_WORK and _fork is not None else 1
 
@@ -47,15 +53,15 @@ class Launcher:
 
     def __call__(self, *arguments: int, work: int, scratch_words: int = 0) -> bool:
         """Run on about `work` elements with 4-byte words of scratch per thread. False if the body refused."""
-        threads, scratch = threads_for(work), _caller.scratch
+        threads = threads_for(work)
         size = (4 * scratch_words + 63) & -64  # whole cache lines, so that threads share none
-        if threads * size > scratch.numel():
-            scratch = _caller.scratch = torch.empty(threads * size, dtype=torch.uint8, device="cpu")
+        scratch = _scratch(threads * size)
         frame = array("q", (0, scratch.data_ptr(), size, 0, *arguments))
         address = frame.buffer_info()[0] + 4 * 8
         if (tape := _caller.tape) is not None:
-            tape.launches.extend((self._address, address, threads, scratch.data_ptr()))
-            tape.kept += frame, scratch
+            tape.launches.extend((self._address, address, threads, 0))
+            tape.frames.append(frame)
+            tape.scratch_bytes = max(tape.scratch_bytes, threads * size)
         if threads > 1 and _fork is not None:
             _fork(self._address, address, threads, 0)
         else:
@@ -70,7 +76,9 @@ class Tape:
         from selfcond_kernels._linear import replay
 
         self.launches = array("q")  # kernel, frame, threads and scratch of each
-        self.kept: list[object] = []
+        self.frames: list[object] = []
+        self.scratch_bytes = 0
+        self._scratch: torch.Tensor | None = None  # that the launches point to
         self._replay, self._fork = replay, ctypes.cast(_fork, ctypes.c_void_p).value or 0
 
     def __len__(self) -> int:
@@ -79,12 +87,15 @@ class Tape:
     @contextmanager
     def recording(self) -> Iterator[None]:
         """This thread's launches run as ever, and are recorded too."""
-        _caller.tape = self
+        _caller.tape, self._scratch = self, None
         try:
             yield
         finally:
             _caller.tape = None
 
     def replay(self) -> None:
+        if self._scratch is not _caller.scratch:  # the thread that recorded may be using its own by now
+            self._scratch = _scratch(self.scratch_bytes)
+            self.launches[3::4] = array("q", [self._scratch.data_ptr()]) * len(self)
         if not self._replay(self.launches.buffer_info()[0], len(self), self._fork):
             raise ValueError("a replayed kernel met an index that is out of range")
