@@ -1,11 +1,15 @@
 """CUDA graphs of the loop's steps, one for each number of tokens in a short list."""
 
+import warnings
+from collections import Counter
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from selfcond.model.steps import Shape
+
+EAGER_STEPS = 2  # a capture runs its step so many more times, which a few prompts would not repay
 
 
 def graph_shape(shape: Shape, max_rows: int, tile: int) -> Shape:
@@ -31,6 +35,7 @@ class Graphs:
         self.captures = 0
         self.usable = True  # False once the model is found to wait for the host, as routing to experts may
         self._recorded: dict[object, Callable[[], Tensor]] = {}
+        self._asked: Counter[object] = Counter()
         self._logits: Tensor | None = None  # all graphs write here, or each would hold a copy of its own
         self._pool: object = None
         self._stream: torch.cuda.Stream | None = None  # torch's default one belongs to the first GPU used
@@ -38,6 +43,11 @@ class Graphs:
     def clear(self) -> None:
         self._recorded.clear()
         self._pool = None
+
+    def repays(self, key: object) -> bool:
+        """Whether a step with prompts has a graph, or has now come often enough to get one."""
+        self._asked[key] += 1
+        return key in self._recorded or self._asked[key] > EAGER_STEPS
 
     def run(self, key: object, step: Callable[[], Tensor]) -> Tensor:
         """The result is valid until the next call."""
@@ -79,7 +89,9 @@ class Graphs:
 
 def _runs_without_waiting(work: Callable[[], object]) -> bool:
     mode = torch.cuda.get_sync_debug_mode()
-    torch.cuda.set_sync_debug_mode("error")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
+        torch.cuda.set_sync_debug_mode("error")
     try:
         work()
     except RuntimeError as error:
