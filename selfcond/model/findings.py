@@ -37,13 +37,20 @@ def is_stock(module: nn.Module) -> bool:
     return all(str(getattr(hook, "__module__", "")).startswith("transformers.") for hook in hooks)
 
 
+def _function(value: object) -> object:
+    """Tells functions apart without holding them, since one may refer to the model."""
+    return id(value), getattr(value, "__code__", None)
+
+
 def _state(model: PreTrainedModel) -> object:
     modules = list(model.modules())
     own = [
         (
             id(module),
+            type(module),
             is_stock(module),
             [value for value in vars(module).values() if type(value) in _SETTINGS],
+            [_function(value) for value in filter(callable, vars(module).values())],
             [p is not None and (type(p), p.dtype, p.device, p.shape) for p in module._parameters.values()],
         )
         for module in modules

@@ -43,7 +43,10 @@ class Linears:
         head, sites = model.get_output_embeddings(), list(sites)
         if sites and isinstance(head, nn.Linear):
             sites.append(Site("head", head, head.in_features, head.out_features))
-        plain: list[tuple[Any, Any]] = [(site.module, site.weight) for site in sites if site.is_plain]
+        # A hook that runs first may set the weight anew, as pruning and weight norm do.
+        plain: list[Any] = [
+            (s.module, s.weight) for s in sites if s.is_plain and not s.module._forward_pre_hooks
+        ]
         self.of = {module: PackingLinear(w, module.bias) for module, w in plain if suits_weight(w)}
         self._weights, self._is_packed = weights, False
         self._copies = _copies.setdefault(model, _Copies())

@@ -1,8 +1,9 @@
 """Finding the blocks of a model that can be lean, and putting them in the place of its own."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -30,6 +31,7 @@ from selfcond_kernels.threads import Tape
 class Plan(NamedTuple):
     wirings: dict[nn.Module, tuple[Wiring, int]]  # with the number of the cos and sin that the block is given
     is_whole: bool  # whether every block that runs is among them
+    lasts: Collection[nn.Module] = ()  # those whose result goes to the model's own code
 
 
 def plan_blocks(model: PreTrainedModel, layout: Layout) -> Plan:
@@ -71,7 +73,8 @@ def plan_blocks(model: PreTrainedModel, layout: Layout) -> Plan:
             hidden = model.base_model(input_ids=ids, position_ids=ids * 7, use_cache=False)[0]
         except (Unservable, *MODEL_ERRORS):
             return Plan({}, False)
-    return Plan({}, False) if hidden.isnan().any() else Plan(wirings, len(wirings) == len(ran))
+    lasts = {block for block, after in pairwise([*ran, model]) if after not in wirings}
+    return Plan({}, False) if hidden.isnan().any() else Plan(wirings, len(wirings) == len(ran), lasts)
 
 
 def _attend_to_nothing(layer: int, q: Tensor, k: Tensor, v: Tensor, scoring: object) -> Tensor:
@@ -87,6 +90,7 @@ class Lean:
 
     def __init__(self, stack: ExitStack, plan: Plan, linears: Linears) -> None:
         self.blocks: list[Block] = []
+        self._lasts: set[Block] = set()
         self._step: Step | None = None
         self._is_taped = False
         self._memory: dict[object, Tensor] = {}  # which the buffers of all steps share
@@ -94,10 +98,10 @@ class Lean:
         self._angles: dict[object, tuple[Tensor, ...]] = {}  # that this pass has loaded
         with torch.no_grad():
             for module, (wiring, angles) in plan.wirings.items():
-                self.blocks.append(Block(wiring, linears))
-                patch(
-                    stack, module, "forward", partial(self._forward, self.blocks[-1], angles, module.forward)
-                )
+                self.blocks.append(block := Block(wiring, linears))
+                if module in plan.lasts:
+                    self._lasts.add(block)
+                patch(stack, module, "forward", partial(self._forward, block, angles, module.forward))
 
     def tap(self, tap_for: Callable[[Sites], Tap | None]) -> None:
         """Show merged outputs to their taps from now on. On a tape, only a tap's kernels are run again."""
@@ -139,7 +143,8 @@ class Lean:
             if self._is_taped:
                 step.kept[block] = block.taps, tape
         assert self._hidden is not None
-        return _as_returned(self._hidden, block.wiring)
+        # A hook further on may keep what it is given, and the buffer is soon written again.
+        return _as_returned(self._hidden.clone() if block in self._lasts else self._hidden, block.wiring)
 
     def _load(self, step: Step, name: object, values: Tensor, hidden: Tensor) -> Tensor:
         """fp32 [tokens, width] from values [rows or 1, length, width]."""

@@ -1,5 +1,6 @@
 """Telling norms and activations by what they compute."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
@@ -8,8 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from selfcond.model.added_code import added_code
 from selfcond.model.patching import patch
 
+PLAIN: dict[str, Any] = {"dtype": torch.float32, "device": "cpu"}  # whatever torch's defaults are
 ACTIVATIONS: dict[str, Any] = {
     "silu": F.silu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
@@ -17,6 +20,9 @@ ACTIVATIONS: dict[str, Any] = {
     "relu": F.relu,
     "relu2": lambda x: F.relu(x).square(),
 }
+
+
+_SETTING: Any = float, int, str, Callable
 
 
 class Unrecognised(Exception):
@@ -45,7 +51,7 @@ class Leaves:
         shapes = {name: p.shape for name, p in module._parameters.items() if p is not None}
         if module._buffers or shapes.keys() - {"weight", "bias"} or set(shapes.values()) - {(width,)}:
             raise Unrecognised
-        settings = [value for value in vars(module).values() if isinstance(value, float | int | str)]
+        settings = [value for value in vars(module).values() if isinstance(value, _SETTING)]
         key = type(module), width, *shapes, *settings
         if key not in self._known:
             self._known[key] = self._try(module, width, list(shapes), settings)
@@ -53,12 +59,15 @@ class Leaves:
 
     def _try(self, module: nn.Module, width: int, names: list[str], settings: list[Any]) -> Norm | str:
         # Tiny values show the epsilon, and huge ones a clamp.
-        scales = torch.tensor([1e-4, 1e-3, 1e-2, 1.0, 2.0, 4.0, 30.0, 1e4]).repeat(-(-64 // width))[:, None]
-        x = (torch.randn(len(scales), width, generator=self._random) + 0.5) * scales
-        own = {name: torch.randn(width, generator=self._random) for name in names}
-        with ExitStack() as stack:
+        scales = torch.tensor([1e-4, 1e-3, 1e-2, 1.0, 2.0, 4.0, 30.0, 1e4], **PLAIN)
+        scales = scales.repeat(-(-64 // width))[:, None]
+        x = (torch.randn(len(scales), width, generator=self._random, **PLAIN) + 0.5) * scales
+        own = {name: torch.randn(width, generator=self._random, **PLAIN) for name in names}
+        with ExitStack() as stack, added_code() as patches:
             patch(stack, module, "_parameters", module._parameters | own)
             y = type(module).forward(module, x.clone()[None])[0]
+        if patches:  # they may act otherwise another time
+            raise Unrecognised
         for name, function in ACTIVATIONS.items():
             if not own and close(y, function(x)):
                 return name

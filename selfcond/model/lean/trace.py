@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from selfcond.model.attention import Scoring
 from selfcond.model.findings import is_stock
-from selfcond.model.lean.leaves import Leaves, Norm, Unrecognised
+from selfcond.model.lean.leaves import PLAIN, Leaves, Norm, Unrecognised
 from selfcond.model.patching import patch
 from selfcond.model.sites import Site
 
@@ -109,7 +109,7 @@ class Tracer:
 
         def given(*shape: int) -> tuple[Tensor, Tensor]:
             """Random values, and a copy that the block is free to change."""
-            values = torch.randn(shape, generator=self._random)
+            values = torch.randn(shape, generator=self._random, **PLAIN)
             return values, mode.know(values.clone())
 
         def layer(module: nn.Module, x: Tensor) -> Tensor:
