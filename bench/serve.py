@@ -1,6 +1,7 @@
-"""Load on `selfcond serve` over loopback: its speed beside the library's, and a soak with bad requests.
+"""Load on `selfcond serve` over loopback: its speed, its fairness, and a soak with bad requests.
 
 python -m bench.serve speed
+python -m bench.serve fair
 python -m bench.serve soak
 """
 
@@ -33,6 +34,7 @@ from selfcond.serve.settings import key_from_environment
 
 HOST = "127.0.0.1"
 PATIENCE = 600  # seconds for one load
+LONGEST_READ = 1 << 20  # bytes; parsing a longer reply would hold up the other clients
 SAMPLING: dict[str, Any] = {"temperature": 0.8, "top_k": 10}
 SUBJECTS = ["The teacher", "My neighbour", "A young doctor", "The old man", "Her sister", "Our guide"]
 VERBS = ["said that", "wrote that", "knew that", "went to", "looked at", "asked for", "dreamed of"]
@@ -41,7 +43,7 @@ MALFORMED = [
     b'{"prompt": [99999999]}',
     b'{"prompt": "a", "max_tokens": 100000}',
     b'{"prompt": "a", "temperature": NaN}',
-    b'{"prompt": "a", "frequency_penalty": 1}',
+    b'{"prompt": "a", "frequency_penalty": 3}',
     b'{"prompt": "a", "condition": {"concept": "unknown", "k": 3}}',
     b'{"prompt": "a", "condition": {"concept": "football", "k": -3}}',
 ]
@@ -62,12 +64,14 @@ class Connection:
         self.port = port
         self.streams: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
 
-    async def post(self, body: dict[str, Any] | bytes, drop: bool = False) -> Answer:
+    async def post(
+        self, body: dict[str, Any] | bytes, drop: bool = False, route: str = "completions"
+    ) -> Answer:
         """With `drop`, hang up after the first token of the stream."""
         start = time.perf_counter()
         reader, writer = self.streams = self.streams or await asyncio.open_connection(HOST, self.port)
         data = body if isinstance(body, bytes) else json.dumps(body).encode()
-        head = f"POST /v1/completions HTTP/1.1\r\nhost: {HOST}\r\ncontent-type: application/json\r\n"
+        head = f"POST /v1/{route} HTTP/1.1\r\nhost: {HOST}\r\ncontent-type: application/json\r\n"
         head += f"authorization: Bearer {key_from_environment()}\r\ncontent-length: {len(data)}\r\n\r\n"
         writer.write(head.encode() + data)
         headers = await reader.readuntil(b"\r\n\r\n")
@@ -84,7 +88,7 @@ class Connection:
                     return answer
             await reader.readline()
             replies = re.findall(rb"data: (\{.*)", b"".join(chunks))
-        for reply in map(json.loads, replies):
+        for reply in map(json.loads, (reply for reply in replies if len(reply) < LONGEST_READ)):
             answer.text += "".join(choice["text"] for choice in reply.get("choices", []))
             answer.tokens += (reply.get("usage") or {}).get("completion_tokens", 0)
         return answer
@@ -212,6 +216,49 @@ def speed(
     return not wrong
 
 
+def fair(args: argparse.Namespace, port: int) -> bool:
+    """One-token requests, one after another, while a large request runs for `args.seconds` or to its end."""
+    draw = random.Random(0)
+    long = [draw.choices(range(1000), k=1000) for _ in range(128)]
+    large: dict[str, dict[str, Any] | None] = {
+        "nothing": None,
+        "a prompt of 1,000 tokens, n = 8": {"prompt": long[0], "n": 8},
+        "n = 128, 1,000 new tokens": {"prompt": "Once", "n": 128, "max_tokens": 1000},
+        "a prompt of 900 tokens, n = 128": {"prompt": long[0][:900], "n": 128, "max_tokens": 100},
+        "128 prompts of 1,000 tokens": {"prompt": long},
+        "a million log-probabilities": {"prompt": long[0], "n": 48, "echo": True, "logprobs": 20},
+        "scoring 128 texts of 1,000 tokens": {"concept": "football", "input": [" and" * 1000] * 128},
+    }
+
+    async def behind(body: dict[str, Any] | None) -> tuple[list[float], set[int]]:
+        other, own, waits, statuses = Connection(port), Connection(port), [], set()
+        route = "score" if body and "input" in body else "completions"
+        work = asyncio.create_task(other.post(body, route=route) if body else asyncio.sleep(1, Answer(200)))
+        end = time.perf_counter() + args.seconds
+        while not (await asyncio.wait([work], timeout=0.1))[0] and (start := time.perf_counter()) < end:
+            statuses.add((await own.post({"prompt": "Hello", "max_tokens": 1})).status)
+            waits.append(time.perf_counter() - start)
+        statuses.add(work.result().status if work.done() else 200)
+        work.cancel()
+        other.close()
+        await own.post({"prompt": "Hello", "max_tokens": 2})  # by then the large one has left
+        own.close()
+        return waits, statuses
+
+    found = {name: asyncio.run(behind(body)) for name, body in large.items()}
+    rows = [
+        {
+            "behind": name,
+            "sent": len(waits),
+            "median": f"{np.median(waits):.2f}",
+            "longest": f"{max(waits):.2f}",
+        }
+        for name, (waits, _) in found.items()
+    ]
+    print_table(rows, "Seconds to answer a one-token request")
+    return all(statuses == {200} for _, statuses in found.values())
+
+
 def soak(
     args: argparse.Namespace,
     port: int,
@@ -268,13 +315,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("what", choices=["speed", "soak"])
+    parser.add_argument("what", choices=["speed", "fair", "soak"])
     parser.add_argument("--model", default="openai-community/gpt2")
     parser.add_argument("--experts", type=Path, help="a table (default: find the bundled football's)")
     parser.add_argument("--clients", type=int, default=32)
     parser.add_argument("--tokens", type=int, default=32, help="of each request, for speed")
     parser.add_argument("--each", type=int, default=1, help="requests of a client in a round, for speed")
     parser.add_argument("--rounds", type=int, default=15, help="for speed")
+    parser.add_argument("--seconds", type=float, default=5, help="behind each large request, for fair")
     parser.add_argument("--requests", type=int, default=5000, help="for soak")
     args = parser.parse_args()
     model, tokenizer = selfcond.load_model(args.model)
@@ -287,6 +335,8 @@ def main() -> None:
     with server(args.model, experts) as (port, process):
         if args.what == "speed":
             right = speed(args, port, generate, experts)
+        elif args.what == "fair":
+            right = fair(args, port)
         else:
             right = soak(args, port, generate, experts, process)
     sys.exit(not right)

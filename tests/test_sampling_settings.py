@@ -57,7 +57,7 @@ def test_min_p_of_1_is_greedy(tokenizer):
 
 
 @pytest.mark.filterwarnings("ignore:.*slower")
-@pytest.mark.parametrize("family", ["gpt2", "gemma2"])
+@pytest.mark.parametrize("family", ["gpt2", "gemma2", "bloom"])
 def test_logprobs_are_the_conditioned_models_before_any_rule(tokenizer, family):
     model = tiny_model(family)
     experts = selfcond.find_experts(model, tokenizer, PETS)

@@ -196,7 +196,7 @@ class _Writer:
         shown = slice(start, start + WINDOW)
         return {
             "tokens": pieces[shown],
-            "values": _rounded(peaks[shown]),
+            "values": _rounded(peaks[shown], 4),
             "cut": [start > 0, shown.stop < len(peaks)],
         }
 
@@ -228,5 +228,11 @@ def _describe_sites(sites: Sequence[Site]) -> list[Json]:
     ]
 
 
-def _rounded(values: Any) -> list[float | None]:
-    return [float(f"{value:.4g}") if math.isfinite(value) else None for value in values]
+def _rounded(values: Any, digits: int = 7) -> list[float | None]:
+    """The page rounds again. That errs only after a first rounding to a final 5, which is left undone."""
+
+    def rounded(value: float) -> float:
+        text = f"{value:.{digits - 1}e}"
+        return float(value if text.partition("e")[0].rstrip("0.").endswith("5") else text)
+
+    return [rounded(value) if math.isfinite(value) else None for value in values]

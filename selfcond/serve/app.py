@@ -1,9 +1,5 @@
 """The routes."""
 
-import base64
-import hashlib
-import re
-from importlib.resources import files
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -16,6 +12,7 @@ from selfcond.serve.completions import Completions
 from selfcond.serve.errors import ApiError, json_response, model_failed
 from selfcond.serve.fields import refusal
 from selfcond.serve.guard import Guard
+from selfcond.serve.playground import playground
 from selfcond.serve.protocol import ChatBody, CompletionBody
 from selfcond.serve.scoring import Scoring
 from selfcond.serve.service import Service
@@ -25,8 +22,7 @@ from selfcond.steering.errors import ConditionError
 def create_app(service: Service) -> FastAPI:
     # FastAPI's own documentation pages would load scripts from another site.
     app = FastAPI(openapi_url=None)
-    page = files(__package__).joinpath("page.html").read_text(encoding="utf-8")
-    page_headers = {"content-security-policy": _policy(page)}
+    page, page_headers = playground()
     card = {
         "object": "model",
         "created": service.started,
@@ -90,13 +86,3 @@ async def _as_response(request: Request, error: Any) -> Response:
         response.headers.update(error.headers or {})
         return response
     return ApiError(500, "the server failed; see its log").response()  # Starlette then logs it
-
-
-def _policy(page: str) -> str:
-    """The page may run its own script and style and call this server, and no other site may frame it."""
-    allowed = [
-        f"{tag}-src 'sha256-{base64.b64encode(hashlib.sha256(code.encode()).digest()).decode()}'"
-        for tag, code in re.findall(r"<(script|style)>(.*?)</\1>", page, re.DOTALL)
-    ]
-    fixed = ["default-src 'none'", "connect-src 'self'", "img-src data:", "frame-ancestors 'none'"]
-    return "; ".join(fixed + allowed)

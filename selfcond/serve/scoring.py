@@ -9,6 +9,7 @@ from starlette.types import Receive, Scope, Send
 
 from selfcond.errors import TooLong
 from selfcond.experts.table import Experts
+from selfcond.generation.chat import check_unicode
 from selfcond.generation.engine import Engine
 from selfcond.io.reading import excerpt
 from selfcond.responses.sentences import tokenise
@@ -47,7 +48,8 @@ class Scoring:
     def _check(self, body: ScoreBody, concepts: list[str]) -> tuple[list[Experts], list[int]]:
         service, limit = self.service, min(self.service.context, LONGEST_TEXT)
         tables = list(map(service.catalog.table, concepts))
-        sentences = tokenise(service.batcher.engine.model, service.tokenizer, body.input, False)
+        texts = list(map(check_unicode, body.input))
+        sentences = tokenise(service.batcher.engine.model, service.tokenizer, texts, False)
         for text, sentence in zip(body.input, sentences, strict=True):
             if len(sentence.ids) > limit:
                 raise TooLong(f"the text {excerpt(text)} is past the limit of {limit:,} tokens; shorten it")

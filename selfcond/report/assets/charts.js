@@ -16,7 +16,7 @@ function heatMap(values, least, format, describe) {
   const cell = (i) => {
     if (i === undefined) return html("td");
     const level = most > least ? Math.max(0, (values[i] - least) / (most - least)) : 0;
-    const classes = ["lit", level > 0.62 ? "strong" : "", level === 1 ? "best" : ""].join(" ");
+    const classes = level === 1 ? "lit best" : "lit";
     return html("td", { class: classes, level, title: `${atlas.sites[i].name}: ${describe(i)}` }, format(values[i]));
   };
   return html("div", { class: "scroll" }, html("table", { class: dense ? "heat dense" : "heat" },

@@ -30,5 +30,7 @@ function median(values) {
 const bestAp = (concept) => concept.units[0]?.ap ?? null;
 const heldOutAp = (concept) => concept.held_out?.ap[0] ?? null;
 const atChance = (concept) => heldOutAp(concept) !== null && heldOutAp(concept) <= concept.held_out.bound;
-const address = (concept) => `#${encodeURIComponent(concept.name)}`;
+// A browser would jump to an element whose id is in the address, so such names get a slash before them.
+const isTaken = (name) => /^(top|sites|held-out|overlap|option-\d+)$/i.test(name) || document.getElementById(name);
+const address = (concept) => `#${isTaken(concept.name) ? "/" : ""}${encodeURIComponent(concept.name)}`;
 const link = (concept) => html("a", { href: address(concept) }, html("bdi", {}, concept.name));
