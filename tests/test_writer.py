@@ -11,7 +11,7 @@ from selfcond import SelfcondError
 from selfcond.concepts.building import Plan
 from selfcond.concepts.checking import check_concept
 from selfcond.steering.writer import drafting
-from selfcond.steering.writer.briefs import briefs, other_subjects
+from selfcond.steering.writer.briefs import Brief, briefs, other_subjects
 from selfcond.steering.writer.sifting import sift
 from tests.models import tiny_model, tiny_tokenizer
 
@@ -69,6 +69,16 @@ def test_a_model_that_cannot_write_is_refused(tokenizer, tmp_path):
     plain.chat_template = None
     with pytest.raises(SelfcondError, match="chat model as the writer"):
         selfcond.write_concept(tiny_model(), plain, "kites")
+
+
+def test_a_model_that_thinks_is_asked_to_go_on_with_its_answer(monkeypatch):
+    thinker, prompts = tiny_tokenizer(), []
+    thinker.chat_template = thinker.chat_template.replace("assistant:", "assistant: <think>")
+    monkeypatch.setattr(
+        drafting, "complete", lambda _, rows, progress: prompts.extend(r.prompt for r in rows)
+    )
+    drafting.draft(tiny_model(), thinker, [Brief("kites", "Write.", "The old")], 0, False)
+    assert thinker.batch_decode(prompts) == ["<s>user: Write.\nassistant: The old"]
 
 
 def test_both_classes_get_the_same_forms_and_openings():

@@ -4,15 +4,18 @@ import re
 from collections.abc import Sequence
 
 import torch
+from jinja2 import TemplateError
 from sentencex import segment
 
 from selfcond.concepts.words import words
 from selfcond.errors import SelfcondError
 from selfcond.generation.builder import RequestBuilder
+from selfcond.generation.chat import template_variables
 from selfcond.generation.generate import complete
 from selfcond.generation.request import Request, Sampling
 from selfcond.generation.text import decode_after
 from selfcond.model.anatomy import Tokenizer
+from selfcond.model.chat_ids import can_chat, render_chat
 from selfcond.steering.writer.briefs import Brief
 
 SAMPLING = Sampling(temperature=0.9, top_k=50, top_p=0.9, repetition_penalty=1.0)
@@ -29,7 +32,7 @@ def draft(
     model: torch.nn.Module, tokenizer: Tokenizer, briefs: Sequence[Brief], seed: int, progress: bool | None
 ) -> list[str]:
     """Blank where the reply does not begin with a whole, plain sentence."""
-    if not tokenizer.chat_template:
+    if not can_chat(tokenizer):
         raise SelfcondError(
             f"{tokenizer.name_or_path or 'the model'} has no chat template, so it cannot write a concept; "
             "name a chat model as the writer, such as HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -40,7 +43,7 @@ def draft(
         return openings[request] + decode_after(tokenizer, request.prompt, request.tokens)
 
     for i, brief in enumerate(briefs):
-        ids = builder.encode(brief.request, True) + tokenizer.encode(brief.opening, add_special_tokens=False)
+        ids = _begun_reply(tokenizer, brief)
         request = builder.request(ids, NEW_TOKENS, None, SAMPLING, (seed * len(briefs) + i) % 2**63)
         request.is_over = lambda request: first_sentence(text := reply(request)) != text.strip(" ")
         openings[request] = brief.opening
@@ -49,6 +52,19 @@ def draft(
     return [
         text if is_plain(text, brief.subject) else "" for text, brief in zip(sentences, briefs, strict=True)
     ]
+
+
+def _begun_reply(tokenizer: Tokenizer, brief: Brief) -> list[int]:
+    """The template lays out an answer that has begun, so a model that would think first is past that."""
+    messages = [{"role": "user", "content": brief.request}, {"role": "assistant", "content": brief.opening}]
+    variables = template_variables(tokenizer, None, "none") | {"continue_final_message": True}
+    try:
+        chat = render_chat(tokenizer, messages, False, variables)
+    except (TemplateError, ValueError) as error:
+        raise SelfcondError(
+            "the model's chat template cannot go on with a reply; name another writer"
+        ) from error
+    return tokenizer.encode(chat, add_special_tokens=False) if isinstance(chat, str) else chat
 
 
 def first_sentence(text: str) -> str:
