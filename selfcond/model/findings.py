@@ -26,15 +26,15 @@ def is_stock(module: nn.Module) -> bool:
     """Whether a call runs the `forward` of the module's class, and nothing else."""
     if (
         "forward" in vars(module)
+        or module._forward_pre_hooks
         or torch_module._global_forward_hooks
         or torch_module._global_forward_pre_hooks
     ):
         return False
-    if not (module._forward_hooks or module._forward_pre_hooks):
-        return True
-    hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
+    hooks = module._forward_hooks.values()
     # transformers leaves hooks of its own behind, which collect hidden states when asked to.
-    return all(str(getattr(hook, "__module__", "")).startswith("transformers.") for hook in hooks)
+    # Its others, such as those of tensor parallelism, change what the module gives.
+    return all(str(getattr(hook, "__module__", "")).startswith("transformers.utils.") for hook in hooks)
 
 
 def _function(value: object) -> object:

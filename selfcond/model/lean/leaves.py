@@ -1,6 +1,5 @@
 """Telling norms and activations by what they compute."""
 
-from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
@@ -20,9 +19,6 @@ ACTIVATIONS: dict[str, Any] = {
     "relu": F.relu,
     "relu2": lambda x: F.relu(x).square(),
 }
-
-
-_SETTING: Any = float, int, str, Callable
 
 
 class Unrecognised(Exception):
@@ -51,7 +47,8 @@ class Leaves:
         shapes = {name: p.shape for name, p in module._parameters.items() if p is not None}
         if module._buffers or shapes.keys() - {"weight", "bias"} or set(shapes.values()) - {(width,)}:
             raise Unrecognised
-        settings = [value for value in vars(module).values() if isinstance(value, _SETTING)]
+        own = (value for name, value in vars(module).items() if name not in ("forward", "__getstate__"))
+        settings = [value for value in own if isinstance(value, float | int | str) or callable(value)]
         key = type(module), width, *shapes, *settings
         if key not in self._known:
             self._known[key] = self._try(module, width, list(shapes), settings)
