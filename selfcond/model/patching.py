@@ -23,7 +23,8 @@ from selfcond_kernels.activation import gelu_tanh
 ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 _users: WeakKeyDictionary[nn.Module, tuple[int, str]] = WeakKeyDictionary()  # model -> (thread, purpose)
-_users_lock = threading.Lock()
+_users_lock = threading.RLock()  # the garbage collector may end a block at any time
+_stance, _eager_users = ExitStack(), list[None]()
 _ABSENT = object()
 
 
@@ -108,9 +109,25 @@ def claim_of(model: nn.Module) -> str | None:
     return purpose if thread == threading.get_ident() else None
 
 
+@contextmanager
+def _eager() -> Iterator[None]:
+    """torch has one stance for the process, and work on two models may end in either order."""
+    with _users_lock:
+        if not _eager_users:
+            _stance.enter_context(torch.compiler.set_stance("force_eager"))
+        _eager_users.append(None)
+    try:
+        yield
+    finally:
+        with _users_lock:
+            _eager_users.pop()
+            if not _eager_users:
+                _stance.close()
+
+
 def prepare_inference(stack: ExitStack, model: PreTrainedModel) -> None:
     """No dropout, and no compiled graphs that would miss our patches."""
-    stack.enter_context(torch.compiler.set_stance("force_eager"))
+    stack.enter_context(_eager())
     for module in model.modules():
         if module.training:
             patch(stack, module, "training", False)
