@@ -119,3 +119,27 @@ def test_a_prompt_that_comes_once_is_not_captured(pretend_gpu):
     plain, model = on_gpu()
     complete(model, [request := Request(ids(3), 1, None, GREEDY)])
     assert not pretend_gpu.graphs and request.tokens == plain_greedy(plain, request.prompt, 1)
+
+
+def test_two_engines_may_close_in_the_order_that_they_opened():
+    first, second = open_engine(unsettled("llama")), open_engine(unsettled("llama"))
+    first.__enter__(), second.__enter__()
+    first.__exit__(None, None, None), second.__exit__(None, None, None)
+    assert torch.compile(lambda x: x + torch.compiler.is_compiling(), backend="eager")(torch.zeros(1)) == 1
+
+
+def test_nan_stays_in_its_row_and_out_of_the_rows_that_get_its_pages():
+    model = unsettled("llama")
+    model.model.embed_tokens.weight.data[255] = torch.nan
+    prompts = [[255] * 40, [1] * 5, [2, 255], [3] * 35, [4]]
+    requests = [Request(prompt, 4, None, GREEDY) for prompt in prompts]
+    with open_engine(model, max_rows=2, cache_tokens=96) as engine:
+        list(engine.run(requests))
+    for request in requests:
+        assert request.tokens == ([] if 255 in request.prompt else plain_greedy(model, request.prompt, 4))
+
+
+def test_a_bias_may_be_a_strided_view():
+    model = unsettled("qwen2")
+    model.model.layers[0].self_attn.q_proj.bias = torch.nn.Parameter(torch.randn(64)[::2])
+    assert is_right(model, count=4)

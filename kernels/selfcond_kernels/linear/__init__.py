@@ -32,16 +32,10 @@ class PackingLinear:
     """`linear` on one weight, which it reads where it lies until `packed` is set to a copy from `pack`."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
-        self.weight, self.bias = weight, bias
+        self.weight, self.bias = weight, None if bias is None else bias.contiguous()
         self.packed: Packed | None = None
         self.suits = suits_weight(weight) and (
-            bias is None
-            or (
-                bias.is_cpu
-                and bias.dtype == torch.float32
-                and bias.shape == weight.shape[:1]
-                and bias.is_contiguous()
-            )
+            bias is None or (bias.is_cpu and bias.dtype == torch.float32 and bias.shape == weight.shape[:1])
         )
 
     def __call__(self, x: Tensor) -> Tensor:
