@@ -128,6 +128,31 @@ def test_the_callers_own_checkpointing_is_followed_inside_the_block_only(model):
         loss.backward()
 
 
+@pytest.mark.filterwarnings("ignore:None of the inputs")
+@pytest.mark.parametrize("reentrant", [True, False])
+@pytest.mark.parametrize("part", ["model", "trunk", "mlp"])
+def test_the_callers_checkpoint_around_any_part_is_right_or_refused(model, part, reentrant):
+    again, mlp = partial(checkpoint, use_reentrant=reentrant), model.model.layers[0].mlp
+    model.config.use_cache = False
+
+    def loss():
+        embedded = model.model.embed_tokens(IDS)
+        if part == "trunk":
+            return model.lm_head(again(lambda x: model.model(inputs_embeds=x)[0], embedded)).square().mean()
+        run = again if part == "model" else lambda function, x: function(x)
+        return run(lambda x: model(inputs_embeds=x).logits, embedded).square().mean()
+
+    with plain_hooks(model, force()):
+        expected = gradient(model, model(IDS).logits.square().mean())
+    if part == "mlp":
+        mlp.forward = partial(again, mlp.forward)
+    with conditioned(model, force()):
+        close(gradient(model, loss()), expected)
+        late = loss()
+    with pytest.raises(SelfcondError, match="call backward inside"):
+        late.backward()
+
+
 def test_a_backward_pass_after_an_update_is_that_of_its_forward_pass(model):
     with plain_hooks(model, force()):
         expected = gradient(model, model(IDS, labels=IDS).loss)

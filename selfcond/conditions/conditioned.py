@@ -14,6 +14,7 @@ from transformers import Cache, PreTrainedModel
 from selfcond.conditions.bank import Capacity
 from selfcond.conditions.condition import Conditions
 from selfcond.conditions.forcing import Forcing
+from selfcond.conditions.recomputing import on_backward, will_run_again
 from selfcond.conditions.rows import ReplyStart, Rows
 from selfcond.conditions.threads import Threads
 from selfcond.errors import SelfcondError
@@ -135,9 +136,12 @@ class Conditioning:
         may_score = not (decodes or (isinstance(kept, int) and kept == 1))
         self._call.outer = given.get("input_ids"), given.get("labels"), may_score
         try:
-            return forward(*args, **kwargs)
+            output = forward(*args, **kwargs)
         finally:
             self._call.outer = None
+        if self._call.steered and not is_compiling() and will_run_again():
+            self._guard_backward(output)
+        return output
 
     def _blocks(self, names: tuple[str, ...], forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         given, call = dict(zip(names, args, strict=False)) | kwargs, self._call
@@ -147,7 +151,7 @@ class Conditioning:
             return forward(*args, **kwargs)
         before, call.slots = call.slots, self._rows.token_slots(tokens.shape[0], tokens.shape[1], given, call)
         try:
-            if is_compiling() or not torch.is_grad_enabled():
+            if is_compiling() or not (torch.is_grad_enabled() or will_run_again()):
                 return forward(*args, **kwargs)
             with ExitStack() as stack:  # for this call only, since checkpointing may be turned on at any time
                 for module in self._model.modules():
@@ -155,25 +159,27 @@ class Conditioning:
                         wrap_method(stack, module, CHECKPOINT, self._checkpoint)
                 call.unrecorded = False
                 output = forward(*args, **kwargs)
-            if call.unrecorded and not any(map(_is_checkpointed, self._model.modules())):
-                self._guard_backward(output[0])
+            if will_run_again() or (
+                call.unrecorded and not any(map(_is_checkpointed, self._model.modules()))
+            ):
+                self._guard_backward(output)
             return output
         finally:
             call.slots = before
 
-    def _guard_backward(self, hidden: Tensor) -> None:
-        """For reentrant checkpointing that is not transformers' own, whose second run cannot be reached."""
+    def _guard_backward(self, output: Any) -> None:
+        """For checkpointing that is not transformers' own, whose second run cannot be reached."""
         held = self._rows.held
 
-        def check(gradient: Tensor) -> None:
-            if self.threads.ended or self._rows.held is not held:
+        def check(gradient: object) -> None:
+            # A GPU's backward pass has a thread of its own, which is not steered.
+            if self.threads.ended or self._rows.held is not held or not self._call.steered:
                 raise SelfcondError(
-                    "checkpointed blocks would run again without their condition; call backward inside the "
-                    "`conditioned` block and before `update`, or use transformers' own checkpointing"
+                    "checkpointed blocks would run again without their condition; use transformers' own "
+                    "checkpointing, or on a CPU call backward inside the `conditioned` block, before `update`"
                 )
 
-        if hidden.requires_grad:
-            hidden.register_hook(check)
+        on_backward(output, check)
 
     def _checkpoint(self, checkpoint: Callable[..., Any], block: Any, *args: Any, **kwargs: Any) -> Any:
         """The backward pass runs `block` again: later, and on a GPU in another thread."""
@@ -199,7 +205,7 @@ class Conditioning:
         slots, tokens = self._call.slots, z.numel() // z.shape[-1]
         if slots is None:
             return self._slots_outside(tokens)
-        if not (torch.is_grad_enabled() or is_compiling()):
+        if not is_compiling() and (not torch.is_grad_enabled() or will_run_again()):
             self._call.unrecorded = True
         if tokens == slots.numel():
             return slots.view(-1)

@@ -24,7 +24,7 @@ class Call(threading.local):
         self.fed: Tensor | None = None  # in `generate` on a recurrent model: the tokens so far
         self.outer: tuple[Any, Any, bool] | None = None  # in the model: ids, labels, whether it may score
         self.slots: Tensor | None = None  # in the blocks: int32 [rows, length]
-        self.unrecorded = False  # whether a forced site has run there with gradients off
+        self.unrecorded = False  # whether a forced site has run there with gradients off, or checkpointed
 
 
 class Threads:
