@@ -21,8 +21,10 @@ from selfcond.export.folding import Folding
 from selfcond.export.multimodal import copy_processor, whole_model
 from selfcond.io.files import atomic_write
 from selfcond.model.anatomy import Tokenizer, embedding_weight, input_device
+from selfcond.model.gate import Gate
 from selfcond.model.patching import claim_of, claimed, patch
 from selfcond.model.runner import Runner
+from selfcond.model.sites import find_sites
 
 PROBE_TOKENS = 8
 # Bytes per weight -> how far, in relative norm, rounding may move the logits.
@@ -58,6 +60,7 @@ def export(
     with conditioned(model, condition):
         hooked = _probe(model)
     with claimed(model, "export"), ExitStack() as undo:
+        Gate(undo, model, find_sites(model).trunks, "export")
         biases = folding.apply(undo)
         _check_logits(model, _probe(model), hooked)
         _check_loadable(model, biases)

@@ -25,6 +25,7 @@ ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBack
 _users: WeakKeyDictionary[nn.Module, tuple[int, str]] = WeakKeyDictionary()  # model -> (thread, purpose)
 _users_lock = threading.RLock()  # the garbage collector may end a block at any time
 _stance, _eager_users = ExitStack(), list[None]()
+_passing = threading.local()  # its `model` is the one that this thread runs under `inference`
 _ABSENT = object()
 
 
@@ -150,5 +151,13 @@ def use_fast_ops(stack: ExitStack, model: PreTrainedModel, linears: Mapping[nn.M
 @contextmanager
 def inference(model: PreTrainedModel) -> Iterator[None]:
     """No gradients, and the model's own dtype even under the caller's autocast."""
-    with torch.inference_mode(), torch.autocast(input_device(model).type, enabled=False):
-        yield
+    before, _passing.model = getattr(_passing, "model", None), model
+    try:
+        with torch.inference_mode(), torch.autocast(input_device(model).type, enabled=False):
+            yield
+    finally:
+        _passing.model = before
+
+
+def is_in_pass(model: nn.Module) -> bool:
+    return getattr(_passing, "model", None) is model

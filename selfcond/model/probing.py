@@ -32,7 +32,9 @@ def _probe(model: PreTrainedModel, layout: Layout) -> frozenset[str]:
         if threading.get_ident() == thread:
             outputs[site].append(output)
 
-    with Runner(model, "a check of the sites", inside=claim_of(model), fast_linears=False) as runner:
+    with Runner(
+        model, "a check of the sites", inside=claim_of(model), fast_linears=False, shared=True
+    ) as runner:
         _suspend_hooks(runner.stack, model)
         runner.watch(torch.tensor(PROBE), layout.sites.values(), keep)
     return frozenset(site.name for site, seen in outputs.items() if ran_on_each_token(site, seen))
