@@ -99,9 +99,7 @@ def test_a_name_is_never_a_path(name):
     ],
     ids=lambda value: value[:12],
 )
-def test_every_text_format_gives_the_same_concept(name, content, encoding, request):
-    if encoding == "cp1252" and content.startswith("["):
-        request.applymarker(pytest.mark.xfail(reason="chardet 7.8 takes this file's one accent for cp437"))
+def test_every_text_format_gives_the_same_concept(name, content, encoding):
     assert load_concept(write(name, content, encoding)) == EXPECTED
 
 

@@ -7,10 +7,11 @@ import re
 import unicodedata
 import warnings
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from selfcond.errors import SelfcondError, SelfcondWarning
 from selfcond.io.files import format_size
@@ -22,9 +23,12 @@ MAX_ROWS = 10_000_000
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet", *JSON_SUFFIXES)
 UNSURE = 0.2  # below this confidence, chardet leaves a guess out of its own list
+NEAR = 0.5  # of an unsure guess's confidence; Windows-1252, by far the commonest code page, wins from there
+MAX_PIECES = 2000
 
 # Only a line feed ends a line: str.splitlines would also cut a sentence at U+0085, U+2028 or a form feed.
 _FILLED_LINE = re.compile(r"^[^\S\n]*+\S.*", re.MULTILINE)
+_PIECE = re.compile(rb"[^\r\n]{1,80}\S*")  # of a line; no code page has a space inside a character
 _GARBLED = re.compile("â€|Ã[¡-¿]")  # UTF-8's punctuation and accents, as Windows-1252 shows them
 # How files start that are not sentences, whatever their names. All but the last are valid text.
 _NOT_PLAIN = {
@@ -73,12 +77,14 @@ def decode_text(path: PathLike, data: bytes) -> str:
 
 def _decode(path: PathLike, data: bytes) -> str:
     # UTF-8 is never left to a guess: chardet takes some of it for UTF-7, a code page or a picture.
+    sample = data
     if b"\0" not in data and b"\x1b$" not in data:  # the marks of UTF-16 and ISO-2022, which pass for UTF-8
         with suppress(UnicodeDecodeError):
             return data.decode()
-    import chardet
-
-    guess = chardet.detect(data, max_bytes=len(data) + 1)
+        # ASCII says nothing of a code page, and English lines would outvote a few Czech or Russian ones.
+        pieces = (found.group() for found in _PIECE.finditer(data))
+        sample = b"\n".join(islice((piece for piece in pieces if not piece.isascii()), MAX_PIECES))
+    guess = _guess(sample)
     if not guess["encoding"]:
         raise SelfcondError(f"{path} is binary, or text in an unknown encoding; save it as UTF-8 text")
     try:
@@ -93,13 +99,22 @@ def _decode(path: PathLike, data: bytes) -> str:
             "encodings; mend its accents and save it as UTF-8 text"
         )
     if guess["confidence"] < UNSURE and (word := re.search(r"\S{0,20}[^\0-\x7f]\S{0,20}", text)):
-        warnings.warn(
-            f"{path} is not UTF-8, and was read as {guess['encoding']}, which gives {word.group()!r}; "
-            "if that is wrong, save it as UTF-8",
-            SelfcondWarning,
-            stacklevel=1,
-        )
+        doubt = f"{path} is not UTF-8, and was read as {guess['encoding']}, which gives {word.group()!r}"
+        if sum(byte > 127 for byte in sample) <= 2 and text != data.decode("cp1252", "replace"):
+            raise SelfcondError(f"{doubt}, but it has too few accents to tell; save it as UTF-8 text")
+        warnings.warn(f"{doubt}; if that is wrong, save it as UTF-8", SelfcondWarning, stacklevel=1)
     return text
+
+
+def _guess(sample: bytes) -> Mapping[str, Any]:
+    import chardet
+
+    best = chardet.detect(sample, max_bytes=len(sample) + 1)
+    if best["encoding"] and best["confidence"] < UNSURE:  # one or two accents fit dozens of code pages
+        for guess in chardet.detect_all(sample, ignore_threshold=True, max_bytes=len(sample) + 1):
+            if guess["encoding"] == "Windows-1252" and guess["confidence"] >= NEAR * best["confidence"]:
+                return guess
+    return best
 
 
 def read_bytes(path: PathLike, *, max_bytes: int = MAX_BYTES) -> bytes:
