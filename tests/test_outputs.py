@@ -117,6 +117,11 @@ def test_released_files_are_our_own(save, shared, tmp_path):
 )
 def test_plots_drawn_before_they_were_marked_are_our_own(name, size, save, tmp_path):
     figure = new_figure(*size)
+    (axes := figure.subplots()).plot([0, 1])
+    figure.savefig(tmp_path / name, dpi=DPI)
+    with pytest.raises(selfcond.SelfcondError, match="not overwritten"):  # a user's, of the same size
+        save(tmp_path / name)
+    axes.plot([1, 0], color="#0072b2", marker="o")
     figure.supxlabel("forced units, k (dashed: the most that counts as fluent)")
     figure.savefig(tmp_path / name, dpi=DPI)
     save(tmp_path / name)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-import struct
+import zlib
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -22,12 +22,12 @@ MARKS = {  # how each format starts, and how it names the maker
     b"<?xml": f"<dc:title>{MAKER}</dc:title>",
     b"%PDF": f"/Creator ({MAKER})",
 }
-# Plots of version 0.1.0 name only matplotlib as their maker. They are told by their sizes, or by a label.
+# Plots of version 0.1.0 name only matplotlib as their maker. They are told by a label, or else by their size
+# together with a colour that is not among matplotlib's own.
+UNMARKED_LABEL = b"<!-- forced units, k (dashed: the most that counts as fluent) -->"
 UNMARKED_PIXELS = ((1050, 975), (540, 465), (945, 465), (1350, 465))
-UNMARKED_MARKS = (
-    "/MediaBox [ 0 0 504 468 ]",
-    "<!-- forced units, k (dashed: the most that counts as fluent) -->",
-)
+UNMARKED_PAGE = b"/MediaBox [ 0 0 504 468 ]"
+BLUE, BLUE_IN_PDF = (0, 114, 178), b"0 0.4470588235 0.6980392157"
 MAX_BYTES = 50_000_000
 
 
@@ -38,10 +38,17 @@ def _is_plot(path: Path) -> bool:
         return True
     if b"Matplotlib v" not in data:
         return False
+    if UNMARKED_PAGE in data:
+        drawing = zlib.decompressobj().decompress(data.partition(b"stream\n")[2], MAX_BYTES)
+        return BLUE_IN_PDF in b" ".join(drawing.split())
     if not data.startswith(b"\x89PNG"):
-        return any(mark.encode() in data for mark in UNMARKED_MARKS)
-    resolution = b"pHYs" + struct.pack(">I", round(DPI / 0.0254))  # in pixels a metre
-    return resolution in data and struct.unpack(">II", data[16:24]) in UNMARKED_PIXELS
+        return UNMARKED_LABEL in data
+    from PIL import Image  # matplotlib's own dependency
+
+    with Image.open(path) as image:
+        if image.size not in UNMARKED_PIXELS or round(image.info["dpi"][0]) != DPI:
+            return False
+        return any(colour == BLUE for _, colour in image.convert("RGB").getcolors(1 << 24) or ())
 
 
 PLOT = Output("a plot", _is_plot)
