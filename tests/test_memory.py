@@ -10,6 +10,7 @@ import selfcond
 from selfcond import Concept, SelfcondError
 from selfcond.model import memory
 from selfcond.model.memory import enough_memory, free_memory
+from selfcond.study.methods.examples import examples_for
 from tests.models import PETS, tiny_model
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="these limits are Linux's")
@@ -57,3 +58,36 @@ def test_a_failed_allocation_is_named(allocate):
         allocate(1 << 58)
     with pytest.raises((RuntimeError, ValueError), match="negative"), enough_memory("a trial"):
         allocate(-1)
+
+
+@pytest.mark.filterwarnings("ignore::selfcond.SelfcondWarning")
+@pytest.mark.parametrize("family", ["llama", "bloom"])  # on and off the decode loop
+def test_a_failed_allocation_in_any_run_is_named(family, tokenizer):
+    model = tiny_model(family)
+    model.get_input_embeddings().register_forward_hook(lambda *_: torch.empty(1 << 58))
+    for run in (
+        lambda: selfcond.generate(model, tokenizer, "Once"),
+        lambda: selfcond.perplexities(model, [[1, 2, 3]]),
+        lambda: selfcond.find_experts(model, tokenizer, PETS),
+    ):
+        with pytest.raises(SelfcondError, match="not enough memory for"):
+            run()
+
+
+@pytest.mark.parametrize("allocate", [torch.empty, bytearray])
+def test_a_model_that_does_not_fit_is_named(allocate, monkeypatch):
+    monkeypatch.setattr("transformers.AutoTokenizer.from_pretrained", lambda *_, **__: allocate(1 << 58))
+    with pytest.raises(SelfcondError, match="not enough memory for the model 'large'"):
+        selfcond.load_model("large")
+
+
+def test_fudge_tokenises_a_huge_line_in_parts(tokenizer):
+    line, sizes = "Rain fell on the town. " * 1000 + "A cat." + "x" * 9000, []
+
+    def counting(text, **settings):
+        sizes.append(len(text))
+        return tokenizer(text, **settings)
+
+    examples = examples_for(counting, PETS, ["cat"], [line])
+    assert max(sizes) <= 4000 and any(any(example.labels) for example in examples)
+    assert tokenizer.decode([token for example in examples for token in example.ids]) == line

@@ -1,5 +1,6 @@
 """Loading a causal language model and its tokenizer by hub name or folder."""
 
+from functools import partial
 from importlib.util import find_spec
 from json import JSONDecodeError
 from pathlib import Path
@@ -17,6 +18,7 @@ from transformers.models.auto.modeling_auto import (
 from selfcond.errors import SelfcondError, check_choice
 from selfcond.model.anatomy import Tokenizer, unwrap
 from selfcond.model.chat_ids import remember_tokenizer
+from selfcond.model.memory import enough_memory
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 NO_TOKENIZER = "it has no tokenizer.json; save its tokenizer there with tokenizer.save_pretrained"
@@ -30,7 +32,18 @@ def load_model(
     device_map: str | None = None,
     trust_remote_code: bool = False,
 ) -> tuple[torch.nn.Module, Tokenizer]:
-    """Load safetensors weights: by default on CUDA in the checkpoint's dtype, or else on the CPU in fp32."""
+    """Load a causal language model's safetensors weights, and its tokenizer.
+
+    Args:
+        name: A Hugging Face name or a folder.
+        device: Such as "cpu" or "cuda:1"; by default CUDA if there is one.
+        dtype: "fp32", "fp16", "bf16", or "auto" for the checkpoint's. By default fp32 on a CPU, else "auto".
+        device_map: Such as "auto", to spread a large model over devices. Give no `device` with it.
+        trust_remote_code: Whether to run code that comes with the model.
+
+    Example:
+        model, tokenizer = selfcond.load_model("openai-community/gpt2")
+    """
     check_choice("dtype", dtype or "auto", ["auto", *DTYPES])
     if device_map and device:
         raise SelfcondError("a device and a device map were both given; give one")
@@ -38,16 +51,18 @@ def load_model(
         raise SelfcondError("a device map needs accelerate; install selfcond with the extra `large`")
     target = choose_device(device)
     dtype = dtype or ("fp32" if target.type == "cpu" else "auto")
+    fitting = partial(enough_memory, f"the model {name!r}", "free some, raise the limit, or use --dtype bf16")
     try:
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
-        loaded: Any = _loader(name, trust_remote_code).from_pretrained(
-            name,
-            dtype=DTYPES.get(dtype, dtype),
-            device_map=device_map,
-            trust_remote_code=trust_remote_code,
-            use_safetensors=True,  # the other checkpoint format is a pickle
-            output_loading_info=True,
-        )
+        with fitting():
+            tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
+            loaded: Any = _loader(name, trust_remote_code).from_pretrained(
+                name,
+                dtype=DTYPES.get(dtype, dtype),
+                device_map=device_map,
+                trust_remote_code=trust_remote_code,
+                use_safetensors=True,  # the other checkpoint format is a pickle
+                output_loading_info=True,
+            )
     except (OSError, ValueError, RuntimeError, ImportError, SafetensorError) as error:
         raise SelfcondError(f"cannot load model {name!r}: {_cause(name, error)}") from error
     model, info = loaded
@@ -60,7 +75,8 @@ def load_model(
     if not tokenizer.get_vocab().keys() - set(tokenizer.all_special_tokens):  # made up, for want of files
         raise SelfcondError(f"cannot load model {name!r}: {NO_TOKENIZER}")
     remember_tokenizer(model, tokenizer)
-    return (model if device_map else model.to(target)), tokenizer
+    with fitting():
+        return (model if device_map else model.to(target)), tokenizer
 
 
 def _loader(name: str, trust_remote_code: bool) -> Any:

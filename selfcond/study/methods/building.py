@@ -17,6 +17,7 @@ from selfcond.generation.request import Sampling
 from selfcond.io.files import cache_folder
 from selfcond.io.progress import progress_bar
 from selfcond.model.anatomy import Tokenizer, unwrap
+from selfcond.model.memory import enough_memory
 from selfcond.study.design import BASELINES, FORCED, Design, check_corpus
 from selfcond.study.methods.base import Method
 from selfcond.study.methods.examples import examples_for, has_keyword
@@ -50,8 +51,9 @@ class Baselines:
             check_corpus(corpus, targets)
         elif has_keyword(concept, targets):
             corpus = list(dict.fromkeys([*concept.sentences, *rivals]))
-        examples = examples_for(self.tokenizer, concept, targets, corpus)
-        return Fudge(self.model, get_predictor(self.model, examples, self.cache, progress=self.progress))
+        with enough_memory("FUDGE's training"):
+            examples = examples_for(self.tokenizer, concept, targets, corpus)
+            return Fudge(self.model, get_predictor(self.model, examples, self.cache, progress=self.progress))
 
     def generate(
         self,

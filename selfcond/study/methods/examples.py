@@ -1,5 +1,6 @@
 """What FUDGE's predictor learns from: texts with a label for each prefix."""
 
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,6 +10,8 @@ from selfcond.model.anatomy import Tokenizer
 from selfcond.study.design import target_matcher
 
 PIECE = 64  # tokens; a longer text is cut into pieces
+# A tokenizer needs a hundred times a text's size, so a very long one goes in parts, cut before a space.
+_PART = re.compile(r".{1,4000}(?= |\Z)|.{1,4000}", re.DOTALL)
 
 
 class Example(NamedTuple):
@@ -28,7 +31,8 @@ def examples_for(
     # No word marks a concept such as sentiment, so every prefix has its sentence's label.
     return [
         Example(ids[first : first + PIECE], [label] * len(ids[first : first + PIECE]))
-        for ids, label in zip(_encode(tokenizer, concept.sentences), concept.labels, strict=True)
+        for sentence, label in zip(concept.sentences, concept.labels, strict=True)
+        for ids in (_encode(tokenizer, part) for part in _PART.findall(sentence))
         for first in range(0, len(ids), PIECE)
     ]
 
@@ -45,9 +49,9 @@ def has_keyword(concept: Concept, targets: Sequence[str]) -> bool:
 def _by_word(tokenizer: Tokenizer, texts: Sequence[str], matcher: WordMatcher) -> list[Example]:
     """A prefix is positive if a target is in its piece of the text, from the prefix's last token on."""
     examples = []
-    for text, ids in zip(texts, _encode(tokenizer, texts), strict=True):
-        heads = [text[:end] for end in matcher.ends(text)]
-        ends = [len(head) for head in _encode(tokenizer, heads)]  # just past each target, in tokens
+    for text in (part for whole in texts for part in _PART.findall(whole)):
+        ids = _encode(tokenizer, text)
+        ends = [len(_encode(tokenizer, text[:end])) for end in matcher.ends(text)]  # just past each target
         for first in range(0, len(ids), PIECE):
             piece = ids[first : first + PIECE]
             end = max((end for end in ends if end <= first + PIECE), default=0)
@@ -55,5 +59,5 @@ def _by_word(tokenizer: Tokenizer, texts: Sequence[str], matcher: WordMatcher) -
     return examples
 
 
-def _encode(tokenizer: Tokenizer, texts: Sequence[str]) -> list[list[int]]:
-    return tokenizer(list(texts), add_special_tokens=False, verbose=False)["input_ids"] if texts else []
+def _encode(tokenizer: Tokenizer, text: str) -> list[int]:
+    return tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
