@@ -53,6 +53,11 @@ def test_every_public_name_resolves():
     assert not hasattr(selfcond, "nothing") and not hasattr(selfcond, "__main__")
 
 
+@pytest.mark.parametrize("name", [name for name in selfcond.__all__ if not name.startswith("Selfcond")])
+def test_a_public_name_gives_an_example(name):
+    assert "Example:" in getattr(selfcond, name).__doc__
+
+
 def test_subpackages_recipes_and_the_commands_calls_need_no_torch():
     program = """
 import sys, selfcond

@@ -19,7 +19,18 @@ _UNSAFE = re.compile(
 
 @dataclass(frozen=True, repr=False)
 class Concept:
-    """Positive and negative sentences, kept verbatim and in order, under a name that can name a file."""
+    """Positive and negative sentences, kept verbatim and in order.
+
+    Args:
+        name: One that can name a file.
+        positives: Sentences that hold the concept.
+        negatives: Sentences that do not.
+        group: Its kind, such as "sense" or "abstract".
+        source: Where the sentences come from.
+
+    Example:
+        selfcond.Concept("sarcasm", positives=["Oh, great."], negatives=["That is great."])
+    """
 
     name: str
     positives: tuple[str, ...]

@@ -17,10 +17,18 @@ from selfcond.model.steps import UNFORCED
 
 @dataclass(frozen=True)
 class Capacity:
-    """Room to reserve, so that conditions can change without a recompile or a new CUDA graph."""
+    """Room to reserve, so that conditions can change without a recompile or a new CUDA graph.
 
-    units: int = 0  # forced units, summed over the distinct conditions in use at one time
-    sites: str | Sequence[str] | None = "*"  # globs over the sites they may lie in; None reserves no site
+    Args:
+        units: Forced units, summed over the distinct conditions in use at one time.
+        sites: Globs over the sites that they may lie in; None reserves no site.
+
+    Example:
+        selfcond.conditioned(model, experts.top(30), capacity=selfcond.Capacity(10_000, "*.mlp.*"))
+    """
+
+    units: int = 0
+    sites: str | Sequence[str] | None = "*"
 
     def __post_init__(self) -> None:
         check_whole("the capacity's units", self.units, 0, 2**30)

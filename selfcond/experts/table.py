@@ -19,17 +19,33 @@ from selfcond.model.identity import Identity
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Experts:
-    """A model's units for one concept, best first."""
+    """A model's units for one concept, best first.
 
-    table: pa.Table  # layer, unit, ap, auroc, on_mean, on_p50, on_p90, off_mean
+    Args:
+        table: A row for each unit: layer, unit, ap, auroc, on_mean, on_p50, on_p90 and off_mean.
+        concept: The concept's name, and
+        group: its group.
+        identity: The model that was ranked; ml-selfcond's tables name none.
+        ranked: How many units were ranked; the table may hold only the best.
+        non_finite: How many were left out for NaN or inf responses.
+        pool: How a response was taken over a sentence's tokens.
+        skipped: Layers that could not be reached.
+        tuned: The k recorded for each setting, such as "completion" or "chat".
+
+    Example:
+        experts = selfcond.load_experts("football.parquet")  # or from find_experts
+        condition = experts.top(30)
+    """
+
+    table: pa.Table
     concept: str
     group: str = ""
-    identity: Identity | None = None  # ml-selfcond's tables have none
-    ranked: int | None = None  # how many units were ranked; the table may hold only the best
-    non_finite: int = 0  # units left out for NaN or inf responses
+    identity: Identity | None = None
+    ranked: int | None = None
+    non_finite: int = 0
     pool: str = "max"
-    skipped: tuple[str, ...] = ()  # layers that could not be reached
-    tuned: Mapping[str, int] = field(default_factory=dict)  # "completion" or "chat" -> k
+    skipped: tuple[str, ...] = ()
+    tuned: Mapping[str, int] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return self.table.num_rows

@@ -21,15 +21,29 @@ from selfcond.model.anatomy import Tokenizer, longest_text, unwrap
 
 @dataclass(frozen=True)
 class Completion:
-    """What a model made of one prompt."""
+    """What a model made of one prompt.
 
-    text: str  # a chat reply's answer stands alone; any other text follows on from its prompt
-    tokens: tuple[int, ...]  # of the reasoning and text; never the token that ended it
-    finish: str  # "stop" where the model ended the text, "length" where the limit did
+    Args:
+        text: A chat reply's answer stands alone; any other text follows on from its prompt.
+        tokens: The ids of the reasoning and text; never the token that ended it.
+        finish: "stop" where the model ended the text, "length" where the limit did.
+        prompt_tokens: The ids of the prompt.
+        reasoning: What a chat model thought before it answered.
+        logprobs: If asked for, one for each of `tokens`.
+        prompt_logprobs: With `echo`, one for each prompt token but the first.
+
+    Example:
+        (done,) = selfcond.generate(model, tokenizer, "Once", details=True)
+        print(done.text, done.finish)
+    """
+
+    text: str
+    tokens: tuple[int, ...]
+    finish: str
     prompt_tokens: tuple[int, ...]
-    reasoning: str = ""  # what a chat model thought before it answered
-    logprobs: tuple[Logprob, ...] = ()  # if asked for, one for each of `tokens`
-    prompt_logprobs: tuple[Logprob, ...] = ()  # with `echo`, one for each prompt token but the first
+    reasoning: str = ""
+    logprobs: tuple[Logprob, ...] = ()
+    prompt_logprobs: tuple[Logprob, ...] = ()
 
     @property
     def written(self) -> str:

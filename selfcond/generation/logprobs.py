@@ -10,11 +10,21 @@ MOST_ALTERNATIVES = 20
 
 
 class Logprob(NamedTuple):
-    """Under the row's condition, and before any penalty, bias, temperature or cut."""
+    """Under the row's condition, and before any penalty, bias, temperature or cut.
+
+    Args:
+        token: Its id.
+        logprob: The natural logarithm of its probability.
+        top: The likeliest tokens in its place with their own, best first.
+
+    Example:
+        (done,) = selfcond.generate(model, tokenizer, "Once", logprobs=True, details=True)
+        sum(each.logprob for each in done.logprobs)
+    """
 
     token: int
-    logprob: float  # natural
-    top: tuple[tuple[int, float], ...]  # the likeliest tokens in its place with their own, best first
+    logprob: float
+    top: tuple[tuple[int, float], ...]
 
 
 def pick_logprobs(logprobs: Tensor, tokens: Tensor, alternatives: Sequence[int]) -> list[Logprob]:

@@ -13,7 +13,14 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """The arguments of `load_model`."""
+    """A model for a call to load once it has checked all else.
+
+    Args:
+        name, device, dtype, device_map, trust_remote_code: As for `load_model`.
+
+    Example:
+        selfcond.Checkpoint("openai-community/gpt2", device="cpu")
+    """
 
     name: str
     device: str | None = None
