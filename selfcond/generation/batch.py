@@ -62,6 +62,12 @@ class Batch:
         self.ids, self.padding = self.ids[kept], self.padding[rows]
 
 
+def kept_in_layers(model: PreTrainedModel) -> list[tuple[torch.nn.Module, str, Tensor]]:
+    """(layer, name, value) for each tensor that is no weight. A few models keep their rows' state there."""
+    found = ((module, *named) for module in model.modules() for named in vars(module).items())
+    return [entry for entry in found if isinstance(entry[2], Tensor) and entry[2].is_floating_point()]
+
+
 def _prepared(
     model: Any,
     input_ids: Tensor,

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from selfcond.conditions.bank import Bank
 from selfcond.conditions.forcing import Forcing
-from selfcond.generation.batch import Batch
+from selfcond.generation.batch import Batch, kept_in_layers
 from selfcond.generation.echo import score_prompt, unscored
 from selfcond.generation.engine import Engine
 from selfcond.generation.request import Request
@@ -56,6 +56,13 @@ class StockEngine(Engine):
         super().cancel(request)
         if request in self._slots:
             self._leave(request)
+
+    @contextmanager
+    def plain(self) -> Iterator[Runner]:
+        with ExitStack() as stack:
+            for module, name, state in kept_in_layers(self.model):
+                stack.callback(setattr, module, name, state)
+            yield self._runner
 
     def step(self) -> list[Request]:
         with inference(self.model), enough_memory("a step", "lower the batch size"):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from selfcond.generation.batch import Batch
+from selfcond.generation.batch import Batch, kept_in_layers
 from selfcond.generation.forward import Forward
 from selfcond.model.anatomy import embedding_weight, rope_switch
 from selfcond.model.attention import use_our_attention
@@ -18,7 +18,7 @@ from selfcond.model.steps import Chunk
 
 TRIAL_LENGTH = 5
 SWAP_TOLERANCE = 0.05
-EXACT_TOLERANCE = 2e-3
+EXACT_TOLERANCE = {"cpu": 3e-4, "cuda": 3e-3}  # recurrent layers' GPU kernels multiply in TF32
 UNPACKABLE = "it does not give its own results when several texts share one pass"
 
 
@@ -100,6 +100,8 @@ def _try_batch(runner: Runner, way: Batching) -> bool:
             found = [batch.logits()[1::2]]
             new = [tokens[4], tokens[0], tokens[5], tokens[0]]
             if way.lets_go:
+                if any(v.ndim > 1 and len(v) == len(new) for _, _, v in kept_in_layers(model)):
+                    return False
                 expected.append(second(single, tokens[:1]))
                 batch.keep([1, 2, 3])
                 found.append(second(batch, new[1:])[::2])
@@ -111,7 +113,7 @@ def _try_batch(runner: Runner, way: Batching) -> bool:
     exact = embedding_weight(model).element_size() > 2
     # A bias makes masked padding non-zero again. Without one, only rounding can be under the loose bound.
     may_leak = way.pads and any(site.bias is not None for site in runner.layout.sites.values())
-    twins = EXACT_TOLERANCE if exact else SWAP_TOLERANCE
+    twins = EXACT_TOLERANCE.get(runner.device.type, EXACT_TOLERANCE["cuda"]) if exact else SWAP_TOLERANCE
     return _distance(one, two) <= twins and _distance(one, alone) <= (twins if exact or may_leak else 0.3)
 
 

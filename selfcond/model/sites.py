@@ -131,7 +131,8 @@ def _router_shape(module: nn.Module) -> tuple[int, int] | None:
     if shape := _linear_shape(layer):
         return shape if hasattr(layer, "top_k") else None
     weight = layer._parameters.get("weight")
-    return None if layer._modules or weight is None or weight.ndim != 2 else (weight.shape[1], len(weight))
+    has_layers = any(map(_linear_shape, layer.modules()))
+    return None if has_layers or weight is None or weight.ndim != 2 else (weight.shape[1], len(weight))
 
 
 def _linear_shape(module: nn.Module) -> tuple[int, int] | None:

@@ -67,6 +67,9 @@ FAMILIES = {
     "SmolLM3": Family("smollm3", HEADS | {"no_rope_layers": [1, 0]}),
     "Falcon": Family("falcon", {}),
     "Mixtral": Family("mixtral", HEADS | LOCAL),
+    "Qwen2 MoE": Family(
+        "qwen2_moe", HEADS | ROUTED | {"num_experts": 4, "shared_expert_intermediate_size": 16}
+    ),
     "Qwen3 MoE": Family("qwen3_moe", HEADS | ROUTED | {"num_experts": 4}),
     "OLMoE": Family("olmoe", HEADS | {"num_experts": 4, "num_experts_per_tok": 2}),
     "GLM-4.5": Family("glm4_moe", HEADS | GROUPED),

@@ -7,7 +7,7 @@ import selfcond
 from selfcond import Condition, Request, Sampling
 from tests.conformance import plain
 from tests.conformance.families import build
-from tests.models import plain_greedy
+from tests.models import plain_greedy, tiny_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::selfcond.SelfcondWarning")
 GREEDY = Sampling(0)
@@ -64,3 +64,12 @@ def test_a_prompt_is_scored_under_its_condition():
         list(engine.run([Request([1] * 7, 2), request]))
     expected = plain.logits(model, ids, FORCED).log_softmax(-1)[range(3), ids[1:]]
     assert [own.logprob for own in request.prompt_logprobs] == pytest.approx(expected.tolist(), abs=1e-4)
+
+
+def test_a_model_that_keeps_its_state_in_its_layers_runs_one_batch_at_a_time():
+    model = tiny_model("recurrent_gemma", num_hidden_layers=3, lru_width=32, num_key_value_heads=1)
+    requests = [Request(range(n, n + size), n, None, GREEDY) for n, size in ((2, 4), (6, 4), (4, 7))]
+    with selfcond.open_engine(model, max_rows=4) as engine:
+        assert engine.able.has_rows and not engine.able.lets_go
+        list(engine.run(requests))
+    assert [r.tokens for r in requests] == [plain_greedy(model, r.prompt, len(r.tokens)) for r in requests]
