@@ -9,6 +9,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from selfcond import load_model
 from selfcond.model.loading import DTYPES, choose_device
 
+HYBRID = {"hidden_size": 512, "intermediate_size": 1536, "num_hidden_layers": 4, "vocab_size": 16384}
+HYBRID |= {"num_attention_heads": 8, "num_key_value_heads": 2}
 SHAPES: dict[str, dict[str, Any]] = {
     "random:tiny": {"model_type": "gpt2", "n_embd": 64, "n_layer": 2, "n_head": 4, "vocab_size": 512},
     "random:tiny-llama": {
@@ -20,6 +22,9 @@ SHAPES: dict[str, dict[str, Any]] = {
         "num_key_value_heads": 2,
         "vocab_size": 512,
     },
+    "random:lfm2": HYBRID | {"model_type": "lfm2", "full_attn_idxs": [3]},
+    "random:qwen3.5": HYBRID
+    | {"model_type": "qwen3_5_text", "head_dim": 64, "linear_num_key_heads": 4, "linear_num_value_heads": 4},
     "random:gpt2-xl": {"model_type": "gpt2", "n_embd": 1600, "n_layer": 48, "n_head": 25},
     "random:llama-3-8b": {
         "model_type": "llama",

@@ -29,7 +29,8 @@ class Site:
     @property
     def is_linear_layer(self) -> bool:
         """Some routers are too. Only these sites make a model's identity."""
-        return self.kind != "mixture" and _linear_shape(self.module) is not None
+        layer = getattr(self.module, "base_layer", self.module)
+        return self.kind == "linear" or (self.kind == "router" and _linear_shape(layer) is not None)
 
     @property
     def bias(self) -> torch.Tensor | None:

@@ -5,6 +5,7 @@ import torch
 
 import selfcond
 from selfcond import Condition, Request, Sampling
+from selfcond.generation.generate import complete
 from tests.conformance import plain
 from tests.conformance.families import build
 from tests.models import plain_greedy, tiny_model
@@ -73,3 +74,11 @@ def test_a_model_that_keeps_its_state_in_its_layers_runs_one_batch_at_a_time():
         assert engine.able.has_rows and not engine.able.lets_go
         list(engine.run(requests))
     assert [r.tokens for r in requests] == [plain_greedy(model, r.prompt, len(r.tokens)) for r in requests]
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "cause"), [("Mamba", {}, "recurrent"), ("Falcon", {"alibi": True}, "of its own")]
+)
+def test_the_warning_names_the_cause(name, changes, cause):
+    with pytest.warns(selfcond.SelfcondWarning, match=f"because [a-z ]*{cause}[A-Za-z, ]*$"):
+        complete(build(name, **changes), [Request([1], 1)])
