@@ -146,7 +146,9 @@ def test_the_callers_checkpoint_around_any_part_is_right_or_refused(model, part,
         expected = gradient(model, model(IDS).logits.square().mean())
     if part == "mlp":
         mlp.forward = partial(again, mlp.forward)
+    plain, early = gradient(model, loss()), loss()
     with conditioned(model, force()):
+        close(gradient(model, early), plain)
         close(gradient(model, loss()), expected)
         late = loss()
     with pytest.raises(SelfcondError, match="call backward inside"):

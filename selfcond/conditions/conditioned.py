@@ -14,7 +14,7 @@ from transformers import Cache, PreTrainedModel
 from selfcond.conditions.bank import Capacity
 from selfcond.conditions.condition import Conditions
 from selfcond.conditions.forcing import Forcing
-from selfcond.conditions.recomputing import on_backward, will_run_again
+from selfcond.conditions.recomputing import is_second_run, on_backward, will_run_again
 from selfcond.conditions.rows import ReplyStart, Rows
 from selfcond.conditions.threads import Threads
 from selfcond.errors import SelfcondError
@@ -79,6 +79,7 @@ class Conditioning:
         self._rows = Rows(model, conditions, capacity, openings)
         self.threads = Threads()
         self._call = self.threads.call
+        self._has_checkpoint = False  # whether a checkpoint of the caller's has run steered
         # On a stack of its own, a site that `update` patches also outlasts the calls that `end` waits for.
         self._forcing = Forcing(stack.enter_context(ExitStack()), self._rows.bank, self._slots_for, backend)
         self.update(conditions)
@@ -147,7 +148,7 @@ class Conditioning:
         given, call = dict(zip(names, args, strict=False)) | kwargs, self._call
         tokens = given.get("input_ids")
         tokens = given.get("inputs_embeds") if tokens is None else tokens
-        if tokens is None or not call.steered:
+        if tokens is None or not call.steered or self._repeats_plain_call():
             return forward(*args, **kwargs)
         before, call.slots = call.slots, self._rows.token_slots(tokens.shape[0], tokens.shape[1], given, call)
         try:
@@ -167,9 +168,13 @@ class Conditioning:
         finally:
             call.slots = before
 
+    def _repeats_plain_call(self) -> bool:
+        """Whether this is the backward pass of a caller's checkpoint from before the block."""
+        return not (is_compiling() or self._has_checkpoint) and is_second_run()
+
     def _guard_backward(self, output: Any) -> None:
         """For checkpointing that is not transformers' own, whose second run cannot be reached."""
-        held = self._rows.held
+        held, self._has_checkpoint = self._rows.held, True
 
         def check(gradient: object) -> None:
             # A GPU's backward pass has a thread of its own, which is not steered.
@@ -222,6 +227,10 @@ class Conditioning:
         # Under transformers' checkpointing, this is the backward pass of a call that was not steered.
         if not self._call.steered or any(map(_is_checkpointed, self._model.modules())):
             return None
+        if self._repeats_plain_call():
+            return None
+        if not is_compiling() and will_run_again():
+            self._has_checkpoint = True
         if self._rows.count is None and not self._rows.by_position:
             return self._rows.slots.expand(tokens).contiguous()
         raise SelfcondError(

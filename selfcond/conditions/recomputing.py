@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
+from itertools import takewhile
 from types import FrameType
 from typing import Any
 
@@ -11,6 +12,10 @@ from torch import Tensor
 
 def will_run_again() -> bool:
     return not torch.is_inference_mode_enabled() and any(_checkpoints())
+
+
+def is_second_run() -> bool:
+    return torch.is_grad_enabled() and not all(map(_is_first_run, _frames()))
 
 
 def on_backward(output: Any, hook: Callable[[Any], None]) -> None:
@@ -24,11 +29,17 @@ def on_backward(output: Any, hook: Callable[[Any], None]) -> None:
 
 
 def _checkpoints() -> Iterator[FrameType]:
+    return takewhile(_is_first_run, _frames())
+
+
+def _is_first_run(frame: FrameType) -> bool:
+    return frame.f_code.co_name not in ("backward", "recompute_fn")
+
+
+def _frames() -> Iterator[FrameType]:
     """torch keeps no public record of the checkpoints that are open, so they are found on the stack."""
     frame = inspect.currentframe()
     while frame is not None:
         if frame.f_globals.get("__name__") == "torch.utils.checkpoint":
-            if frame.f_code.co_name not in ("checkpoint", "forward"):  # this is the second run
-                return
             yield frame
         frame = frame.f_back
