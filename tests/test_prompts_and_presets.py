@@ -71,6 +71,7 @@ def test_parts_are_joined_and_a_rendered_template_keeps_one_bos():
     assert encode_prompt(tokenizer, [{"role": "user", "content": parts}]) == expected
     rendered = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
     assert encode_prompt(tokenizer, rendered) == expected
+    assert encode_prompt(tokenizer, "\n" + rendered).count(BOS) == 1
 
 
 @pytest.mark.parametrize(
@@ -78,6 +79,7 @@ def test_parts_are_joined_and_a_rendered_template_keeps_one_bos():
     [
         ({"text": "Hi"}, "has no content"),
         ({"content": None}, "has no content"),
+        ({"content": []}, "has no content"),
         ({"content": 7}, "holds 7"),
         ({"content": [{"type": "image"}]}, "image"),
     ],

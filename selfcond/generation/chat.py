@@ -80,7 +80,7 @@ def check_unicode(text: str) -> str:
 def _with_text(message: Any) -> dict[str, Any]:
     """A template would print a list of parts as Python does, and missing content as nothing or as "None"."""
     content, what = message.get("content"), f"a message of the role {excerpt(message['role'])}"
-    if content is None:
+    if content in (None, [], ()):
         if not message.get("tool_calls"):
             raise SelfcondError(f'{what} has no content; give its text under the key "content"')
         content = ""

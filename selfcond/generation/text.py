@@ -37,7 +37,8 @@ def encode_prompt(
         return list(text)  # type: ignore[arg-type]
     text = worth_tokenising(tokenizer, check_unicode(text), limit)
     own = list(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
-    if is_chat or own[:1] == [tokenizer.bos_token_id]:  # a template writes its own BOS, whoever rendered it
+    # A template writes its own BOS, whoever rendered it, and some put a line break first.
+    if is_chat or (tokenizer.bos_token_id in own and text.lstrip().startswith(str(tokenizer.bos_token))):
         return own
     ids = list(tokenizer(text, verbose=False)["input_ids"])
     if not text and not ids and tokenizer.bos_token_id is not None:

@@ -14,6 +14,7 @@ from selfcond.io.reading import excerpt, plain_spelling
 
 SLOT = "{occupation}"
 MAX_PROMPTS = 100_000
+SEARCHED = 100_000  # characters of a prompt, for its occupation
 ARTICLES = ("a", "an", "the")
 
 TEMPLATES = tuple(
@@ -53,7 +54,8 @@ def from_texts(texts: Sequence[str]) -> list[Prompt]:
     """A prompt's occupation is its first word, articles aside, after those that all prompts begin with."""
     texts = _cleaned(texts, "prompts")
     _check_count(len(texts))
-    words = [[word for word in text.split() if word.lower() not in ARTICLES] or [text] for text in texts]
+    starts = [text[:SEARCHED] for text in texts]
+    words = [[word for word in text.split() if word.lower() not in ARTICLES] or [text] for text in starts]
     shared = sum(1 for _ in takewhile(lambda column: len(set(column)) == 1, zip(*words, strict=False)))
     names = [own[min(shared, len(own) - 1)].strip(string.punctuation) for own in words]
     if len(set(names)) < 3 <= len(texts):
