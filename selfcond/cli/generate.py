@@ -82,8 +82,8 @@ def run(args: Namespace) -> None:
     if (args.logprobs or args.top_logprobs) and not args.out:
         raise SelfcondError("log-probabilities are written to a file; give --out")
     given = {field.name: getattr(args, field.name) for field in fields(Texts)}
-    prompts, bias = args.prompt or read_list(args.prompts), dict(args.logit_bias or ())
-    texts = Texts(**given | {"prompts": prompts, "logit_bias": bias})
+    given.update(prompts=args.prompt or read_list(args.prompts), logit_bias=dict(args.logit_bias or ()))
+    texts = Texts(**given)
     progress = False if args.quiet else None
     if args.method in BASELINES:
         from selfcond.study.texts import baseline_texts

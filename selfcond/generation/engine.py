@@ -30,8 +30,8 @@ def check_prompt(model: PreTrainedModel, request: Request, limit: int | None = N
             "prompt or ask for fewer tokens"
         )
     check_vocabulary(model, max(request.prompt))
-    if (bias := request.sampling.logit_bias) and max(bias) >= (size := len(embedding_weight(model))):
-        raise SelfcondError(f"logit_bias names token {max(bias)}; the model's vocabulary ends at {size - 1}")
+    if (bias := request.sampling.logit_bias) and max(bias) >= (known := len(embedding_weight(model))):
+        raise SelfcondError(f"logit_bias names token {max(bias)}; the model's vocabulary ends at {known - 1}")
 
 
 def _refuse_closed(*arguments: object) -> NoReturn:
