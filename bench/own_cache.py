@@ -10,7 +10,6 @@ import torch
 from bench.models import add_model_arguments, open_model
 from selfcond import Request, Sampling, SelfcondWarning
 from selfcond.bench.conditions import random_conditions
-from selfcond.bench.loops import TOP_K
 from selfcond.bench.timing import machine, seconds
 from selfcond.generation.generate import complete
 
@@ -30,11 +29,11 @@ def main(argv: list[str] | None = None) -> None:
 
     def ours() -> None:
         rows = zip(prompts, conditions, strict=True)
-        complete(model, [Request(prompt, NEW, own, Sampling(top_k=TOP_K)) for prompt, own in rows])
+        complete(model, [Request(prompt, NEW, own, Sampling(0)) for prompt, own in rows])
 
     @torch.inference_mode()
     def stock(new: int = NEW) -> None:
-        settings = {"do_sample": True, "top_k": TOP_K, "eos_token_id": None, "pad_token_id": 0}
+        settings = {"do_sample": False, "eos_token_id": None, "pad_token_id": 0}
         model.generate(ids, attention_mask=(ids > 0).long(), max_new_tokens=new, **settings)
 
     stock(2)
