@@ -79,7 +79,7 @@ class Tape:
         self.frames: list[object] = []
         self.scratch_bytes = 0
         self._scratch: torch.Tensor | None = None  # that the launches point to
-        self._replay, self._fork = replay, ctypes.cast(_fork, ctypes.c_void_p).value or 0
+        self._replay, self._fork = replay, ctypes.cast(_fork or 0, ctypes.c_void_p).value or 0
 
     def __len__(self) -> int:
         return len(self.launches) // 4

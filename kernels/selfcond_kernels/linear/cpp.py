@@ -68,6 +68,11 @@ def pack(weights: Sequence[Tensor], room: int, int8: bool) -> list[Packed | None
         panels = (units * inputs * FORMATS[name][1] + 63) & -64
         return panels, panels + ((4 * units * -(-inputs // GROUP) + 63) & -64 if int8 else 0)
 
+    formats = ["int8"] if int8 else ["bf16", "fp16", "fp32"]
+    # One block, for which NumPy asks for huge pages. What narrow formats leave untouched takes no memory.
+    free = np.empty(min(room, sum(sizes(weight, formats[-1])[1] for weight in weights)) + 64, np.uint8)
+    free = free[-free.ctypes.data % 64 :][: len(free) - 64]
+
     def take(weight: Tensor) -> Packed | None:
         nonlocal free
         for name in formats:
@@ -81,8 +86,4 @@ def pack(weights: Sequence[Tensor], room: int, int8: bool) -> list[Packed | None
                 return copy
         return None
 
-    formats = ["int8"] if int8 else ["bf16", "fp16", "fp32"]
-    # One block, for which NumPy asks for huge pages. What narrow formats leave untouched takes no memory.
-    free = np.empty(min(room, sum(sizes(weight, formats[-1])[1] for weight in weights)) + 64, np.uint8)
-    free = free[-free.ctypes.data % 64 :][: len(free) - 64]
     return [take(weight) for weight in weights]

@@ -24,13 +24,13 @@ class Heads(NamedTuple):
     """Where the queries, keys or values lie in a merged output."""
 
     first: int
-    count: int
+    heads: int
     stride: int
     dim: int
     norm: NormLayer | None = None  # of each head, before the rotation
 
     def of(self, z: Tensor) -> Tensor:
-        shape, strides = (len(z), self.count, self.dim), (z.stride(0), self.stride, 1)
+        shape, strides = (len(z), self.heads, self.dim), (z.stride(0), self.stride, 1)
         return z.as_strided(shape, strides, z.storage_offset() + self.first)
 
 
@@ -117,30 +117,10 @@ def find_wiring(trace: Trace) -> Wiring:
         require(close(mlp_input, again))
     require(not rest)
     assert first_norm and second_norm and isinstance(gates[0].kind, str)
-    return Wiring(
-        *(
-            attention.layer,
-            first_norm,
-            qkv,
-            (q, k, v),
-            rotation,
-            attention.scoring,
-            projection,
-            attention_norm,
-        ),
-        *(
-            second_norm,
-            is_parallel,
-            ups,
-            gates[0].kind,
-            gate,
-            up,
-            down,
-            mlp_norm,
-            multiplier,
-            trace.tuple_length,
-        ),
-    )
+    first_half = first_norm, qkv, (q, k, v), rotation, attention.scoring, projection, attention_norm
+    second_half = second_norm, is_parallel, ups, gates[0].kind, gate, up, down, mlp_norm
+    fields = attention.layer, *first_half, *second_half, multiplier, trace.tuple_length
+    return Wiring(*fields)
 
 
 def _rows(values: Tensor) -> Tensor:
@@ -156,9 +136,12 @@ def _take(calls: list[Call], kind: type, source: Tensor) -> list[Call]:
 
 def _norm(calls: list[Call], source: Tensor) -> tuple[NormLayer | None, Tensor]:
     """The first norm that reads `source`, if any does, and what comes of it."""
-    first, *others = _take(calls, Norm, source) or [None]
-    calls += others  # type: ignore[arg-type]
-    return (NormLayer(first.module, first.kind), _rows(first.output)) if first else (None, source)  # type: ignore[arg-type]
+    if not (found := _take(calls, Norm, source)):
+        return None, source
+    first, *others = found
+    calls += others
+    assert isinstance(first.kind, Norm)
+    return NormLayer(first.module, first.kind), _rows(first.output)
 
 
 def _linears(calls: list[Call], source: Tensor) -> tuple[Sites, Tensor]:
