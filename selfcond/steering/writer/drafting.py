@@ -37,7 +37,8 @@ def draft(
             f"{tokenizer.name_or_path or 'the model'} has no chat template, so it cannot write a concept; "
             "name a chat model as the writer, such as HuggingFaceTB/SmolLM2-135M-Instruct"
         )
-    builder, openings = RequestBuilder(model, tokenizer), {}
+    builder = RequestBuilder(model, tokenizer)
+    openings: dict[Request, str] = {}
 
     def reply(request: Request) -> str:
         return openings[request] + decode_after(tokenizer, request.prompt, request.tokens)
