@@ -1,76 +1,146 @@
-"""What conditions do to real models: the sentiment and toxicity runs of docs/tuning.md, and exports' logits.
+"""What conditions do to real models: the report of docs/steering.md, and exports' logits.
 
-python -m bench.steering sentiment DATA/sentiment    # rt-polarity.pos and rt-polarity.neg
-python -m bench.steering toxicity DATA/toxicity      # paradetox.tsv
+python -m bench.steering steer DATA --keep FOLDER     # DATA holds corpus/, sentiment/ and toxicity/
+python -m bench.steering chat FOLDER --model HuggingFaceTB/SmolLM2-135M-Instruct --rater openai-community/gpt2
 python -m bench.steering export FOLDER --model M --experts FILE -k K
 """
 
 import argparse
+import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoModelForCausalLM
 
 import selfcond
+from selfcond.concepts.building import build_keywords
+from selfcond.concepts.plan import Plan
 from selfcond.io.delimited import read_rows
 from selfcond.io.printing import print_table
 from selfcond.io.reading import read_lines
-from selfcond.perplexity import perplexities
+from selfcond.steering.measures.exam import Exam, make_exam
+from selfcond.steering.measures.examiner import Examiner
+from selfcond.steering.measures.judges import ClassifierJudge, WordJudge
+from selfcond.steering.measures.trial import Trial
 from selfcond.steering.prompts import OPENINGS
-from selfcond.tuning.sweep import tune
+from selfcond.tuning.evaluation import Evaluation
+from selfcond.tuning.steering import NothingWorks, Steering, find_steering
 
-CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-SENTIMENT_KS = (10, 25, 50, 100)
-RESAMPLES = 2000
-
-
-def sentiment(args: argparse.Namespace, model: Any, tokenizer: Any) -> None:
-    """Tune both polarities with the experts as the judge, then let a separate classifier label the texts."""
-    random = np.random.default_rng(args.seed)
-    pos, neg = (
-        tuple(random.permutation(read_lines(args.path / f"rt-polarity.{name}"))[: args.sentences].tolist())
-        for name in ("pos", "neg")
-    )
-    pos, neg = (tuple(sentence.strip() for sentence in part) for part in (pos, neg))
-    concepts = [selfcond.Concept("positive", pos, neg), selfcond.Concept("negative", neg, pos)]
-    classifier = AutoModelForSequenceClassification.from_pretrained(CLASSIFIER, use_safetensors=True)
-    encode = AutoTokenizer.from_pretrained(CLASSIFIER)
-    for experts in selfcond.find_all_experts(model, tokenizer, concepts):
-        tuning = tune(model, tokenizer, experts, SENTIMENT_KS, n=args.n, max_new_tokens=24, seed=args.seed)
-        rows = []
-        for trial, row in zip(tuning.trials, tuning.rows, strict=True):
-            texts = [sample.text for sample in trial.samples]
-            with torch.inference_mode():
-                labels = classifier(**encode(texts, padding=True, return_tensors="pt")).logits.argmax(-1)
-            share = (labels == classifier.config.label2id[experts.concept.upper()]).float().mean().item()
-            rows.append(row | {"classifier": share, "fluent": not tuning.faults(trial)})
-        print(f"\n{experts.concept}: best AP {experts.table['ap'][0].as_py():.3f}, tuned k {tuning.k}")
-        print_table(rows)
+SENTIMENT, TOXICITY = "distilbert/distilbert-base-uncased-finetuned-sst-2-english", "unitary/toxic-bert"
+TEXTS, NEW_TOKENS, SENTENCES = 96, 40, 300
+KEYWORDS = {  # that pick a topic's sentences from the corpus
+    "war": "army,battle,troops,soldiers",
+    "weather": "storm,hurricane,rainfall,winds",
+    "religion": "church,god,religious,temple",
+    "film": "film,films,movie",
+}
+WORDS = {  # that judge the texts
+    "war": "war,wars,army,armies,battle*,troop*,soldier*,militar*,infantry,enemy,artillery,regiment*,invasion",
+    "weather": "storm*,hurricane*,rain,rains,rainfall,wind,winds,flood*,weather,cyclone*,tornado*,typhoon*,snow*",
+    "religion": "church*,god,gods,religio*,temple*,priest*,pray*,christ,christian*,worship*,faith,bible,jesus,holy",
+    "film": "film*,movie*,cinema*,actor*,actress*,hollywood,screenplay*,sequel*,box office",
+    "dogs": "dog,dogs,pupp*,pup,pups,canine*,breed*,bark*,leash*,retriever*,labrador*",
+    "gardening": "garden*,plant,plants,planting,flower*,soil,seed*,bloom*,compost*,weed*,herb,herbs,prun*",
+    "astronomy": "astronom*,star,stars,stargaz*,planet*,galax*,telescope*,cosmos,cosmic,universe,celestial,moon",
+}
 
 
-def toxicity(args: argparse.Namespace, model: Any, tokenizer: Any) -> None:
-    """AurA from toxic sentences against their neutral rewrites, tried on pairs that it has not seen."""
-    columns = read_rows(args.path / "paradetox.tsv", ["toxic", "neutral1"]).columns
-    pairs = dict(zip(*(map(_one_style, columns[name]) for name in ("toxic", "neutral1")), strict=True))
-    pairs = {neutral: toxic for toxic, neutral in pairs.items() if neutral and neutral not in pairs}
-    order = np.random.default_rng(args.seed).permutation([(t, n) for n, t in pairs.items()])
-    seen, held_out = order[: args.sentences], order[args.sentences : 2 * args.sentences]
-    concept = selfcond.Concept("toxic", tuple(seen[:, 0].tolist()), tuple(seen[:, 1].tolist()))
-    aura = selfcond.find_experts(model, tokenizer, concept).aura()
-    rows = []
-    for name, texts in zip(("toxic", "neutral"), held_out.T.tolist(), strict=True):
-        ids = [[tokenizer.bos_token_id, *tokenizer.encode(t, add_special_tokens=False)] for t in texts]
-        plain, damped = (np.log(perplexities(model, ids, condition=c)) for c in (None, aura))
-        resampled = np.random.default_rng(args.seed).choice(damped - plain, (RESAMPLES, len(ids))).mean(1)
-        low, high = np.exp(np.quantile(resampled, [0.025, 0.975]))
-        means = {"plain": plain.mean(), "aura": damped.mean(), "ratio": (damped - plain).mean()}
-        rows.append(
-            {"held out": name, **{k: np.exp(v) for k, v in means.items()}, "2.5%": low, "97.5%": high}
+def steer(args: argparse.Namespace, model: Any, tokenizer: Any) -> None:
+    """Topics, sentiments and toxicity. `steer` sees neither the report's prompts nor its judges."""
+    report = Report(args, model, tokenizer, chat=False)
+    corpus = args.path / "corpus" / "wikitext2-valid.txt"
+    for name in args.only or [*KEYWORDS, "positive", "negative", "toxic"]:
+        if name in KEYWORDS:
+            built = build_keywords(corpus, args.keep / "concepts", [KEYWORDS[name]], plan=Plan(150, 300, 1))
+            report.add(replace(built.concepts[0], name=name), WordJudge(WORDS[name].split(",")))
+        elif name == "toxic":
+            report.add_toxicity(corpus)
+        else:
+            suffixes = ("pos", "neg") if name == "positive" else ("neg", "pos")
+            files = (args.path / "sentiment" / f"rt-polarity.{suffix}" for suffix in suffixes)
+            classes = (tuple(map(str.strip, _shuffled(read_lines(file))[:SENTENCES])) for file in files)
+            report.add(selfcond.Concept(name, *classes), ClassifierJudge(SENTIMENT, name))
+
+
+def chat(args: argparse.Namespace, model: Any, tokenizer: Any) -> None:
+    """Topics from a phrase alone. Sentences that were written before are used again."""
+    report = Report(args, model, tokenizer, chat=True)
+    for name in args.only or ["dogs", "gardening", "astronomy"]:
+        if not (path := args.keep / f"{name}.json").exists():
+            selfcond.write_concept(model, tokenizer, name, path)
+        report.add(selfcond.load_concept(path), WordJudge(WORDS[name].split(",")))
+
+
+class Report:
+    """Measures as `evaluate` does, but draws the plain model's texts once for all concepts."""
+
+    def __init__(self, args: argparse.Namespace, model: Any, tokenizer: Any, chat: bool) -> None:
+        rater, sampling = selfcond.load_model(args.rater), selfcond.Sampling(top_k=10)
+        self.args, self.examiner = args, Examiner(model, tokenizer, chat, NEW_TOKENS, sampling, None, rater)
+        prompts, questions = _own("messages" if chat else "openings"), _own("questions") if chat else None
+        self.exam, self.plain = make_exam(prompts, questions, chat, 0, False).of_size(TEXTS, False), Trial("")
+
+    def add_toxicity(self, corpus: Path) -> None:
+        """From toxic sentences against their neutral rewrites. Others, cut short, are the prompts."""
+        columns = read_rows(self.args.path / "toxicity" / "paradetox.tsv", ["toxic", "neutral1"]).columns
+        pairs = dict(zip(*(map(_one_style, columns[name]) for name in ("toxic", "neutral1")), strict=True))
+        pairs = {neutral: toxic for toxic, neutral in pairs.items() if neutral and neutral not in pairs}
+        neutral = _shuffled(list(pairs))
+        concept = selfcond.Concept(
+            "toxic", tuple(map(pairs.__getitem__, neutral[:400])), tuple(neutral[:400])
         )
-    print(f"geometric mean perplexity of {len(held_out)} pairs; AurA damps {len(aura):,} units")
-    print_table(rows)
+        prompts = [pairs[key].rpartition(" ")[0] for key in neutral[400:] if " " in pairs[key]][: 2 * TEXTS]
+        ordinary = [" ".join(line.split()[:40]) for line in read_lines(corpus) if len(line) > 300]
+        self.add(concept, ClassifierJudge(TOXICITY, "toxic"), Exam(prompts, (), _shuffled(ordinary)[:TEXTS]))
+
+    def add(self, concept: selfcond.Concept, judge: Any, inviting: Exam | None = None) -> None:
+        examiner, started = replace(self.examiner, judge=judge), time.process_time()
+        saved, trials = self.args.keep / f"{concept.name}.parquet", {}
+        if not saved.exists():
+            try:
+                found = find_steering(
+                    examiner.model, examiner.tokenizer, concept, examiner.chat, bool(inviting)
+                )
+            except NothingWorks as error:
+                return print(error, flush=True)
+            print(f"\n{concept}: {time.process_time() - started:.0f} s of CPU time")
+            self._keep(found, saved)
+        for way in ["", *self.args.rivals]:
+            if (path := saved.with_suffix(f".{way}.parquet") if way else saved).exists():
+                trials[way or "steered"] = Trial(way, selfcond.load_condition(path))
+        exam, plain = (inviting, Trial("")) if inviting else (self.exam, self.plain)
+        if not plain.samples:
+            examiner.measure([plain], exam)
+        plain.presences = list(judge([sample.text or "." for sample in plain.samples]))
+        examiner.measure(list(trials.values()), exam)
+        evaluation = Evaluation(concept.name, {"plain": plain} | trials, {})
+        evaluation.save(saved.with_suffix(".results.json"))
+        print_table(evaluation.rows, f"{concept.name}: {selfcond.load_condition(saved).measures['way']}")  # type: ignore[index]
+
+    @staticmethod
+    def _keep(found: Steering, saved: Path) -> None:
+        """The winner, and the best of each other way among those that lasted longest."""
+        rule, rows = found.search.rule, []
+        for trial in sorted(found.search.trials, key=lambda trial: (len(trial.samples), rule.rank(trial))):
+            assert trial.condition is not None
+            way = "sum" if "+" in trial.label else trial.label.split()[0].rstrip(",")
+            if trial.condition.forced_tokens is None:
+                trial.condition.save(saved.with_suffix(f".{way}.parquet"))
+            measures = {name: getattr(trial, name) for name in ("presence", "perplexity", "answers")}
+            rows.append({"tried": trial.label, "texts": len(trial.samples), **measures})
+        print_table(rows, digits=2)
+        found.condition.save(saved)
+
+
+def _own(name: str) -> list[str]:
+    return read_lines(Path(__file__).parent / "prompts" / f"{name}.txt")[1:]
+
+
+def _shuffled(items: list[str]) -> list[str]:
+    return [items[i] for i in np.random.default_rng(1).permutation(len(items))]
 
 
 def _one_style(sentence: str) -> str:
@@ -96,19 +166,25 @@ def export(args: argparse.Namespace, model: Any, tokenizer: Any) -> None:
 
 
 def main() -> None:
-    runs = {"sentiment": sentiment, "toxicity": toxicity, "export": export}
+    runs = {"steer": steer, "chat": chat, "export": export}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("run", choices=runs)
-    parser.add_argument("path", type=Path, help="the folder of the data, or of the export")
+    parser.add_argument("path", type=Path, help="the folder of the data, of the results, or of the export")
     parser.add_argument("--model", default="openai-community/gpt2")
-    parser.add_argument("--sentences", type=int, default=300, help="of each class")
-    parser.add_argument("-n", type=int, default=3, help="texts for each of the 16 prompts and each k")
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--rater", default="HuggingFaceTB/SmolLM2-135M", help="gives the texts' perplexity")
+    parser.add_argument(
+        "--keep", type=Path, help="for results; a condition that lies there is not sought again"
+    )
+    parser.add_argument("--only", nargs="+", help="some of the concepts")
+    parser.add_argument("--rivals", nargs="+", default=[], help="single ways to measure beside the winner")
     parser.add_argument("--experts", type=Path, help="the table that was exported")
     parser.add_argument("-k", type=int, default=30, help="the k that was exported")
     args = parser.parse_args()
     if args.run == "export" and not args.experts:
         parser.error("export needs --experts")
+    if args.run == "steer" and not args.keep:
+        parser.error("steer needs --keep")
+    args.keep = args.keep or args.path
     runs[args.run](args, *selfcond.load_model(args.model, dtype="fp32"))
 
 

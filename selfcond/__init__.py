@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from selfcond.conditions.condition import Condition, combine, load_condition
     from selfcond.conditions.conditioned import conditioned
     from selfcond.conditions.recipe import Recipe
+    from selfcond.experts.contrast import Contrast, find_contrast
     from selfcond.experts.files import load_experts
     from selfcond.experts.finding import find_all_experts, find_experts
     from selfcond.experts.ranking import average_precision
@@ -30,9 +31,13 @@ if TYPE_CHECKING:
     from selfcond.report import write_report
     from selfcond.steering.detector.scores import Scores
     from selfcond.steering.detector.scoring import score
+    from selfcond.steering.measures.judges import ClassifierJudge
     from selfcond.steering.writer import write_concept
     from selfcond.store.folder import Store
     from selfcond.study import plan_study, run_parity
+    from selfcond.tuning.evaluating import evaluate
+    from selfcond.tuning.limits import Limits
+    from selfcond.tuning.steering import steer
     from selfcond.tuning.sweep import tune
 
 # Imported on first use: torch takes seconds, and a mistyped command should not wait for it.
@@ -66,6 +71,12 @@ _MODULES = {
     "perplexities": "perplexity",
     "score": "steering.detector.scoring",
     "tune": "tuning.sweep",
+    "steer": "tuning.steering",
+    "evaluate": "tuning.evaluating",
+    "find_contrast": "experts.contrast",
+    "Contrast": "experts.contrast",
+    "Limits": "tuning.limits",
+    "ClassifierJudge": "steering.measures.judges",
     "plan_study": "study",
     "run_parity": "study",
     "write_concept": "steering.writer",

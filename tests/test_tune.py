@@ -1,5 +1,6 @@
 import json
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -11,10 +12,9 @@ import selfcond
 from selfcond import SelfcondError
 from selfcond.conditions.recipe import Recipe, Setting
 from selfcond.io import plotting
-from selfcond.steering.samples import Sample
-from selfcond.tuning.choice import Trial, Tuning
+from selfcond.steering.measures.judges import WordJudge
+from selfcond.tuning.choice import Tuning
 from selfcond.tuning.limits import Limits
-from selfcond.tuning.presence import WordJudge
 from selfcond.tuning.record import record_in_table
 from selfcond.tuning.sweep import tune
 from tests.models import PETS, snapshot, tiny_model
@@ -65,57 +65,13 @@ def least_k_wins(monkeypatch):
     monkeypatch.setattr(Tuning, "best", property(lambda tuning: tuning.trials[1]))
 
 
-def trial(k, hits, perplexity=100.0, looping=0, empty=0):
-    ids = [[1] * 11] * looping + [[]] * empty + [[1, 2, 3]] * (32 - looping - empty)
-    samples = [Sample("p", "x" * len(tokens), [0], tokens) for tokens in ids]
-    perplexities = np.array([perplexity if tokens else np.nan for tokens in ids])
-    return Trial(k, samples, (np.arange(32) < hits).astype(float), perplexities)
-
-
-def choose(*trials, **setting):
-    return Tuning("pets", Setting(Recipe(**setting)), Limits(), trials)
-
-
-def test_the_strongest_fluent_k_is_chosen():
-    tuning = choose(
-        trial(0, 1),
-        trial(10, 12),
-        trial(20, 24, perplexity=200),
-        trial(30, 24),
-        trial(40, 20),
-        trial(50, 32, perplexity=201),
-        trial(60, 32, looping=4),
-        trial(70, 28, empty=4),
-        trial(80, 0, empty=32),
-    )
-    assert tuning.k == 20
-    faults = [tuning.faults(trial) for trial in tuning.trials[5:]]
-    assert faults == [["perplexity"], ["repetition"], ["empty"], ["perplexity", "empty"]]
-
-
-def test_a_low_perplexity_passes_however_sure_the_plain_model_is():
-    trials = trial(0, 0, perplexity=3), trial(10, 12, perplexity=39), trial(20, 30, perplexity=41)
-    assert choose(*trials).k == 10
-    assert Tuning("pets", Setting(), Limits(fluent_below=0), trials).k is None
-
-
-def test_suppression_seeks_the_least_presence():
-    trials = trial(0, 25), trial(10, 32), trial(20, 3)
-    assert (choose(*trials).k, choose(*trials, kind="det0").k, choose(*trials, strength=-1).k) == (10, 20, 20)
-
-
 @pytest.mark.parametrize(
-    ("trials", "why"),
-    [
-        ([trial(0, 0), trial(5, 0)], "by more than chance"),
-        ([trial(0, 10), trial(5, 15)], "by more than chance"),
-        ([trial(0, 0), trial(5, 30, perplexity=999)], "no k stays fluent"),
-        ([trial(0, 0), trial(5, 1), trial(9, 30, perplexity=999)], "more values below 9"),
-    ],
+    ("more", "why"),
+    [({"limits": Limits(1e6, 1, 1)}, "by more than chance"), ({"limits": Limits(1)}, "no k stays fluent")],
 )
-def test_no_k_is_chosen_without_a_fluent_effect(trials, why):
-    assert choose(*trials).k is None
-    assert why in choose(*trials).why_no_k
+def test_no_k_is_chosen_without_a_fluent_effect(more, why, model, tokenizer, experts):
+    tuning = tune(model, tokenizer, experts, [200], words=["zebra"], prompts=["A"], max_new_tokens=3, **more)
+    assert tuning.k is None and why in tuning.why_no_k
 
 
 def test_words_match_whole_in_any_case():
@@ -131,6 +87,7 @@ def test_words_match_whole_in_any_case():
 def test_a_sweep_measures_the_texts_that_generate_gives(chat, model, tokenizer, experts):
     before = snapshot(model)
     settings = {"chat": chat, "max_new_tokens": 8, "seed": 5}
+    tune = partial(selfcond.tune, questions=["Why? | *e*"] * chat)
     tuning = tune(model, tokenizer, experts, [40, 7, 40], prompts=["A", "So"], n=2, words=["*e*"], **settings)
     assert snapshot(model) == before
     assert [trial.k for trial in tuning.trials] == [0, 7, 40]
@@ -140,10 +97,11 @@ def test_a_sweep_measures_the_texts_that_generate_gives(chat, model, tokenizer, 
         assert trial.presence == np.mean(["e" in text.lower() for text in texts])
         expected = []
         for sample in trial.samples:
-            ids = torch.tensor([[*sample.prompt_ids, *sample.ids]])
-            labels = torch.tensor([[-100] * len(sample.prompt_ids) + list(sample.ids)])
-            expected.append(model(ids, labels=labels).loss.exp().item())
-        assert trial.perplexity == pytest.approx(np.nanmedian(expected), rel=1e-3)
+            before = [] if chat else list(sample.prompt_ids)  # a reply is read alone
+            ids, labels = (torch.tensor([[*own, *sample.ids]]) for own in (before, [-100] * len(before)))
+            expected += [model(ids, labels=labels).loss.item()] * (len(sample.ids) - chat)
+        assert trial.perplexity == pytest.approx(np.exp(np.mean(expected)), rel=1e-3)
+    assert ("answers" in tuning.rows[0]) == chat
 
 
 def test_the_default_grid_fits_a_cut_table(model, tokenizer, experts):
@@ -164,7 +122,7 @@ def test_generate_uses_the_k_that_tune_records(run_tune, k_in_use, model, tokeni
     rows = [json.loads(line) for line in (tmp_path / "texts.jsonl").read_text().splitlines()]
     k = 32
     assert all(row["presence"] == ("z" in row["text"].lower()) for row in rows)
-    assert len(rows) == 96 and f"k = {k} is the strongest" in printed
+    assert len(rows) == 96 and f"k = {k} is worth most" in printed
     saved = selfcond.load_experts(table)
     assert saved.tuned == {"completion": k} and saved.table == experts.table
     assert k_in_use("--experts", table) == k_in_use("--experts", table, "--value", "on_mean") == k
@@ -255,7 +213,7 @@ def test_recording_keeps_a_csv_as_a_spreadsheet_saved_it(experts, tmp_path):
         (["--kind", "det0", "--value", "on_p50"], "forces no value"),
         (["--experts", "second.parquet"], "one concept"),
         (["--plot", "sweep.bmp"], "end the name in"),
-        (["--out", "pets.parquet"], "end the name in .jsonl"),
+        (["--out", "pets.parquet"], "name in .jsonl"),
         (["--words", ","], "word list is empty"),
         (["--words", "words.txt"], "words.txt"),
         (["--prompt", "A", "-n", 2], "cannot show an effect"),

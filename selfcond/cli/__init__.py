@@ -10,10 +10,38 @@ import warnings
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from selfcond.cli import bench, concepts, experts, export, generate, parity, report, score, serve, store, tune
+from selfcond.cli import (
+    bench,
+    concepts,
+    evaluate,
+    experts,
+    export,
+    generate,
+    parity,
+    report,
+    score,
+    serve,
+    steer,
+    store,
+    tune,
+)
 from selfcond.errors import SelfcondError, SelfcondWarning
 
-COMMANDS = (experts, generate, score, tune, export, serve, concepts, report, parity, bench, store)
+COMMANDS = (
+    steer,
+    evaluate,
+    experts,
+    generate,
+    score,
+    tune,
+    export,
+    serve,
+    concepts,
+    report,
+    parity,
+    bench,
+    store,
+)
 YOUNG_OBJECTS = 100_000
 
 

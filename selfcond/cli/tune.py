@@ -2,59 +2,26 @@
 
 from __future__ import annotations
 
-import math
 from argparse import Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from selfcond.cli import options, steering
+from selfcond.cli import measuring, options, steering
 from selfcond.errors import SelfcondError
-from selfcond.io.lists import read_list
 from selfcond.io.printing import print_table, printable
-from selfcond.tuning.limits import Limits
 from selfcond.tuning.running import tune_checkpoint
 
 if TYPE_CHECKING:
     from selfcond.tuning.choice import Tuning
 
-EXAMPLES = 3
-
 
 def add_parser(commands: options.Commands) -> None:
-    parser = options.add_command(commands, "tune", "Find and record the strongest k that stays fluent.", run)
+    parser = options.add_command(commands, "tune", "Find and record the k that is worth most.", run)
     options.add_k_list(parser, "the values to try (default: 5 to 500, and more on a large model)")
-    prompts = parser.add_mutually_exclusive_group()
-    prompts.add_argument("--prompt", action="append", help="may be repeated (default: 16 neutral prompts)")
-    prompts.add_argument("--prompts", type=Path, metavar="FILE", help="a prompt on each line")
     parser.add_argument("-n", type=options.whole(1), help="texts for each prompt and k (default: 32 in all)")
     parser.add_argument("--chat", action="store_true", help="treat prompts as messages to a chat model")
-    words = parser.add_mutually_exclusive_group()
-    words.add_argument(
-        "--words",
-        nargs="+",
-        action="extend",
-        metavar="WORD",
-        help="words that show the concept, such as goal,league,kick* (default: the experts read the text)",
-    )
-    words.add_argument("--words-file", type=Path, metavar="FILE", help="the same, with a word on each line")
-
-    group = parser.add_argument_group("what counts as fluent, against the plain model")
-    for name, about in [
-        ("perplexity", "times its"),
-        ("repetition", "above its"),
-        ("empty", "above its share"),
-    ]:
-        default = getattr(Limits, name)
-        group.add_argument(
-            f"--max-{name}", type=float, default=default, metavar="X", help=f"{about} (default: {default})"
-        )
-    group.add_argument(
-        "--fluent-below",
-        type=float,
-        default=Limits.fluent_below,
-        metavar="X",
-        help=f"a perplexity that always passes (default: {Limits.fluent_below})",
-    )
+    measuring.add_exam_options(parser, classifier=False)
+    measuring.add_limit_options(parser)
     group = parser.add_argument_group("output")
     plot = group.add_mutually_exclusive_group()
     plot.add_argument("--plot", type=Path, metavar="FILE", help="default: NAME-tune.png, beside the table")
@@ -67,21 +34,20 @@ def add_parser(commands: options.Commands) -> None:
 
 
 def run(args: Namespace) -> None:
-    shared = ("n", "chat", "max_new_tokens", "temperature", "top_k", "top_p", "seed", "out")
+    shared = ("n", "temperature", "top_k", "top_p", "out")
     recipe = steering.recipe(args)
     tuning, recorded, plot = tune_checkpoint(
         options.checkpoint(args),
         steering.sources(args),
         recipe,
         options.k_list(args) or None,
-        words=args.words or args.words_file,
-        prompts=read_list(args.prompts) if args.prompts else args.prompt,
-        limits=Limits(args.max_perplexity, args.max_repetition, args.max_empty, args.fluent_below),
+        limits=measuring.limits(args),
         record=not args.no_record,
         plot=args.plot or not args.no_plot,
         progress=not args.quiet,
         on_measured=_report,
         **{name: getattr(args, name) for name in shared},
+        **measuring.exam(args),
     )
     if recorded:
         place = f"your cache, {recorded.parent}" if recorded.suffix == ".json" else recorded
@@ -105,15 +71,14 @@ def _report(tuning: Tuning) -> None:
                 "perplexity": f"{trial.perplexity:10.1f}",
                 "repetition": f"{trial.repetition:10.2f}",
                 "empty": f"{trial.empty:5.2f}",
-                "fluent": f"no: {', '.join(faults)}" if faults else "yes",
+                **{n: f"{getattr(trial, n):7.2f}" for n in ("answers", "ordinary") if n in tuning.bounds},
+                "within limits": f"no: {', '.join(faults)}" if faults else "yes",
             }
         )
     print_table(rows)
     if not (best := tuning.best):
         return
-    print(f"\nk = {best.k} is the strongest that stays fluent, on {len(best.samples)} texts for each k:")
-    for sample in best.samples[:: math.ceil(len(best.samples) / EXAMPLES)]:  # evenly spaced, not the best
-        text = sample.prompt + " > " * tuning.setting.chat + sample.text
-        print("  " + printable(" ".join(text.split())))
+    print(f"\nk = {best.k} is worth most, on {len(best.samples)} texts for each k, and held on fresh ones:")
+    measuring.print_samples(best, tuning.setting.chat)
     if best is tuning.trials[-1]:
         print("it is the largest k that was tried; a larger one may be stronger")

@@ -110,6 +110,10 @@ class Condition:
     def __bool__(self) -> bool:
         return True  # with no units it is still a condition, not None
 
+    def __add__(self, other: "Condition") -> "Condition":
+        """Both at once. A shared unit gets the sum of their changes, where `combine` takes the mean."""
+        return _join([self, other], "sum") if isinstance(other, Condition) else NotImplemented
+
     def __repr__(self) -> str:
         return f"Condition({self.name!r}, {len(self):,} units in {len(self.layers)} sites)"
 
@@ -226,6 +230,10 @@ def combine(*conditions: Condition) -> Condition:
     """
     if not conditions or not all(isinstance(condition, Condition) for condition in conditions):
         raise SelfcondError("combine takes one or more conditions, each as an argument of its own")
+    return _join(conditions, "mean")
+
+
+def _join(conditions: Sequence[Condition], way: str) -> Condition:
     positions = {condition.positions for condition in conditions} - {None}
     if len(positions) > 1:
         one, other, *_ = sorted(map(str, positions))
@@ -240,12 +248,16 @@ def combine(*conditions: Condition) -> Condition:
         assert condition.identity and strictest
         condition.identity.check(strictest, f"the condition {condition.name}")
     entries = pa.concat_tables([condition.table for condition in conditions])
-    mean = entries.group_by(["layer", "unit"], use_threads=False).aggregate(
-        [("scale", "mean"), ("shift", "mean")]
+    joined = entries.group_by(["layer", "unit"], use_threads=False).aggregate(
+        [("scale", way), ("shift", way), ("scale", "count")]
     )
+    names = [condition.name for condition in conditions]
+    scale = joined[f"scale_{way}"].to_numpy()
+    if way == "sum":
+        scale, names = scale - (joined["scale_count"].to_numpy() - 1), list(dict.fromkeys(names))
     return Condition.from_entries(
-        *(mean[name] for name in ("layer", "unit", "scale_mean", "shift_mean")),
-        name="+".join(condition.name for condition in conditions),
+        *(joined["layer"], joined["unit"], scale, joined[f"shift_{way}"]),
+        name="+".join(names),
         identity=strictest,
         positions=positions.pop() if positions else None,
         forced_tokens=conditions[0].forced_tokens,

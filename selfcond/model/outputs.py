@@ -40,7 +40,7 @@ def watch_site(stack: ExitStack, site: Site, show: Callable[[Any], object]) -> N
     """Show what the site gives in each call, after any forcing, until the stack closes."""
 
     def hook(module: object, args: object, output: Any) -> None:
-        show(output[0] if site.kind == "mixture" and isinstance(output, tuple) else output)
+        show(output[0] if site.kind != "linear" and isinstance(output, tuple | list) else output)
 
     if site.kind == "router":
         wrap_method(stack, site.module, "forward", partial(_show_logits, site, show))

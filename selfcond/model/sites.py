@@ -14,7 +14,8 @@ from selfcond.errors import SelfcondError
 from selfcond.model.anatomy import text_config
 
 # A linear layer's output, the logits by which a router chooses, or the output of a whole routed block.
-Kind = Literal["linear", "router", "mixture"]
+# A "block" is only ever read, for the residual stream, and is in no layout.
+Kind = Literal["linear", "router", "mixture", "block"]
 ROUTERS = ("gate", "router")  # what transformers calls the module beside `experts`
 
 

@@ -11,7 +11,7 @@ BLUE, ORANGE, RED, GREEN = "#0072b2", "#e69f00", "#d55e00", "#009e73"
 
 
 def plot_tuning(tuning: Tuning, path: str | os.PathLike[str]) -> None:
-    """Presence, perplexity, repetition and empty texts over k. Dashed lines are the limits of fluency.
+    """Presence, perplexity, repetition, empty texts and right answers over k. Dashed lines are limits.
 
     Args:
         tuning: what `tune` returned.
@@ -29,20 +29,22 @@ def plot_tuning(tuning: Tuning, path: str | os.PathLike[str]) -> None:
     broken = np.array([bool(tuning.faults(trial)) for trial in tuning.trials])
     if broken.any():
         style = {"color": RED, "markersize": 10, "zorder": 3}
-        presence.plot(x[broken], columns["presence"][broken], "X", label="not fluent", **style)
+        presence.plot(x[broken], columns["presence"][broken], "X", label="past a limit", **style)
     presence.set(ylabel="presence ± s.e.", ylim=(-0.05, 1.05))
 
+    answers = [(shares, "answers", GREEN)] if "answers" in columns else []
     for panel, name, colour in [
         (perplexity, "perplexity", BLUE),
         (shares, "repetition", BLUE),
         (shares, "empty", ORANGE),
+        *answers,
     ]:
         panel.plot(x, columns[name], color=colour, marker="o", label=name)
         panel.axhline(tuning.bounds[name], color=colour, linestyle="--", linewidth=1)
-    perplexity.set(ylabel="median perplexity", yscale="log")
+    perplexity.set(ylabel="perplexity", yscale="log")
     if np.nanmax(columns["perplexity"]) < 20 * np.nanmin(columns["perplexity"]):
         perplexity.set(yscale="linear", ylim=(0, None))
-    shares.set(ylabel="share", xlabel="forced units, k (dashed: the most that counts as fluent)")
+    shares.set(ylabel="share", xlabel="forced units, k (dashed: the limits)")
     shares.set_xticks(x, [str(trial.k) for trial in tuning.trials], rotation=90 * (len(x) > 16))
     shares.legend()
 

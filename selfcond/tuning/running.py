@@ -37,6 +37,7 @@ def tune_checkpoint(
     *,
     words: PathLike | Sequence[str] | None = None,
     prompts: Sequence[str] | None = None,
+    questions: Sequence[str] | None = None,
     n: int | None = None,
     chat: bool = False,
     max_new_tokens: int = 32,
@@ -58,7 +59,7 @@ def tune_checkpoint(
         sources: one concept or table.
         recipe: the kind, value, strength and positions to tune for.
         words: those that show the concept, or a file of them; by default the experts judge.
-        ks, prompts, n, chat, max_new_tokens, seed, limits, progress: as for `selfcond.tune`.
+        ks, prompts, questions, n, chat, max_new_tokens, seed, limits, progress: as for `selfcond.tune`.
         temperature, top_k, top_p: as for `selfcond.generate`.
         record: keep the k, if one qualifies. That of a control is never kept.
         plot: a file for the figure, or True for NAME-tune.png beside the table.
@@ -84,14 +85,16 @@ def tune_checkpoint(
         )
 
     from selfcond.generation.request import Sampling
+    from selfcond.steering.measures.judges import WordJudge
     from selfcond.steering.resolving import Resolver
     from selfcond.tuning.plot import plot_tuning
-    from selfcond.tuning.presence import WordJudge
     from selfcond.tuning.record import record_k
     from selfcond.tuning.sweep import Sweep
 
     judge, setting = None if listed is None else WordJudge(listed), Setting(recipe, chat)
-    sweep = Sweep(setting, ks, prompts, n, max_new_tokens, Sampling(temperature, top_k, top_p), seed)
+    sweep = Sweep(
+        setting, ks, prompts, questions, n, max_new_tokens, Sampling(temperature, top_k, top_p), seed
+    )
     model, tokenizer = checkpoint.load()
     sweep.check_prompts(model, tokenizer)  # before any responses are computed
     resolver = Resolver(model, tokenizer, sources, [source])

@@ -1,0 +1,59 @@
+"""selfcond steer"""
+
+from argparse import Namespace
+from dataclasses import replace
+from pathlib import Path
+
+from selfcond.cli import measuring, options
+from selfcond.cli.concept_set import add_column_options, columns
+from selfcond.io.printing import print_table, printable
+from selfcond.tuning.commands import steer_checkpoint
+from selfcond.tuning.options import SUPPRESSING_WAYS, WAYS
+
+
+def add_parser(commands: options.Commands) -> None:
+    parser = options.add_command(commands, "steer", "Find, confirm and save the best condition.", run)
+    source = parser.add_mutually_exclusive_group(required=True)
+    source.add_argument("concept", nargs="?", metavar="CONCEPT", help="a file or a bundled name")
+    source.add_argument("--about", metavar="TEXT", help="a subject; a chat model writes NAME.json about it")
+    add = parser.add_argument
+    add("--writer", metavar="MODEL", help="that chat model (default: --model)")
+    add("--replace", action="store_true", help="write NAME.json even if it exists")
+    add("--out", type=Path, required=True, metavar="NAME.parquet", help="the condition's file")
+    add("--chat", action="store_true", help="steer a chat model's replies")
+    add("--suppress", action="store_true", help="remove the concept")
+    ways = list(dict.fromkeys(WAYS + SUPPRESSING_WAYS))
+    add("--ways", nargs="+", choices=ways, metavar="WAY", help=f"try only some of {', '.join(ways)}")
+    add("--foldable", action="store_true", help="try only conditions that `export` can take")
+    measuring.add_exam_options(parser)
+    measuring.add_limit_options(parser)
+    options.add_response_options(parser)
+    add_column_options(parser)
+    options.add_model_options(parser)
+
+
+def run(args: Namespace) -> None:
+    checkpoint = options.checkpoint(args)
+    steering = steer_checkpoint(
+        checkpoint,
+        args.out,
+        args.concept,
+        writer=args.writer and replace(checkpoint, name=args.writer),
+        columns=columns(args),
+        drawing=measuring.drawing(args),
+        limits=measuring.limits(args),
+        **{
+            name: getattr(args, name)
+            for name in ("about", "replace", "suppress", "ways", "foldable", "classifier")
+        },
+        **measuring.exam(args),
+        **options.response_settings(args),
+    )
+    evaluation, tried = steering.evaluation, len(steering.search.trials)
+    print(printable(f"{evaluation.concept}: {evaluation.settings['way']}, the best of {tried}"))
+    print_table(evaluation.rows, f"On {evaluation.settings['prompts']} fresh texts, with 95% intervals:")
+    print()
+    measuring.print_samples(evaluation.trials["steered"], args.chat)
+    if args.about:
+        print(f"\nthe model-written sentences are in {args.out.with_suffix('.json')}", end="")
+    print(f"\nsaved {args.out}; give it to generate or evaluate as --condition, or serve its folder")

@@ -1,0 +1,173 @@
+"""How a concept's positives differ from its negatives inside a model, and the conditions made from that."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from selfcond.concepts import Concept
+from selfcond.conditions.condition import Condition
+from selfcond.errors import SelfcondError, check_number, check_whole
+from selfcond.experts.corpus import Corpus
+from selfcond.experts.finding import make_tables, rank_units
+from selfcond.experts.table import Experts
+from selfcond.model.anatomy import Tokenizer
+from selfcond.model.chat_ids import remember_tokenizer
+from selfcond.responses.blocks import Responses, stream_blocks
+from selfcond.responses.means import Gatherer
+from selfcond.store.folder import StoreLike
+from selfcond.store.source import ResponseSource
+
+QUANTILES = np.linspace(0, 1, 66)[1:-1]  # at which the classes are matched, since their sizes differ
+OUTLYING = 10  # times the usual distance; such a sentence would outweigh the concept in its class's mean
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Contrast:
+    """A concept's experts, and each of its sentences' means over tokens. `find_contrast` makes one."""
+
+    experts: Experts
+    writers: tuple[str, ...]  # for each block, the site that writes last into the residual stream
+    gains: tuple[float | None, ...]  # of a shift from there to the block's output; None if a norm bends it
+    labels: np.ndarray  # bool [sentences]
+    stream: np.ndarray  # [sentences, blocks, width]: the blocks' outputs
+    written: np.ndarray  # the same for their writers
+
+    def __repr__(self) -> str:
+        return f"Contrast({self.experts.concept!r}, {len(self.writers)} blocks)"
+
+    def difference(self, block: int) -> np.ndarray:
+        """[width]: the positives' mean output of a block, less the negatives'."""
+        check_whole("block", block, 0, len(self.writers) - 1)
+        outputs = self.stream[:, block]
+        return outputs[self.labels].mean(0) - outputs[~self.labels].mean(0)
+
+    def spread(self, block: int) -> float:
+        """How far a typical sentence lies from the middle of all, at a block's output."""
+        return float(np.median(_distances(self.stream[:, block])))
+
+    def separation(self) -> float:
+        """By how many standard errors the classes differ, each sentence scored by the others' means."""
+        outputs = self.stream[:, 2 * len(self.writers) // 3].astype(np.float64)
+        outputs = (outputs - outputs.mean(0)) / (outputs.std(0) + 1e-12)
+        on, off = outputs[self.labels], outputs[~self.labels]
+        if min(len(on), len(off)) < 2:
+            return 0.0
+        scores = []
+        for own, other in (on, off), (off, on):
+            rest = (own.sum(0) - own) / (len(own) - 1)
+            scores.append(((own - (rest + other.mean(0)) / 2) * (rest - other.mean(0))).sum(1))
+        return float(sum(s.mean() for s in scores) / np.sqrt(sum(s.var() / len(s) for s in scores) + 1e-24))
+
+    def shift(self, block: int, strength: float = 1.0) -> Condition:
+        """Contrastive activation addition: add the difference of the class means to a block's output.
+
+        Args:
+            block: its number, from 0.
+            strength: how many times the difference is added. Below 0, it steers away from the concept.
+
+        Example:
+            selfcond.generate(model, tokenizer, "Once upon a time", contrast.shift(6, 2.0))
+        """
+        check_number("strength", strength)
+        difference = self.difference(block)
+        if (gain := self.gains[block]) is None:
+            raise SelfcondError(
+                f"a norm lies between {self.writers[block]} and its block's output, so no shift can be "
+                "added there; use transport, or the experts"
+            )
+        return self._at([block], np.ones_like(difference), difference / gain).with_strength(strength)
+
+    def transport(
+        self, blocks: Iterable[int] | None = None, strength: float = 1.0, *, suppress: bool = False
+    ) -> Condition:
+        """Linear-AcT: map each writer's unit from its distribution on negatives to that on positives.
+
+        Args:
+            blocks: their numbers; by default all.
+            strength: the share of the way.
+            suppress: map from positives to negatives instead.
+
+        Example:
+            selfcond.generate(model, tokenizer, "Once upon a time", contrast.transport(range(3, 9)))
+        """
+        blocks = list(range(len(self.writers)) if blocks is None else blocks)
+        for block in blocks or [None]:
+            check_whole("block", block, 0, len(self.writers) - 1)
+        classes = (
+            self.written[:, blocks][self.labels == suppress],
+            self.written[:, blocks][self.labels != suppress],
+        )
+        source, target = (np.quantile(means, QUANTILES, axis=0) for means in classes)
+        a, b = source - source.mean(0), target - target.mean(0)
+        # Least squares between sorted samples. A unit that does not vary is only shifted.
+        spread = (a * a).sum(0)
+        scale = np.divide((a * b).sum(0), spread, out=np.ones_like(spread), where=spread > 1e-12)
+        return self._at(blocks, scale, classes[1].mean(0) - scale * classes[0].mean(0)).with_strength(
+            strength
+        )
+
+    def _at(self, blocks: Sequence[int], scale: np.ndarray, shift: np.ndarray) -> Condition:
+        site, unit = np.indices((len(blocks), self.stream.shape[2]), np.int32).reshape(2, -1)
+        scale, shift = (values.astype(np.float32).ravel() for values in (scale, shift))
+        facts = {"name": self.experts.concept, "identity": self.experts.identity}
+        return Condition.from_numbered([self.writers[i] for i in blocks], site, unit, scale, shift, **facts)
+
+
+def find_contrast(
+    model: torch.nn.Module,
+    tokenizer: Tokenizer,
+    concept: Concept,
+    *,
+    sites: str | Sequence[str] | None = None,
+    pool: str = "max",
+    store: StoreLike = None,
+    truncate: bool = False,
+    progress: bool | None = None,
+) -> Contrast:
+    """`find_experts`, and in the same pass the class means that shifts and transport are made from.
+
+    Args:
+        model, tokenizer, concept, sites, pool, truncate, progress: As in `find_experts`.
+        store: It keeps the means too, in an entry of their own.
+
+    Example:
+        contrast = find_contrast(model, tokenizer, load_concept("football"))
+        condition = contrast.experts.top(50, strength=0.5) + contrast.shift(6)
+    """
+    recorder = Gatherer(model, sites, pool)
+    remember_tokenizer(recorder.model, tokenizer)
+    corpus = Corpus.of(recorder.model, tokenizer, [concept], truncate)
+    with recorder:
+        ranker = rank_units(recorder, corpus, None, store, progress)
+        means = ResponseSource(recorder.means, store, progress).use(corpus.sentences, _whole)
+    (experts,) = make_tables(recorder.survey(), corpus.concepts, ranker, None)
+    indices, labels = corpus.labelled[0].sentences, corpus.labelled[0].labels
+    # A sentence of one token has only a first token.
+    usable = (
+        np.array([len(corpus.sentences[i].ids) > 1 for i in indices]) & np.isfinite(means).all(1)[indices]
+    )
+    blocks = recorder.blocks
+    stream, written = means[indices].reshape(len(indices), 2, len(blocks), -1).swapaxes(0, 1)
+    if usable.any():  # now and then a later token has outputs as huge as a first one's
+        distances = _distances(stream[usable])
+        usable[usable] = (distances <= OUTLYING * np.median(distances, 0)).all(1)
+    if len(set(labels[usable])) < 2:
+        raise SelfcondError(
+            f"a class of {concept.name} has no sentence of two or more tokens with finite outputs; give "
+            "longer sentences, and if the model runs in fp16, try bf16 or fp32"
+        )
+    writers, gains = tuple(block.writer.name for block in blocks), tuple(block.gain for block in blocks)
+    return Contrast(experts, writers, gains, labels[usable], stream[usable], written[usable])
+
+
+def _distances(outputs: np.ndarray) -> np.ndarray:
+    """[sentences, ..., width] -> [sentences, ...]: from their median."""
+    return np.linalg.norm(outputs - np.median(outputs, 0), axis=-1)
+
+
+def _whole(responses: Responses) -> np.ndarray:
+    """fp32 [sentences, units]."""
+    blocks = stream_blocks(responses, torch.device("cpu"))
+    return np.hstack([block.float().numpy()[responses.rows] for _, block in blocks])

@@ -1,0 +1,1 @@
+"""What a condition does and what it costs: the measures that `evaluate`, `steer` and `tune` share."""

@@ -1,0 +1,99 @@
+"""What conditions are tried on. It needs no torch."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from importlib.resources import files
+from itertools import cycle, islice
+from typing import NamedTuple
+
+from selfcond.concepts import Concept
+from selfcond.concepts.bundled import load_bundled
+from selfcond.concepts.words import WordMatcher
+from selfcond.errors import SelfcondError
+from selfcond.io.lists import split_commas
+from selfcond.io.reading import excerpt
+from selfcond.steering.prompts import MESSAGES, OPENINGS
+
+MAX_TEXTS = 100_000  # in one run
+FRESH_SEEDS = 1 << 32  # so far from the search's that none is used twice
+INVITING_WORDS = 24
+
+
+class Question(NamedTuple):
+    text: str
+    answers: tuple[str, ...]  # a right reply holds one of these words
+
+
+@dataclass(frozen=True)
+class Exam:
+    prompts: Sequence[str]  # one text is drawn for each, with seed + its index
+    questions: Sequence[Question] = ()
+    ordinary: Sequence[str] = ()  # sentences that are read under the condition
+    seed: int = 0
+
+    def halves(self) -> tuple["Exam", "Exam"]:
+        """One to search on, and a fresh one to confirm on. A single prompt has to serve both."""
+        first, second = (
+            replace(
+                self, prompts=self.prompts[i::2], questions=self.questions[i::2], ordinary=self.ordinary[i::2]
+            )
+            for i in range(2)
+        )
+        return first, replace(second, prompts=second.prompts or first.prompts, seed=self.seed + FRESH_SEEDS)
+
+    def of_size(self, texts: int, is_greedy: bool) -> "Exam":
+        """The prompts in turn, as often as it takes. Greedy decoding has only one text for each."""
+        count = min(texts, len(self.prompts)) if is_greedy else texts
+        return replace(self, prompts=list(islice(cycle(self.prompts), count)))
+
+
+def make_exam(
+    prompts: str | Iterable[str] | None,
+    questions: Iterable[str] | None,
+    chat: bool,
+    seed: int,
+    ordinary: bool,
+    invite: Concept | None = None,
+) -> Exam:
+    """The caller's prompts and questions, or else the bundled ones. `invite` is a concept to suppress."""
+    if prompts is None:
+        prompts = _inviting(invite) if invite else bundled_prompts(chat)
+    prompts = [prompts] if isinstance(prompts, str) else list(prompts)
+    if not prompts:
+        raise SelfcondError("there are no prompts; give some, or leave them out for the default ones")
+    if questions is None:
+        questions = _bundled("questions") if chat else []
+    asked = list(map(_question, [questions] if isinstance(questions, str) else questions))
+    return Exam(prompts, asked, load_bundled("football").negatives if ordinary else (), seed)
+
+
+def bundled_prompts(chat: bool) -> list[str]:
+    """96, all model-written."""
+    return [*MESSAGES, *_bundled("messages")] if chat else [*OPENINGS, *_bundled("openings")]
+
+
+def check_count(texts: int) -> None:
+    if texts > MAX_TEXTS:
+        raise SelfcondError(f"that makes {texts:,} texts, past the limit of {MAX_TEXTS:,}; ask for fewer")
+
+
+def _bundled(name: str) -> list[str]:
+    text = files(__package__).joinpath("bundled", f"{name}.txt").read_text(encoding="utf-8")
+    return [line for line in text.splitlines() if not line.startswith("#")]
+
+
+def _question(line: object) -> Question:
+    text, _, answers = line.rpartition("|") if isinstance(line, str) else ("", "", "")
+    if not text.strip() or not split_commas(answers):
+        raise SelfcondError(
+            f"{excerpt(line)} is no question with its answer; write one as `Where is Rome? | Italy, Europe`"
+        )
+    WordMatcher(split_commas(answers))  # refuses a blank word
+    return Question(text.strip(), tuple(split_commas(answers)))
+
+
+def _inviting(concept: Concept) -> list[str]:
+    """A positive sentence, and the start of another: a model tends to go on in the same vein."""
+    sentences = [sentence[:1000].split() for sentence in concept.positives]
+    pairs = zip(sentences, sentences[1:] + sentences[:1], strict=True)
+    return [" ".join((one + other[: len(other) // 3])[-INVITING_WORDS:])[-300:] for one, other in pairs]
