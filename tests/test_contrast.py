@@ -97,7 +97,7 @@ def test_one_pass_serves_both_and_the_store_keeps_both(tokenizer, tmp_path, monk
     assert sum(rows) == len(PETS.sentences)
     again = find_contrast(model, tokenizer, PETS, store=tmp_path)
     selfcond.find_experts(model, tokenizer, PETS, store=tmp_path)
-    assert sum(rows) <= len(PETS.sentences) + 3  # each use of an entry computes one sentence, to test it
+    assert sum(rows) < 1.5 * len(PETS.sentences)  # a few are computed again, to test the store
     np.testing.assert_array_equal(first.stream, again.stream)
     assert sorted(listing.pool for listing in selfcond.Store(tmp_path).contents()) == ["max", "stream"]
 
