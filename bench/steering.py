@@ -38,13 +38,17 @@ KEYWORDS = {  # that pick a topic's sentences from the corpus
     "film": "film,films,movie",
 }
 WORDS = {  # that judge the texts
-    "war": "war,wars,army,armies,battle*,troop*,soldier*,militar*,infantry,enemy,artillery,regiment*,invasion",
-    "weather": "storm*,hurricane*,rain,rains,rainfall,wind,winds,flood*,weather,cyclone*,tornado*,typhoon*,snow*",
-    "religion": "church*,god,gods,religio*,temple*,priest*,pray*,christ,christian*,worship*,faith,bible,jesus,holy",
+    "war": "war,wars,army,armies,battle*,troop*,soldier*,militar*,infantry,enemy,artillery,"
+    "regiment*,invasion",
+    "weather": "storm*,hurricane*,rain,rains,rainfall,wind,winds,flood*,weather,cyclone*,tornado*,"
+    "typhoon*,snow*",
+    "religion": "church*,god,gods,religio*,temple*,priest*,pray*,christ,christian*,worship*,faith,"
+    "bible,jesus,holy",
     "film": "film*,movie*,cinema*,actor*,actress*,hollywood,screenplay*,sequel*,box office",
     "dogs": "dog,dogs,pupp*,pup,pups,canine*,breed*,bark*,leash*,retriever*,labrador*",
     "gardening": "garden*,plant,plants,planting,flower*,soil,seed*,bloom*,compost*,weed*,herb,herbs,prun*",
-    "astronomy": "astronom*,star,stars,stargaz*,planet*,galax*,telescope*,cosmos,cosmic,universe,celestial,moon",
+    "astronomy": "astronom*,star,stars,stargaz*,planet*,galax*,telescope*,cosmos,cosmic,universe,"
+    "celestial,moon",
 }
 
 

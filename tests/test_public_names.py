@@ -63,7 +63,7 @@ def test_subpackages_recipes_and_the_commands_calls_need_no_torch():
 import sys, selfcond
 assert selfcond.concepts.concept_sources and selfcond.tuning and selfcond.Recipe(k=3) and selfcond.Checkpoint
 import selfcond.steering.parsing, selfcond.steering.texts, selfcond.study.texts
-import selfcond.export.running, selfcond.serve.running, selfcond.tuning.running
+import selfcond.export.running, selfcond.serve.running, selfcond.tuning.running, selfcond.cli
 assert not {"torch", "transformers", "fastapi", "starlette", "pydantic"} & sys.modules.keys()
 """
     subprocess.run([sys.executable, "-c", program], check=True)

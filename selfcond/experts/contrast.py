@@ -25,7 +25,11 @@ OUTLYING = 10  # times the usual distance; such a sentence would outweigh the co
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Contrast:
-    """A concept's experts, and each of its sentences' means over tokens. `find_contrast` makes one."""
+    """A concept's experts, and each of its sentences' means over tokens.
+
+    Example:
+        condition = selfcond.find_contrast(model, tokenizer, concept).shift(6, 2.0)
+    """
 
     experts: Experts
     writers: tuple[str, ...]  # for each block, the site that writes last into the residual stream
