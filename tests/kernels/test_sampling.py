@@ -200,7 +200,8 @@ def launches():
 
     for vocab, dtype in variants([128256, 50257], [torch.bfloat16, torch.float32, torch.float16]):
         logits = torch.empty(2, vocab, dtype=dtype)
-        gpu.sample(logits, *settings_for(logits), torch.empty(2, dtype=torch.int64))
+        *cuts, seeds, steps = settings_for(logits)
+        gpu.sample(logits, *cuts, torch.zeros(2), seeds, steps, torch.empty(2, dtype=torch.int64))
 
 
 @needs_triton
