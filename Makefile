@@ -2,8 +2,10 @@ VENV ?= .venv
 PYTHON := $(VENV)/bin/python
 READY := $(VENV)/.ready
 GPU_PYTHON ?= python3
+VLLM_VENV ?= .venv-vllm
+VLLM_INSTALL := $(VLLM_VENV)/bin/uv pip install --quiet --system-certs --no-deps --python $(VLLM_VENV)
 
-.PHONY: demo test lint bench gpu-check
+.PHONY: demo test test-vllm test-vllm-quick lint bench gpu-check
 
 demo: $(READY)
 	$(VENV)/bin/selfcond generate --model openai-community/gpt2 --concept football -k 0 50 \
@@ -13,6 +15,14 @@ demo: $(READY)
 # One process a core: most of the time goes to Python and compilers, which threads do not speed up.
 test: $(READY)
 	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -n auto --maxprocesses 8 --dist loadfile $(ARGS)
+
+# Real vLLM on the CPU, in an environment of its own. selfcond goes in as a wheel, less its optional C++.
+test-vllm: $(VLLM_VENV)/.ready
+	$(VLLM_INSTALL) --reinstall --config-setting wheel.cmake=false . tests/vllm/on_cpu
+	$(VLLM_VENV)/bin/python -m pytest tests/vllm $(ARGS)
+
+test-vllm-quick:
+	$(MAKE) test-vllm ARGS='-m "not slow and not pretrained" $(ARGS)'
 
 lint: $(READY)
 	$(PYTHON) -m ruff check .
@@ -30,4 +40,10 @@ gpu-check:
 $(READY): pyproject.toml CMakeLists.txt $(wildcard kernels/csrc/*)
 	test -x $(PYTHON) || python3 -m venv $(VENV)
 	$(PYTHON) -m pip install --quiet torch==2.13.0 --editable ".[dev]"
+	touch $@
+
+$(VLLM_VENV)/.ready: tests/vllm/requirements.txt
+	python3 -m venv --clear $(VLLM_VENV)
+	$(VLLM_VENV)/bin/pip install --quiet --no-compile --no-deps torch==2.13.0 uv==0.14.0
+	$(VLLM_INSTALL) --requirement $<
 	touch $@

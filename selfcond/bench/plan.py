@@ -7,6 +7,7 @@ from typing import NamedTuple
 from selfcond.errors import SelfcondError, check_number, check_whole
 
 MAX_BATCH = 4096
+ENGINES = ("selfcond", "vllm")
 
 
 class Point(NamedTuple):
@@ -66,3 +67,5 @@ class Plan:
 
 
 QUICK = Plan((32, 1), (300, 3000), (32, 1), new_tokens=12, rounds=6, stock_rounds=2, seconds=10)
+VLLM = Plan((256,), (300,), (1, 32, 256), new_tokens=128)
+VLLM_QUICK = Plan((256,), (300,), (1, 32, 256), new_tokens=12, rounds=3)

@@ -17,11 +17,11 @@ AXES = {"batch": "batch size", "k": "forced units, k", "conditions": "distinct c
 Results = dict[str, Any]
 
 
-def check_out(out: PathLike, inputs: Iterable[PathLike | None] = ()) -> Path:
+def check_out(out: PathLike, inputs: Iterable[PathLike | None] = (), plot: bool = True) -> Path:
     path = results_output(KIND).check(out, inputs)
-    if can_plot():
+    if plot and can_plot():
         check_plotting(path.with_suffix(".png"))
-    else:
+    elif plot:
         message = "there will be no plot, which needs matplotlib; install selfcond with the extra `plot`"
         warnings.warn(message, SelfcondWarning, stacklevel=3)
     return path
@@ -29,7 +29,7 @@ def check_out(out: PathLike, inputs: Iterable[PathLike | None] = ()) -> Path:
 
 def save_results(results: Results, path: Path) -> None:
     write_results(path, KIND, VERSION, results)
-    if can_plot():
+    if results.get("engine") != "vllm" and can_plot():
         _plot(results, path.with_suffix(".png"))
 
 
@@ -42,15 +42,21 @@ def table_rows(results: Results) -> list[dict[str, Any]]:
     def interval(found: dict[str, float] | None) -> str:
         return "{percent:+.1f} ({low:+.1f} to {high:+.1f})".format(**found) if found else "-"
 
-    return [
-        {name: row[name] for name in (*Point._fields, "way")}
-        | {
-            "tokens/s": row["tokens_per_s"],
+    def costs(row: dict[str, Any]) -> dict[str, Any]:
+        if results.get("engine") == "vllm":
+            return {
+                "% over no plugin": row["percent_over_no_plugin"],
+                "% over idle": interval(row["overhead_over_idle"]),
+            }
+        return {
             "overhead %": interval(row["overhead"]),
             "step ms": row["step_ms"],
             "step overhead %": interval(row["step_overhead"]),
             "vs hooks": row["speedup_over_hooks"],
         }
+
+    return [
+        {name: row[name] for name in (*Point._fields, "way")} | {"tokens/s": row["tokens_per_s"]} | costs(row)
         for row in results["rows"]
     ]
 

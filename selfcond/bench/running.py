@@ -1,8 +1,12 @@
 """The benchmark from end to end. Bad input is refused before torch is imported."""
 
-from selfcond.bench.plan import Plan
+from collections.abc import Mapping
+from importlib.util import find_spec
+from typing import Any
+
+from selfcond.bench.plan import ENGINES, VLLM, Plan
 from selfcond.bench.results import Results, check_out, save_results
-from selfcond.errors import SelfcondError
+from selfcond.errors import SelfcondError, check_choice
 from selfcond.io.reading import PathLike
 from selfcond.model.checkpoint import Checkpoint
 
@@ -14,16 +18,20 @@ def benchmark(
     experts: PathLike | None = None,
     condition: PathLike | None = None,
     plan: Plan | None = None,
+    engine: str = "selfcond",
+    vllm_options: Mapping[str, Any] | None = None,
     progress: bool | None = None,
 ) -> Results:
     """Measure what conditions cost during generation, as `selfcond bench` does, and return the results.
 
     Args:
         checkpoint: The model.
-        out: The .json file for the results. A plot goes beside it, as .png.
+        out: The .json file for the results. For selfcond's engine a plot goes beside it, as .png.
         experts: A table whose best units are forced.
         condition: A saved condition to force. With neither, units are drawn at random.
         plan: The batch sizes, values of k and rounds; `selfcond.bench.QUICK` is a short one.
+        engine: "selfcond", or "vllm" for the plugin, whose default plan is `selfcond.bench.VLLM`.
+        vllm_options: Arguments of `vllm.LLM`, such as `tensor_parallel_size`.
         progress: Whether to draw a bar; None draws it on a terminal.
 
     Example:
@@ -32,8 +40,10 @@ def benchmark(
     """
     if experts and condition:
         raise SelfcondError("both a table and a condition are given; give one of them")
-    path = check_out(out, [experts, condition])
+    _check_engine(engine, checkpoint, vllm_options)
+    path = check_out(out, [experts, condition], plot=engine != "vllm")
 
+    from selfcond.bench.in_vllm import measure_in_vllm
     from selfcond.bench.overhead import measure_overhead
     from selfcond.conditions.condition import load_condition
     from selfcond.experts.files import load_experts
@@ -41,6 +51,24 @@ def benchmark(
     source = load_experts(experts) if experts else load_condition(condition) if condition else None
     if source is not None and not len(source):
         raise SelfcondError(f"{condition} forces no unit, so it has no cost to measure; give another")
-    results = measure_overhead(checkpoint.load()[0], plan or Plan(), source, progress)
+    if engine == "vllm":
+        results = measure_in_vllm(checkpoint, plan or VLLM, source, vllm_options or {}, progress)
+    else:
+        results = measure_overhead(checkpoint.load()[0], plan or Plan(), source, progress)
     save_results(results, path)
     return results
+
+
+def _check_engine(engine: str, checkpoint: Checkpoint, vllm_options: object) -> None:
+    check_choice("engine", engine, ENGINES)
+    if engine != "vllm":
+        if vllm_options is not None:
+            raise SelfcondError("vLLM's options apply only to it; give --engine vllm, or leave them out")
+    elif not isinstance(vllm_options, Mapping | None):
+        raise SelfcondError(
+            'vLLM\'s options are no JSON object; give one such as {"tensor_parallel_size": 2}'
+        )
+    elif checkpoint.device or checkpoint.device_map:
+        raise SelfcondError("vLLM chooses its own devices; leave the device out, and see --vllm-options")
+    elif find_spec("vllm") is None:
+        raise SelfcondError("vLLM is not installed; install selfcond in vLLM's environment and run it there")

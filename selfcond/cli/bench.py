@@ -1,10 +1,12 @@
 """selfcond bench"""
 
+import json
 from argparse import ArgumentParser, Namespace
 from dataclasses import replace
 from pathlib import Path
 
 from selfcond.bench import QUICK, Plan, benchmark
+from selfcond.bench.plan import ENGINES, VLLM, VLLM_QUICK
 from selfcond.bench.results import table_rows, title
 from selfcond.cli import options
 from selfcond.errors import SelfcondError
@@ -20,6 +22,9 @@ def add_parser(commands: options.Commands) -> None:
     add = parser.add_mutually_exclusive_group().add_argument
     add("--experts", type=Path, metavar="FILE", help="force this table's best units (default: random units)")
     add("--condition", type=Path, metavar="FILE", help="force this saved condition")
+    about = "vllm measures the plugin, by default at batch 256 with 1, 32 and 256 conditions"
+    parser.add_argument("--engine", choices=ENGINES, default=ENGINES[0], help=about)
+    parser.add_argument("--vllm-options", type=json.loads, metavar="JSON", help="arguments of vllm.LLM")
     add_plan_options(parser)
     options.add_model_options(parser)
 
@@ -33,10 +38,10 @@ def add_plan_options(parser: ArgumentParser) -> None:
         parser.add_argument(flag, type=options.whole(1), nargs=many, metavar="N", help=about)
 
 
-def plan(args: Namespace) -> Plan:
+def plan(args: Namespace, full: Plan | None = None, quick: Plan = QUICK) -> Plan:
     given = {_field(flag): getattr(args, _field(flag)) for flag in LISTS | COUNTS}
     given["k"] = options.k_list(args)
-    base = replace(QUICK, seconds=None if args.rounds else QUICK.seconds) if args.quick else Plan()
+    base = replace(quick, seconds=None if args.rounds else quick.seconds) if args.quick else full or Plan()
     return replace(base, **{name: value for name, value in given.items() if value})
 
 
@@ -48,7 +53,9 @@ def run(args: Namespace) -> None:
         args.out,
         experts=args.experts,
         condition=args.condition,
-        plan=plan(args),
+        plan=plan(args, VLLM, VLLM_QUICK) if args.engine == "vllm" else plan(args),
+        engine=args.engine,
+        vllm_options=args.vllm_options,
         progress=not args.quiet,
     )
     print_table(table_rows(results), title(results), digits=1)

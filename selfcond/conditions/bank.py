@@ -138,9 +138,9 @@ class Bank:
         changed, self._changed_from = slice(self._changed_from, self._end), None
         for mirror in self.tables.values():
             if mirror is not self._host:
-                mirror.spans.copy_(self._host.spans, non_blocking=True)  # the host's is staged at once
+                _send(self._host.spans, mirror.spans)
                 for target, source in zip(mirror[1:], self._host[1:], strict=True):
-                    target[changed].copy_(source[changed], non_blocking=True)
+                    _send(source[changed], target[changed])
 
     def _write(self, condition: Condition) -> None:
         spans, units, scale, shift = (table.numpy() for table in self._host)
@@ -151,6 +151,11 @@ class Bank:
         spans[self._held[condition].sites, slot] = np.stack([offsets[:-1], offsets[1:]], axis=1)
         self._changed_from = min(self._end, self._end if self._changed_from is None else self._changed_from)
         self._end = entries.stop
+
+
+def _send(source: torch.Tensor, target: torch.Tensor) -> None:
+    """Through a pinned copy, since CUDA may wait for its stream to take pageable memory."""
+    target.copy_(source.pin_memory() if target.is_cuda else source, non_blocking=True)
 
 
 def _tables(sites: int, slots: int, entries: int) -> Tables:

@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 
 from selfcond.model.patching import claim_of, patch
 from selfcond.model.runner import Runner
-from selfcond.model.sites import Layout, Site
+from selfcond.model.sites import Layout, Site, find_sites
 
 PROBE = [[3, 1, 4, 1, 5, 9, 2], [6, 5, 3, 5, 8, 9, 7]]
 _known: WeakKeyDictionary[PreTrainedModel, tuple[object, frozenset[str]]] = WeakKeyDictionary()
@@ -19,10 +19,19 @@ _known: WeakKeyDictionary[PreTrainedModel, tuple[object, frozenset[str]]] = Weak
 
 def token_sites(model: PreTrainedModel, layout: Layout) -> frozenset[str]:
     """The names of the sites that give one output for each token. A model is tried once."""
-    state = [(name, id(site.module)) for name, site in layout.sites.items()]
-    if model not in _known or _known[model][0] != state:
-        _known[model] = state, _probe(model, layout)
+    if model not in _known or _known[model][0] != _state(layout):
+        _known[model] = _state(layout), _probe(model, layout)
     return _known[model][1]
+
+
+def assume_token_sites(model: PreTrainedModel) -> None:
+    """For a model that cannot run: take it that all its sites do."""
+    layout = find_sites(model)
+    _known[model] = _state(layout), frozenset(layout.sites)
+
+
+def _state(layout: Layout) -> object:
+    return [(name, id(site.module)) for name, site in layout.sites.items()]
 
 
 def _probe(model: PreTrainedModel, layout: Layout) -> frozenset[str]:

@@ -1,0 +1,80 @@
+"""Where requests come in. Only here is it known that one is a chat, and a refusal can precede a stream.
+
+The engine admits every request again, so one that comes by another way is still steered or refused.
+"""
+
+import asyncio
+import json
+from copy import copy
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from vllm.entrypoints.openai.completion.protocol import CompletionRequest
+
+from selfcond.vllm.admission import CHAT, CONDITION, Admission
+from selfcond.vllm.methods import Method
+from selfcond.vllm.served import admit, open_admission, refusal
+
+_admissions: WeakKeyDictionary[Any, Admission] = WeakKeyDictionary()  # by engine
+
+
+async def check_body(check_model: Method, serving: Any, body: Any) -> Any:
+    """Every HTTP route checks its body's model name first."""
+    given = _take_condition(serving, body)
+    if (error := await check_model(serving, body)) is not None or given is None:
+        return error
+    if "vllm_xargs" not in type(body).model_fields or getattr(body, "use_beam_search", False):
+        raise refusal(
+            "vLLM drops a condition in beam search and on this route; use plain chat or completions"
+        )
+    chat = not isinstance(body, CompletionRequest)
+    body.vllm_xargs = (body.vllm_xargs or {}) | {CONDITION: given, CHAT: int(chat)}
+    if engine := getattr(serving, "engine_client", None):
+        # Reading a table or making a dense condition would hold up every stream on the event loop.
+        if engine not in _admissions:
+            async with vars(engine).setdefault("selfcond_opening", asyncio.Lock()):
+                if engine not in _admissions:
+                    reports = await engine.collective_rpc("selfcond_report")
+                    _admissions[engine] = await asyncio.to_thread(open_admission, engine.vllm_config, reports)
+        await asyncio.to_thread(admit, _admissions[engine], body.vllm_xargs)
+    return None
+
+
+def _take_condition(serving: Any, body: Any) -> object:
+    """Also where `selfcond serve` takes it, which vLLM would ignore: a field, or the model's name."""
+    extra, field = getattr(body, "vllm_xargs", None), getattr(body, CONDITION, None)
+    given = [
+        extra.get(CONDITION) if isinstance(extra, dict) else None,
+        json.dumps(field) if isinstance(field, dict | list) else field,
+    ]
+    served, _, name = (body.model or "").rpartition(":")
+    if served and serving.models.is_base_model(served) and not serving.models.is_base_model(body.model):
+        body.model = served
+        given.append(name)
+    first, *others = [one for one in given if one is not None] or [None]
+    if any(other != first for other in others):
+        raise refusal("the request gives two conditions; give one, or a list in one place")
+    return first
+
+
+def check_offline(
+    add: Method, engine: Any, request_id: str, prompt: Any, params: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """`LLM.generate` then raises, where it would return an empty text."""
+    arguments = getattr(params, "extra_args", None) or {}
+    if arguments.get(CONDITION) is not None:
+        if engine not in _admissions:
+            _admissions[engine] = open_admission(engine.vllm_config, engine.collective_rpc("selfcond_report"))
+        admit(_admissions[engine], arguments)
+    return add(engine, request_id, prompt, params, *args, **kwargs)
+
+
+def mark_offline_chat(add: Method, llm: Any, messages: Any, params: Any, **kwargs: Any) -> Any:
+    def marked(own: Any) -> Any:
+        if CONDITION in (getattr(own, "extra_args", None) or {}):
+            own = copy(own)
+            own.extra_args = own.extra_args | {CHAT: 1}
+        return own
+
+    params = list(map(marked, params)) if isinstance(params, list | tuple) else marked(params)
+    return add(llm, messages, params, **kwargs)

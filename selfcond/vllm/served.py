@@ -1,0 +1,59 @@
+"""The model that vLLM serves, as transformers sees it: that is what tables name and are checked against."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from vllm.exceptions import VLLMValidationError
+from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
+
+from selfcond.conditions.fit import Fit
+from selfcond.errors import SelfcondError
+from selfcond.model.anatomy import embedding_weight
+from selfcond.model.skeleton import Skeleton
+from selfcond.steering.catalog import Catalog
+from selfcond.steering.errors import ConditionError
+from selfcond.vllm.admission import CONDITION, Admission, Admitted, Report
+from selfcond.vllm.settings import Settings, experts_folder
+
+SAFETENSORS = ("auto", "hf", "safetensors", "fastsafetensors")  # the load formats that read local files of it
+
+
+def served_skeleton(config: Any) -> Skeleton:
+    """Call it once vLLM has loaded the model, so that nothing is downloaded."""
+    model, files = config.model_config, []
+    if config.load_config.load_format in SAFETENSORS:
+        files = DefaultModelLoader(config.load_config)._prepare_weights(
+            model.model, None, model.revision, True, None
+        )[1]
+    skeleton = Skeleton(
+        model.hf_config_path or model.model,
+        [file for file in files if file.endswith(".safetensors")],
+        revision=model.revision,
+        trust_remote_code=model.trust_remote_code,
+    )
+    if embedding_weight(skeleton.model).is_meta and not Settings.of(config).any_model:
+        raise SelfcondError(
+            f"tables cannot be checked against {model.model}, whose weights are not read from transformers' "
+            "safetensors files; pass --load-format safetensors, or set SELFCOND_ANY_MODEL=1 to check only "
+            "their shapes"
+        )
+    return skeleton
+
+
+def open_admission(config: Any, reports: Sequence[Report]) -> Admission:
+    model = served_skeleton(config).model
+    served = config.model_config.served_model_name
+    model.name_or_path = served  # clients see it in messages
+    return Admission(Catalog(experts_folder(), Fit(model), Settings.of(config).any_model), reports)
+
+
+def admit(admission: Admission, arguments: Mapping[str, Any]) -> Admitted | None:
+    try:
+        return admission.admit(arguments)
+    except ConditionError as error:
+        raise refusal(str(error)) from None
+
+
+def refusal(message: str) -> Exception:
+    """vLLM answers it with a 400."""
+    return VLLMValidationError(message, parameter=CONDITION)

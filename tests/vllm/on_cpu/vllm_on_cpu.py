@@ -1,0 +1,52 @@
+"""Plain torch for the C++ ops that vLLM's CUDA wheel lacks on a CPU. The model runner is the GPU's."""
+
+import os
+
+import torch
+import torch.nn.functional as F
+
+
+def store(key, value, key_cache, value_cache, slots, *args, **kwargs):
+    live = slots >= 0
+    block, at = slots[live] // key_cache.shape[2], slots[live] % key_cache.shape[2]
+    key_cache[block, :, at], value_cache[block, :, at] = key[: len(slots)][live], value[: len(slots)][live]
+
+
+def attend(query, key_cache, value_cache, output, query_start_loc, seq_lens, scale, block_table, **kwargs):
+    assert not kwargs["softcap"] and kwargs["sliding_window"] == -1
+    starts, size = query_start_loc.tolist(), key_cache.shape[2]
+    for begin, end, length, blocks in zip(starts, starts[1:], seq_lens.tolist(), block_table, strict=False):
+        keys, values = (
+            cache[blocks[: -(-length // size)].long()].transpose(0, 1).flatten(1, 2)[:, :length]
+            for cache in (key_cache, value_cache)
+        )
+        mask = torch.arange(length) <= torch.arange(length - (end - begin), length)[:, None]
+        queries = query[begin:end].transpose(0, 1)
+        attended = F.scaled_dot_product_attention(queries, keys, values, mask, scale=scale, enable_gqa=True)
+        output[begin:end] = attended.transpose(0, 1)
+
+
+def mix(output, hidden, gate_up, down, gate_up_bias, down_bias, weights, chosen, activation, *args):
+    assert gate_up_bias is None and down_bias is None and activation == "silu"
+    gate, up = torch.einsum("th,eih->tei", hidden, gate_up).chunk(2, -1)
+    each = torch.einsum("tei,ehi->teh", F.silu(gate) * up, down)
+    picked = each[torch.arange(len(hidden))[:, None], chosen.long()]
+    output.copy_((picked * weights[..., None]).sum(1))
+
+
+def register():
+    if os.environ.get("VLLM_TARGET_DEVICE") != "cpu":
+        return
+    from vllm import _cpu_ops as ops
+    from vllm.model_executor.custom_op import CustomOp
+    from vllm.model_executor.layers.fused_moe.experts import cpu_moe
+    from vllm.model_executor.models import registry
+
+    registry._run_in_subprocess = lambda call: call()  # that only keeps CUDA from starting, and takes 20 s
+    CustomOp.default_on = staticmethod(lambda: False)  # each then takes its own torch form
+    ops.cpu_attn_reshape_and_cache, ops.cpu_attention_with_kv_cache = store, attend
+    ops.cpu_attn_get_scheduler_metadata = lambda **kwargs: None
+    cpu_moe.cpu_fused_moe, cpu_moe.cpu_prepack_moe_weight = mix, lambda weight, isa: weight
+    torch.ops._C.init_cpu_memory_env = lambda nodes: None
+    for name in ("gelu_new", "gelu_fast", "gelu_quick"):  # looked up when a layer is built, and never called
+        setattr(torch.ops._C, name, None)
