@@ -55,7 +55,8 @@ def load_model(
     try:
         with fitting():
             tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
-            loaded: Any = _loader(name, trust_remote_code).from_pretrained(
+            config = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+            loaded: Any = auto_class(config.model_type).from_pretrained(
                 name,
                 dtype=DTYPES.get(dtype, dtype),
                 device_map=device_map,
@@ -79,9 +80,8 @@ def load_model(
         return (model if device_map else model.to(target)), tokenizer
 
 
-def _loader(name: str, trust_remote_code: bool) -> Any:
+def auto_class(kind: str) -> Any:
     """A multimodal checkpoint is loaded whole, unless transformers can load its language model alone."""
-    kind = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code).model_type
     is_wrapped = (
         kind in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.keys() - MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys()
     )

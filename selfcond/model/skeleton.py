@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 from safetensors import safe_open
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 from selfcond.errors import SelfcondError
+from selfcond.model.loading import auto_class
 from selfcond.model.probing import assume_token_sites
 
 
@@ -30,7 +31,7 @@ class Skeleton:
         try:
             config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=trust_remote_code)
             with torch.device("meta"):
-                self.model: Any = AutoModelForCausalLM.from_config(
+                self.model: Any = auto_class(config.model_type).from_config(
                     config, trust_remote_code=trust_remote_code
                 )
         except (OSError, ValueError) as error:

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from selfcond.errors import SelfcondError, check_choice, check_whole
-from selfcond.vllm import FOLDER
 
+FOLDER = "SELFCOND_EXPERTS"
 KEY = "selfcond"  # in vLLM's additional_config
 
 

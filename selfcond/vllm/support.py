@@ -3,7 +3,7 @@
 from typing import Any
 
 from selfcond.errors import SelfcondError
-from selfcond.vllm import FOLDER
+from selfcond.vllm.settings import FOLDER
 
 TESTED = "0.36.0"
 

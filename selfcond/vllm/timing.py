@@ -12,9 +12,8 @@ from vllm import LLM, SamplingParams
 from vllm.platforms import current_platform
 
 from selfcond.errors import SelfcondError
-from selfcond.vllm import FOLDER
 from selfcond.vllm.admission import CONDITION
-from selfcond.vllm.settings import KEY
+from selfcond.vllm.settings import FOLDER, KEY
 
 
 def time_batches(

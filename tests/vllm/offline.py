@@ -2,8 +2,10 @@
 
 import os
 from contextlib import contextmanager
+from itertools import combinations
 from unittest import mock
 
+import pytest
 from vllm import LLM, SamplingParams
 from vllm.distributed.parallel_state import cleanup_dist_env_and_memory
 
@@ -43,13 +45,14 @@ def params(given, **options):
     return SamplingParams(**(greedy | options), extra_args=arguments)
 
 
+def logprobs_of(text):
+    return [step[token].logprob for token, step in zip(text.token_ids, text.logprobs, strict=True)]
+
+
 def check(sample, outputs, conditions, **options):
     for output, given in zip(outputs, conditions, strict=True):
         for text in output.outputs:
-            logprobs = [
-                step[token].logprob for token, step in zip(text.token_ids, text.logprobs, strict=True)
-            ]
-            sample.check(output.prompt_token_ids, text.token_ids, logprobs, given, **options)
+            sample.check(output.prompt_token_ids, text.token_ids, logprobs_of(text), given, **options)
     return outputs
 
 
@@ -66,7 +69,8 @@ def run(llm, sample, prompts, conditions, **options):
 def run_all_kinds(llm, sample):
     """Each kind on one prompt, where each must give other numbers, and on a prompt of its own."""
     outputs = run(llm, sample, [prompt(37)] * len(KINDS), KINDS)
-    assert len({round(output.outputs[0].cumulative_logprob, 3) for output in outputs}) == len(KINDS)
+    for one, other in combinations(outputs, 2):
+        assert logprobs_of(one.outputs[0]) != pytest.approx(logprobs_of(other.outputs[0]), abs=2e-4)
     run(llm, sample, [prompt(1 + 5 * i, i) for i in range(len(KINDS))], KINDS, max_tokens=3)
 
 
