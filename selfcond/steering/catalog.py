@@ -2,6 +2,7 @@
 
 import logging
 import os
+import stat
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -63,6 +64,7 @@ class Catalog:
 
     def __init__(self, folder: Path, target: Target, any_model: bool = False) -> None:
         self.folder, self.target, self.any_model = folder, target, any_model
+        self._listed: dict[str, str] = {}  # what `_entries` last gave
         self._saved = _remembered(self._read, TABLE_BYTES, lambda saved: saved.table.nbytes)
         self._summary = _remembered(self._summarise, MOST_SUMMARIES, lambda summary: 1)
         # Equal requests get the same object, and so share a slot in the batch.
@@ -82,8 +84,7 @@ class Catalog:
         """The recipes together, or None for none. `chat` chooses the tuned k. Raises a ConditionError."""
         if not recipes:
             return None
-        entries = self._entries()
-        files = [self._usable(entries, recipe.concept) for recipe in recipes]
+        files = [self._usable(recipe.concept) for recipe in recipes]
         try:
             parts = zip(files, recipes, strict=True)
             return self._condition(tuple((file, self._with_k(file, recipe, chat)) for file, recipe in parts))
@@ -102,22 +103,25 @@ class Catalog:
             raise ConditionError(f"{concept!r} is a saved condition; name a table of experts", "concept")
         return saved
 
-    def _entries(self) -> dict[str, os.DirEntry[str]]:
-        """By concept. A request's name is only ever a key of this, never part of a path."""
+    def _entries(self) -> dict[str, str]:
+        """Paths by concept. A request's name is only ever a key of this, never part of a path."""
         try:
             with os.scandir(self.folder) as listing:
-                found = [(*os.path.splitext(entry.name), entry) for entry in listing]
+                found = [(*os.path.splitext(entry.name), entry.path) for entry in listing]
         except OSError as error:
             raise UnreadableFolder(f"the folder of tables cannot be read: {error.strerror}") from None
-        return {
-            name: entry
+        self._listed = listed = {
+            name: path
             for wanted in (".csv", ".parquet")  # the later one wins
-            for name, suffix, entry in found
+            for name, suffix, path in found
             if suffix.lower() == wanted and not name.startswith(".")
         }
+        return listed
 
-    def _usable(self, entries: dict[str, os.DirEntry[str]], concept: str) -> _File:
-        file = _version(entries[concept]) if concept in entries else None
+    def _usable(self, concept: str) -> _File:
+        # A listing takes time by the folder's size. A Parquet file that is still there has no rival in it.
+        path = self._listed.get(concept, "")
+        file = (path.endswith(".parquet") and _version(path)) or _version(self._entries().get(concept, ""))
         if file is None:
             raise UnknownConcept(f"there is no concept {concept!r}")
         if problem := self._summary(file).facts.get("problem"):
@@ -157,13 +161,13 @@ class Catalog:
         return str(error).replace(f"{self.folder}{os.sep}", "")
 
 
-def _version(entry: os.DirEntry[str]) -> _File | None:
+def _version(path: str) -> _File | None:
     try:
-        status = entry.stat()
+        status = os.stat(path)
     except OSError:  # removed since the listing, or a link to nothing
         return None
     stamp = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-    return _File(Path(entry.path), stamp) if entry.is_file() else None
+    return _File(Path(path), stamp) if stat.S_ISREG(status.st_mode) else None
 
 
 def _remembered(make: Callable[[Any], Any], room: int, size: Callable[[Any], int]) -> Callable[[Any], Any]:

@@ -11,7 +11,7 @@ from selfcond.errors import SelfcondError
 from selfcond.model.anatomy import embedding_weight
 from selfcond.model.skeleton import Skeleton
 from selfcond.steering.catalog import Catalog
-from selfcond.steering.errors import ConditionError
+from selfcond.steering.errors import ConditionError, UnreadableFolder
 from selfcond.vllm.admission import CONDITION, Admission, Admitted, Report
 from selfcond.vllm.settings import Settings, experts_folder
 
@@ -50,6 +50,8 @@ def open_admission(config: Any, reports: Sequence[Report]) -> Admission:
 def admit(admission: Admission, arguments: Mapping[str, Any]) -> Admitted | None:
     try:
         return admission.admit(arguments)
+    except UnreadableFolder:  # the fault is the server's
+        raise
     except ConditionError as error:
         raise refusal(str(error)) from None
 

@@ -19,6 +19,7 @@ def check_features(config: Any, rust_frontend: bool) -> None:
     """`config` is a VllmConfig."""
     model, parallel = config.model_config, config.parallel_config
     context_ranks = parallel.prefill_context_parallel_size * parallel.decode_context_parallel_size
+    executor = parallel.distributed_executor_backend
     untested = {
         "LoRA": config.lora_config,
         "speculative decoding": config.speculative_config,
@@ -28,6 +29,7 @@ def check_features(config: Any, rust_frontend: bool) -> None:
         "context parallelism": context_ranks > 1,
         "sequence-parallel experts": parallel.use_sequence_parallel_moe,
         "micro-batching": parallel.use_ubatching,
+        f"the {executor} executor": executor not in ("mp", "uni"),
         "a worker extension": parallel.worker_extension_cls,
         "fast prefill with shared keys and values": config.cache_config.kv_sharing_fast_prefill,
         "weight transfer": config.weight_transfer_config,

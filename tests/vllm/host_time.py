@@ -44,7 +44,9 @@ def test_host_time(tmp_path, monkeypatch):
     watch(engine.Steering, "_admit", inner=True)
     watch(engine.Steering, "_schedule", inner=True)
     sample = Sample.tiny(tmp_path, "qwen3")
-    with started(sample, max_num_seqs=ROWS, max_num_batched_tokens=2 * ROWS) as llm:
+    with started(
+        sample, {"VLLM_ON_CPU_FAST": "1"}, max_num_seqs=ROWS, max_num_batched_tokens=2 * ROWS
+    ) as llm:
         cases = {
             "256 recipes": [{"concept": "pets", "k": 45 + i} for i in range(ROWS)],
             "a name": ["pets"] * ROWS,

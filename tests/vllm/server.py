@@ -17,14 +17,15 @@ SMALL += ' --kv-cache-memory-bytes 67108864 --enforce-eager --kernel-config {"en
 
 
 @contextmanager
-def serving(model, folder, scratch, *options):
-    """With no `folder`, the plugin is off."""
+def serving(model, folder, scratch, *options, fast=True):
+    """With no `folder`, the plugin is off. `fast` takes the CPU's model runner in place of the GPU's."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     environment = {
         name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "SELFCOND_EXPERTS")
     }
     environment |= {"SELFCOND_EXPERTS": str(folder)} if folder else {}
+    environment["VLLM_ON_CPU_FAST"] = str(int(fast))
     command = [
         Path(sys.executable).with_name("vllm"),
         "serve",

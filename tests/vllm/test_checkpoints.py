@@ -43,7 +43,8 @@ def test_tables_of_the_original_apply_to_fp8_weights(tmp_path):
         run_all_kinds(llm, sample)
 
 
-def test_the_benchmark(tmp_path, cli):
+def test_the_benchmark(tmp_path, cli, monkeypatch):
+    monkeypatch.setenv("VLLM_ON_CPU_FAST", "1")
     sample, out = Sample.tiny(tmp_path, "qwen3"), tmp_path / "bench.json"
     sizes = "--batch", 4, "--conditions", 1, 4, "-k", 9, "--new-tokens", 2, "--rounds", 2
     given = "--model", sample.path, "--experts", sample.folder / "pets.parquet", "--out", out

@@ -24,11 +24,30 @@ TEXTS = [
 def served(request, tmp_path_factory):
     (family, ranks), root = request.param, tmp_path_factory.mktemp("server")
     sample = Sample.tiny(root, family)
-    with serving(sample.path, sample.folder, root, f"--tensor-parallel-size={ranks}") as client:
+    with serving(
+        sample.path, sample.folder, root, f"--tensor-parallel-size={ranks}", fast=ranks == 1
+    ) as client:
         yield client, sample
     print(f"largest error of a log-probability: {sample.error:.1e}")
 
 
+def test_every_kind_of_condition(served):
+    client, sample = served
+
+    def send(number, given):
+        chat = bool(number % 2)
+        return (
+            *ask(client, "Hi", chat, vllm_xargs=given and {"condition": as_argument(given)})[:3],
+            given,
+            chat,
+        )
+
+    with ThreadPoolExecutor(len(KINDS)) as pool:
+        for answer in list(pool.map(send, range(len(KINDS)), KINDS)):
+            sample.check(*answer)
+
+
+@pytest.mark.parametrize("served", SERVERS[:1], indirect=True, ids=["llama-1"])
 def test_500_mixed_requests_of_which_a_tenth_are_bad(served):
     client, sample = served
     rng = random.Random(0)

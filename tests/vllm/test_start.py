@@ -11,12 +11,16 @@ from tests.vllm.offline import forcing_of, generate, run, run_all_kinds, started
 from tests.vllm.sample import Sample, prompt
 
 
-@pytest.fixture(scope="module")
-def sample(tmp_path_factory):
-    sample = Sample.tiny(tmp_path_factory.mktemp("qwen3"), "qwen3")
+def with_single_sites(root, family):
+    sample = Sample.tiny(root, family)
     for leaf in ("q_proj", "k_proj", "up_proj", "o_proj"):
         sample.put(leaf, sample.scattered(0, [name for name in sample.sites if name.endswith(leaf)]))
     return sample
+
+
+@pytest.fixture(scope="module")
+def sample(tmp_path_factory):
+    return with_single_sites(tmp_path_factory.mktemp("qwen3"), "qwen3")
 
 
 @pytest.mark.parametrize(
@@ -60,14 +64,15 @@ def test_sites_that_are_left_out_or_reordered_are_refused(sample, monkeypatch):
 
 
 @pytest.mark.slow
-def test_compiled_code_is_forced_even_after_a_start_with_other_hooks(sample):
-    keys = []
-    for sites in ("*.o_proj", "*"):
+@pytest.mark.parametrize(("family", "starts"), [("qwen3", ["*.o_proj", "*"]), ("llama", ["*"])])
+def test_compiled_code_is_forced_even_after_a_start_with_other_hooks(tmp_path, family, starts):
+    sample, keys = with_single_sites(tmp_path, family), set()
+    for sites in starts:
         with started(sample, {"SELFCOND_SITES": sites}, enforce_eager=False) as llm:
             config = llm.llm_engine.vllm_config
             assert config.compilation_config.mode and config.compilation_config.backend == "inductor"
-            keys.append(config.compile_factors())
+            keys.add(repr(config.compile_factors()))
             run(llm, sample, [prompt(6)], ["o_proj"])
             if sites == "*":
                 run_all_kinds(llm, sample)
-    assert keys[0] != keys[1]
+    assert len(keys) == len(starts)

@@ -1,4 +1,7 @@
-"""Plain torch for the C++ ops that vLLM's CUDA wheel lacks on a CPU. The model runner is the GPU's."""
+"""Plain torch for the C++ ops that vLLM's CUDA wheel lacks on a CPU.
+
+The model runner is the GPU's, on Triton's slow interpreter. VLLM_ON_CPU_FAST=1 takes vLLM's torch form of it.
+"""
 
 import os
 
@@ -41,8 +44,10 @@ def register():
     from vllm.model_executor.custom_op import CustomOp
     from vllm.model_executor.layers.fused_moe.experts import cpu_moe
     from vllm.model_executor.models import registry
+    from vllm.platforms.cpu import CpuPlatform
 
     registry._run_in_subprocess = lambda call: call()  # that only keeps CUDA from starting, and takes 20 s
+    CpuPlatform.uses_standalone_cpu_model_runner = staticmethod(lambda: os.getenv("VLLM_ON_CPU_FAST") == "1")
     CustomOp.default_on = staticmethod(lambda: False)  # each then takes its own torch form
     ops.cpu_attn_reshape_and_cache, ops.cpu_attention_with_kv_cache = store, attend
     ops.cpu_attn_get_scheduler_metadata = lambda **kwargs: None
