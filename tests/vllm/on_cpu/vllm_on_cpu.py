@@ -37,6 +37,49 @@ def mix(output, hidden, gate_up, down, gate_up_bias, down_bias, weights, chosen,
     output.copy_((picked * weights[..., None]).sum(1))
 
 
+class Steps:
+    """The CPU runner's bookkeeping, by vLLM's names, for greedy requests."""
+
+    def gather_block_table_cpu(tables, output, rows, *args):
+        output[: len(rows)] = tables[rows]
+
+    def compute_slot_mapping_cpu(tables, slots, rows, starts, positions, size, is_on, padding):
+        owner, _ = _tokens(rows, starts)
+        at = positions[: len(owner)]
+        slots.fill_(padding)[: len(owner)] = tables[owner, at // size] * size + at % size
+
+    def prepare_prefill_inputs_cpu(ids, next_ids, rows, starts, texts, prompt_lengths, done):
+        owner, offset = _tokens(rows, starts)
+        ids[: len(owner)] = texts[owner, done[owner] + offset]
+
+    def prepare_pos_seq_lens_cpu(rows, starts, done, positions, lengths):
+        owner, offset = _tokens(rows, starts)
+        positions[: len(owner)] = done[owner] + offset
+        lengths.zero_()[: len(rows)] = done[rows] + starts[: len(rows) + 1].diff()
+
+    def combine_sampled_and_draft_tokens_cpu(ids, rows, sampled, starts, lengths, prompt_lengths, *args):
+        last, decoding = starts[1 : len(rows) + 1].long() - 1, lengths[: len(rows)] > prompt_lengths[rows]
+        ids[last[decoding]] = sampled.view(-1)[rows[decoding]].to(ids.dtype)
+        return last
+
+    def gumbel_sample_cpu(logits, rows, temperatures, *args):
+        assert not temperatures[rows].any()
+        return logits.argmax(-1)
+
+    def post_update_cpu(rows, done, sampled, counts, new, is_new, rejected, starts, texts, lengths):
+        done[rows] += starts[: len(rows) + 1].diff()
+        rows, new = rows[is_new > 0], new[is_new > 0, 0]
+        sampled.view(-1)[rows], texts[rows, lengths[rows]] = new.to(sampled.dtype), new.to(texts.dtype)
+        lengths[rows] += 1
+
+
+def _tokens(rows, starts):
+    """Each token's row, and its place among the row's tokens in this step."""
+    counts = starts[: len(rows) + 1].diff()
+    first = starts[: len(rows)].repeat_interleave(counts)
+    return rows.repeat_interleave(counts), torch.arange(len(first)) - first
+
+
 def register():
     if os.environ.get("VLLM_TARGET_DEVICE") != "cpu":
         return
@@ -50,6 +93,7 @@ def register():
     CpuPlatform.uses_standalone_cpu_model_runner = staticmethod(lambda: os.getenv("VLLM_ON_CPU_FAST") == "1")
     CustomOp.default_on = staticmethod(lambda: False)  # each then takes its own torch form
     ops.cpu_attn_reshape_and_cache, ops.cpu_attention_with_kv_cache = store, attend
+    vars(ops).update({name: op for name, op in vars(Steps).items() if name.endswith("_cpu")})
     ops.cpu_attn_get_scheduler_metadata = lambda **kwargs: None
     cpu_moe.cpu_fused_moe, cpu_moe.cpu_prepack_moe_weight = mix, lambda weight, isa: weight
     torch.ops._C.init_cpu_memory_env = lambda nodes: None
