@@ -28,12 +28,16 @@ class Rows:
 
     def seat(self, tickets: Mapping[int, Ticket | None]) -> None:
         """Give rows to new requests, and to those that are back after a preemption."""
+        slots, starts, stops = map(memoryview, self._rows)  # these take one number faster than arrays do
         for row, ticket in tickets.items():
-            self._rows[:, row] = (self._held[ticket.digest][1], ticket.start, ticket.stop) if ticket else 0
+            if ticket:
+                slots[row], starts[row], stops[row] = self._held[ticket.digest][1], ticket.start, ticket.stop
+            else:
+                stops[row] = 0
 
     def slots(self, rows: np.ndarray, done: np.ndarray, counts: np.ndarray, padded: int) -> np.ndarray:
         """int32 [padded], for a step in which rows[i] has done[i] tokens cached and runs counts[i] more."""
-        slot, start, stop = self._rows[:, rows].repeat(counts, axis=1)
+        slot, start, stop = self._rows.take(rows, axis=1).repeat(counts, axis=1)
         positions = np.arange(len(slot)) + (done - (counts.cumsum() - counts)).repeat(counts)
         slots = np.full(padded, UNFORCED, np.int32)
         np.copyto(slots[: len(slot)], slot, where=(start <= positions) & (positions < stop))
