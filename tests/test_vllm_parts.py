@@ -25,7 +25,9 @@ SITE = "transformer.h.0.mlp.c_fc"
 
 def test_without_the_variable_the_plugin_imports_nothing(monkeypatch):
     monkeypatch.delenv("SELFCOND_EXPERTS", raising=False)
-    code = "import sys, selfcond.vllm.plugin as p; p.register(); assert not {'vllm', 'torch'} & set(sys.modules)"
+    code = (
+        "import sys, selfcond.vllm.plugin as p; p.register(); assert not {'vllm', 'torch'} & {*sys.modules}"
+    )
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

@@ -45,6 +45,7 @@ def test_tables_of_the_original_apply_to_fp8_weights(tmp_path):
 
 def test_the_benchmark(tmp_path, cli, monkeypatch):
     monkeypatch.setenv("VLLM_ON_CPU_FAST", "1")
+    monkeypatch.setenv("TORCH_COMPILE_DISABLE", "1")
     sample, out = Sample.tiny(tmp_path, "qwen3"), tmp_path / "bench.json"
     sizes = "--batch", 4, "--conditions", 1, 4, "-k", 9, "--new-tokens", 2, "--rounds", 2
     given = "--model", sample.path, "--experts", sample.folder / "pets.parquet", "--out", out
