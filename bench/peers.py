@@ -19,9 +19,9 @@ import numpy as np
 import torch
 
 import selfcond
+from selfcond.bench.conditions import distinct_conditions
 from selfcond.io.files import cache_folder
 from selfcond.io.printing import print_table
-from selfcond.model.sites import find_sites
 
 WORK = {"batch 1": (1, 8, 32), "batch 6": (6, 8, 32), "batch 32": (32, 8, 32), "prefill": (1, 512, 1)}
 K, TOP_K = 300, 10
@@ -29,12 +29,7 @@ Engine = Callable[[list[list[int]], int], object]  # (prompts, new tokens)
 
 
 def ours(model: Any, tokenizer: Any, weights: str) -> Engine:
-    places = [(name, unit) for name, site in find_sites(model).sites.items() for unit in range(site.width)]
-    drawn = (np.random.default_rng(seed).choice(len(places), K, replace=False) for seed in range(32))
-    conditions = [
-        selfcond.Condition.from_entries(*zip(*(places[i] for i in rows), strict=True), [0] * K, [0.1] * K)
-        for rows in drawn
-    ]
+    conditions = distinct_conditions(model, None, 32, K)
     generate = partial(selfcond.generate, model, tokenizer, top_k=TOP_K, stop_tokens=(), weights=weights)
     return lambda prompts, new: generate(prompts, conditions[: len(prompts)], new)
 

@@ -65,8 +65,8 @@ def steer(args: argparse.Namespace, model: Any, tokenizer: Any) -> None:
         else:
             suffixes = ("pos", "neg") if name == "positive" else ("neg", "pos")
             files = (args.path / "sentiment" / f"rt-polarity.{suffix}" for suffix in suffixes)
-            classes = (tuple(map(str.strip, _shuffled(read_lines(file))[:SENTENCES])) for file in files)
-            report.add(selfcond.Concept(name, *classes), ClassifierJudge(SENTIMENT, name))
+            on, off = (tuple(map(str.strip, _shuffled(read_lines(file))[:SENTENCES])) for file in files)
+            report.add(selfcond.Concept(name, on, off), ClassifierJudge(SENTIMENT, name))
 
 
 def chat(args: argparse.Namespace, model: Any, tokenizer: Any) -> None:

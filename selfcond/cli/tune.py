@@ -61,7 +61,7 @@ def run(args: Namespace) -> None:
 
 
 def _report(tuning: Tuning) -> None:
-    rows = []
+    rows: list[dict[str, object]] = []
     for trial in tuning.trials:
         faults = tuning.faults(trial)
         rows.append(

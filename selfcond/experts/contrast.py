@@ -97,7 +97,9 @@ class Contrast:
             selfcond.generate(model, tokenizer, "Once upon a time", contrast.transport(range(3, 9)))
         """
         blocks = list(range(len(self.writers)) if blocks is None else blocks)
-        for block in blocks or [None]:
+        if not blocks:
+            raise SelfcondError("transport needs at least one block; leave `blocks` out to take them all")
+        for block in blocks:
             check_whole("block", block, 0, len(self.writers) - 1)
         classes = (
             self.written[:, blocks][self.labels == suppress],

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -30,7 +30,7 @@ class Batch:
         with ExitStack() as stack:
             patch(stack, model, "generation_config", GenerationConfig())  # the sampler has its rules
             # It makes the cache and positions that this model needs, and hands them over unused.
-            self._arguments: dict[str, Any] = self._model.generate(
+            self._arguments: dict[str, Any] = cast(Any, model).generate(
                 input_ids=self.ids, attention_mask=mask, max_new_tokens=1, custom_generate=_prepared
             )
 
@@ -56,7 +56,7 @@ class Batch:
         kept = torch.tensor(rows, device=self.ids.device)
         for name, value in self._arguments.items():
             if isinstance(value, Cache):
-                value.reorder_cache(kept)
+                value.reorder_cache(cast(torch.LongTensor, kept))
             elif isinstance(value, Tensor) and value.ndim > 1 and value.shape[-2] == len(self.ids):
                 self._arguments[name] = value.index_select(-2, kept)  # [..., rows, tokens]
         self.ids, self.padding = self.ids[kept], self.padding[rows]

@@ -94,7 +94,7 @@ class Catalog:
     def table(self, concept: str) -> Experts:
         """Raises a ConditionError."""
         try:
-            saved = self._saved(self._usable(self._entries(), concept))
+            saved = self._saved(self._usable(concept))
         except ConditionError as error:
             raise type(error)(str(error), "concept") from None
         except SelfcondError as error:  # it has changed since it was checked

@@ -58,12 +58,13 @@ def suppressing(
     contrast: Contrast, ways: Collection[str], foldable: bool, is_too_costly: Callable[[Condition], bool]
 ) -> list[Ladder]:
     """Each way at the greatest strength that it can afford, which takes no generated text to find."""
-    found = []
-    for make, rungs in _makers(contrast, SUPPRESSION, ways, foldable, True):
-        affordable = bisect_left(rungs, True, key=lambda rung, make=make: is_too_costly(make(rung).condition))
-        if affordable:
-            found.append([make(rungs[affordable - 1])])
-    return found
+
+    def strongest(make: Callable[[float], Any], rungs: Sequence[float]) -> Ladder:
+        affordable = bisect_left(rungs, True, key=lambda rung: is_too_costly(make(rung).condition))
+        return [make(rungs[affordable - 1])] if affordable else []
+
+    makers = _makers(contrast, SUPPRESSION, ways, foldable, True)
+    return [ladder for maker in makers if (ladder := strongest(*maker))]
 
 
 def _makers(

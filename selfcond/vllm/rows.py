@@ -28,7 +28,7 @@ class Rows:
 
     def seat(self, tickets: Mapping[int, Ticket | None]) -> None:
         """Give rows to new requests, and to those that are back after a preemption."""
-        slots, starts, stops = map(memoryview, self._rows)  # these take one number faster than arrays do
+        slots, starts, stops = (row.data for row in self._rows)  # these take a number faster than arrays do
         for row, ticket in tickets.items():
             if ticket:
                 slots[row], starts[row], stops[row] = self._held[ticket.digest][1], ticket.start, ticket.stop

@@ -75,7 +75,7 @@ class Forcing:
 
     def _hook(self) -> dict[Any, Hook]:
         numbers = {site.name: number for number, site in enumerate(self.bank.sites)}
-        parts = defaultdict(list)
+        parts: dict[Any, list[tuple[int, ...]]] = defaultdict(list)
         for site, place in self.places.items():
             parts[place.module] += [(numbers[site.name], *part) for part in place.parts]
         tables = self.bank.on(self.slots.device)

@@ -68,7 +68,7 @@ def test_two_replicas_give_the_librarys_text(tiny_folder, folder, tables, tokeni
                 assert list(pool.map(ask, range(len(ks)))) == expected
             shares = by_replica(client, "requests_total", route=PATH, status="200")
             assert sum(shares) == len(ks) and all(shares)
-            assert [model.id for model in client.openai.models.list()] == ["tiny"]
+            assert [model.id for model in client.openai.models.list()] == ["tiny", "tiny:pets"]
             assert Client(port).ask(PATH, {"prompt": "a"})[0] == 401
             assert client.ask(PATH, {"prompt": "a", "n": 0})[1]["error"]["param"] == "n"
 
