@@ -26,7 +26,6 @@ def serving(model, folder, scratch, *options, fast=True):
     }
     environment |= {"SELFCOND_EXPERTS": str(folder)} if folder else {}
     environment["VLLM_ON_CPU_FAST"] = str(int(fast))
-    environment["TORCH_COMPILE_DISABLE"] = "1"  # even an eager server would compile its sampler
     command = [
         Path(sys.executable).with_name("vllm"),
         "serve",

@@ -45,7 +45,6 @@ def test_tables_of_the_original_apply_to_fp8_weights(tmp_path):
 
 def test_the_benchmark(tmp_path, cli, monkeypatch):
     monkeypatch.setenv("VLLM_ON_CPU_FAST", "1")
-    monkeypatch.setenv("TORCH_COMPILE_DISABLE", "1")
     sample, out = Sample.tiny(tmp_path, "qwen3"), tmp_path / "bench.json"
     sizes = "--batch", 4, "--conditions", 1, 4, "-k", 9, "--new-tokens", 2, "--rounds", 2
     given = "--model", sample.path, "--experts", sample.folder / "pets.parquet", "--out", out
@@ -82,7 +81,8 @@ def test_a_real_model_with_real_experts(real, tmp_path):
 
 @pytest.mark.pretrained
 def test_an_export_needs_no_plugin(real, tmp_path):
-    export(real.model, real.tokenizer, real.condition("football", chat=False), tmp_path / "exported")
+    condition = real.condition("football", chat=False)
+    export(real.model, real.tokenizer, condition, tmp_path / "exported", plain_completion=True)
     with serving(tmp_path / "exported", None, tmp_path) as client:
         *numbers, text = ask(client, "Once upon a time", False, max_tokens=24)
     real.check(*numbers, "football")

@@ -91,6 +91,8 @@ def register():
 
     registry._run_in_subprocess = lambda call: call()  # that only keeps CUDA from starting, and takes 20 s
     CpuPlatform.uses_standalone_cpu_model_runner = staticmethod(lambda: os.getenv("VLLM_ON_CPU_FAST") == "1")
+    if CpuPlatform.uses_standalone_cpu_model_runner():
+        torch.compiler.set_stance("force_eager")  # even an eager engine would compile that runner's sampler
     CustomOp.default_on = staticmethod(lambda: False)  # each then takes its own torch form
     ops.cpu_attn_reshape_and_cache, ops.cpu_attention_with_kv_cache = store, attend
     vars(ops).update({name: op for name, op in vars(Steps).items() if name.endswith("_cpu")})
