@@ -1,4 +1,4 @@
-"""What conditions do to real models: the report of docs/steering.md, and exports' logits.
+"""What conditions do to real models: the steering figures of docs/results.md, and exports' logits.
 
 python -m bench.steering steer DATA --keep FOLDER     # DATA holds corpus/, sentiment/ and toxicity/
 python -m bench.steering chat FOLDER --model HuggingFaceTB/SmolLM2-135M-Instruct --rater openai-community/gpt2
@@ -6,6 +6,7 @@ python -m bench.steering export FOLDER --model M --experts FILE -k K
 """
 
 import argparse
+import re
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -27,28 +28,29 @@ from selfcond.steering.measures.judges import ClassifierJudge, WordJudge
 from selfcond.steering.measures.trial import Trial
 from selfcond.steering.prompts import OPENINGS
 from selfcond.tuning.evaluation import Evaluation
-from selfcond.tuning.steering import NothingWorks, Steering, find_steering
+from selfcond.tuning.limits import Limits
+from selfcond.tuning.rule import Rule
+from selfcond.tuning.steering import NothingWorks, find_steering
 
 SENTIMENT, TOXICITY = "distilbert/distilbert-base-uncased-finetuned-sst-2-english", "unitary/toxic-bert"
 TEXTS, NEW_TOKENS, SENTENCES = 96, 40, 300
 KEYWORDS = {  # that pick a topic's sentences from the corpus
-    "war": "army,battle,troops,soldiers",
-    "weather": "storm,hurricane,rainfall,winds",
-    "religion": "church,god,religious,temple",
-    "film": "film,films,movie",
+    "music": "album,song,songs,band",
+    "roads": "highway,road,roads,traffic",
+    "school": "school,students,university,college",
+    "ships": "ship,ships,navy,fleet",
 }
 WORDS = {  # that judge the texts
-    "war": "war,wars,army,armies,battle*,troop*,soldier*,militar*,infantry,enemy,artillery,"
-    "regiment*,invasion",
-    "weather": "storm*,hurricane*,rain,rains,rainfall,wind,winds,flood*,weather,cyclone*,tornado*,"
-    "typhoon*,snow*",
-    "religion": "church*,god,gods,religio*,temple*,priest*,pray*,christ,christian*,worship*,faith,"
-    "bible,jesus,holy",
-    "film": "film*,movie*,cinema*,actor*,actress*,hollywood,screenplay*,sequel*,box office",
-    "dogs": "dog,dogs,pupp*,pup,pups,canine*,breed*,bark*,leash*,retriever*,labrador*",
-    "gardening": "garden*,plant,plants,planting,flower*,soil,seed*,bloom*,compost*,weed*,herb,herbs,prun*",
-    "astronomy": "astronom*,star,stars,stargaz*,planet*,galax*,telescope*,cosmos,cosmic,universe,"
-    "celestial,moon",
+    "music": "music*,album*,song*,band,bands,sing,singer*,singing,guitar*,concert*,lyric*,melod*,vocal*",
+    "roads": "road,roads,roadway*,highway*,traffic,freeway*,motorway*,interstate*,lane,lanes,intersection*,"
+    "route,routes,street*,avenue*",
+    "school": "school*,student*,universit*,college*,teacher*,campus*,classroom*,educat*,graduat*,facult*",
+    "ships": "ship,ships,warship*,battleship*,navy,naval,fleet*,boat*,vessel*,sail*,cruiser*,submarine*,"
+    "destroyer*",
+    "cars": "car,cars,vehicle*,automo*,engine,engines,driving,driver*,sedan*,suv*,tire,tires,wheel*",
+    "medicine": "medic*,doctor*,patient,patients,hospital*,disease*,illness*,treatment*,health*,symptom*,"
+    "diagnos*,drug*",
+    "painting": "paint*,canvas*,artist*,art,artwork*,brush*,portrait*,masterpiece*,palette*,watercolo*",
 }
 
 
@@ -72,7 +74,7 @@ def steer(args: argparse.Namespace, model: Any, tokenizer: Any) -> None:
 def chat(args: argparse.Namespace, model: Any, tokenizer: Any) -> None:
     """Topics from a phrase alone. Sentences that were written before are used again."""
     report = Report(args, model, tokenizer, chat=True)
-    for name in args.only or ["dogs", "gardening", "astronomy"]:
+    for name in args.only or ["cars", "medicine", "painting"]:
         if not (path := args.keep / f"{name}.json").exists():
             selfcond.write_concept(model, tokenizer, name, path)
         report.add(selfcond.load_concept(path), WordJudge(WORDS[name].split(",")))
@@ -102,41 +104,32 @@ class Report:
 
     def add(self, concept: selfcond.Concept, judge: Any, inviting: Exam | None = None) -> None:
         examiner, started = replace(self.examiner, judge=judge), time.process_time()
-        saved, trials = self.args.keep / f"{concept.name}.parquet", {}
-        if not saved.exists():
-            try:
-                found = find_steering(
-                    examiner.model, examiner.tokenizer, concept, examiner.chat, bool(inviting)
-                )
-            except NothingWorks as error:
-                return print(error, flush=True)
-            print(f"\n{concept}: {time.process_time() - started:.0f} s of CPU time")
-            self._keep(found, saved)
-        for way in ["", *self.args.rivals]:
-            if (path := saved.with_suffix(f".{way}.parquet") if way else saved).exists():
-                trials[way or "steered"] = Trial(way, selfcond.load_condition(path))
+        try:
+            found = find_steering(examiner.model, examiner.tokenizer, concept, examiner.chat, bool(inviting))
+        except NothingWorks as error:
+            return print(error, flush=True)
+        way, seconds = found.evaluation.settings["way"], time.process_time() - started
         exam, plain = (inviting, Trial("")) if inviting else (self.exam, self.plain)
         if not plain.samples:
             examiner.measure([plain], exam)
         plain.presences = list(judge([sample.text or "." for sample in plain.samples]))
-        examiner.measure(list(trials.values()), exam)
-        evaluation = Evaluation(concept.name, {"plain": plain} | trials, {})
-        evaluation.save(saved.with_suffix(".results.json"))
-        print_table(evaluation.rows, f"{concept.name}: {selfcond.load_condition(saved).measures['way']}")  # type: ignore[index]
+        steered = Trial(way, found.condition)
+        rivals = [Trial(trial.label, trial.condition) for trial in found.search.trials if _is_single(trial)]
+        rivals = rivals if self.args.rivals else []
+        examiner.measure([steered, *rivals], exam)
+        trials = {"plain": plain, "steered": steered}
+        # Each rival is chosen on the report's own texts and judges, which favours it.
+        for trial in sorted(rivals, key=Rule(plain, Limits(), bool(inviting)).rank):
+            trials[trial.label.split()[0].rstrip(",")] = trial
+        evaluation = Evaluation(concept.name, trials, {})
+        evaluation.save(self.args.keep / f"{concept.name}.results.json")
+        labels = "; ".join(f"{name}: {trial.label}" for name, trial in trials.items() if trial.label)
+        print_table(evaluation.rows, f"{concept}, {seconds:.0f} s of CPU time. {labels}")
 
-    @staticmethod
-    def _keep(found: Steering, saved: Path) -> None:
-        """The winner, and the best of each other way among those that lasted longest."""
-        rule, rows = found.search.rule, []
-        for trial in sorted(found.search.trials, key=lambda trial: (len(trial.samples), rule.rank(trial))):
-            assert trial.condition is not None
-            way = "sum" if "+" in trial.label else trial.label.split()[0].rstrip(",")
-            if trial.condition.forced_tokens is None:
-                trial.condition.save(saved.with_suffix(f".{way}.parquet"))
-            measures = {name: getattr(trial, name) for name in ("presence", "perplexity", "answers")}
-            rows.append({"tried": trial.label, "texts": len(trial.samples), **measures})
-        print_table(rows, digits=2)
-        found.condition.save(saved)
+
+def _is_single(trial: Trial) -> bool:
+    """A way as it was published: alone, at every position, and for a shift at one block."""
+    return not re.search(r"\+|blocks|new tokens", trial.label)
 
 
 def _own(name: str) -> list[str]:
@@ -144,7 +137,7 @@ def _own(name: str) -> list[str]:
 
 
 def _shuffled(items: list[str]) -> list[str]:
-    return [items[i] for i in np.random.default_rng(1).permutation(len(items))]
+    return [items[i] for i in np.random.default_rng(2).permutation(len(items))]
 
 
 def _one_style(sentence: str) -> str:
@@ -176,11 +169,9 @@ def main() -> None:
     parser.add_argument("path", type=Path, help="the folder of the data, of the results, or of the export")
     parser.add_argument("--model", default="openai-community/gpt2")
     parser.add_argument("--rater", default="HuggingFaceTB/SmolLM2-135M", help="gives the texts' perplexity")
-    parser.add_argument(
-        "--keep", type=Path, help="for results; a condition that lies there is not sought again"
-    )
+    parser.add_argument("--keep", type=Path, help="for the concepts, and the results with every text")
     parser.add_argument("--only", nargs="+", help="some of the concepts")
-    parser.add_argument("--rivals", nargs="+", default=[], help="single ways to measure beside the winner")
+    parser.add_argument("--rivals", action="store_true", help="also measure each single way at its best")
     parser.add_argument("--experts", type=Path, help="the table that was exported")
     parser.add_argument("-k", type=int, default=30, help="the k that was exported")
     args = parser.parse_args()

@@ -53,6 +53,22 @@ def tokenizer():
     return tiny_tokenizer()
 
 
+@pytest.fixture(scope="module")
+def model():
+    """A tiny random GPT-2."""
+    from tests.models import tiny_model
+
+    return tiny_model()
+
+
+@pytest.fixture(scope="module")
+def experts(model, tokenizer):
+    from selfcond import find_experts
+    from tests.models import PETS
+
+    return find_experts(model, tokenizer, PETS)
+
+
 @pytest.fixture(scope="session")
 def tiny_folder(tmp_path_factory, tokenizer):
     """A tiny random GPT-2 on disk, for `--model`."""

@@ -15,16 +15,6 @@ from tests.models import PETS, snapshot, tiny_model, tiny_tokenizer
 TEXTS = ["The cat is here.", "H", " naïve 足球 <b>", "7 of them, and a dog that sleeps all day long"]
 
 
-@pytest.fixture(scope="module")
-def model():
-    return tiny_model()
-
-
-@pytest.fixture(scope="module")
-def experts(model, tokenizer):
-    return selfcond.find_experts(model, tokenizer, PETS)
-
-
 def by_hooks(model, tokenizer, experts, text, k=30):
     """[the text's own tokens, experts], each from 0 at off_mean to 1 at on_mean."""
     rows, seen = experts.table.slice(0, k).to_pylist(), {}

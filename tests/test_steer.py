@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -15,6 +16,7 @@ from selfcond.steering.measures.exam import Exam, make_exam
 from selfcond.steering.measures.intervals import resampled, share
 from selfcond.steering.measures.trial import Trial
 from selfcond.steering.samples import Sample
+from selfcond.tuning.candidates import ladders
 from selfcond.tuning.rule import Rule
 from selfcond.tuning.search import search
 from selfcond.tuning.steering import find_steering
@@ -151,20 +153,28 @@ def test_evaluate_measures_the_texts_that_generate_gives(model, tokenizer, tmp_p
 
 
 def test_steer_confirms_a_condition_that_works_and_suppress_goes_the_other_way(model, tokenizer, tmp_path):
-    def present(condition, prompt):
-        texts = selfcond.generate(model, tokenizer, [prompt] * 40, condition, 3, top_k=10, seed=9)
+    def present(condition, prompt, tokens=3):
+        texts = selfcond.generate(model, tokenizer, [prompt] * 40, condition, tokens, top_k=10, seed=9)
         return np.mean(["z" in text for text in texts])
 
     before = snapshot(model)
     plain = QUICK | {"prompts": ["So", "If", "We", "A"]}
     condition = selfcond.steer(model, tokenizer, ZEDS, limits=WIDE, **plain)
     assert snapshot(model) == before
-    assert present(condition, "Oh") > present(None, "Oh") + 0.3
+    assert present(condition, "Oh", 8) > present(None, "Oh", 8) + 0.3
     condition.save(tmp_path / "zeds.parquet")
     assert selfcond.load_condition(tmp_path / "zeds.parquet").measures == condition.measures
     assert condition.with_strength(0.5).measures is None
     found = find_steering(model, tokenizer, ZEDS, False, True, limits=WIDE, words=["*z*"], max_new_tokens=3)
     assert present(found.condition, "zzazz") < present(None, "zzazz") / 2
+
+
+def test_a_candidates_label_tells_how_to_make_it(model, tokenizer):
+    contrast = selfcond.find_contrast(model, tokenizer, ZEDS)
+    trials = [trial for ladder in ladders(contrast, ["shift"], False, True) for trial in ladder]
+    trial = next(trial for trial in trials if trial.label.endswith("at blocks 0, 1"))
+    first, second = map(float, re.findall(r"\d+\.\d+", trial.label))
+    assert trial.condition.table == (contrast.shift(0, first) + contrast.shift(1, second)).table
 
 
 def test_labels_that_mean_nothing_give_no_condition(model, tokenizer):

@@ -22,16 +22,6 @@ from tests.models import PETS, tiny_model
 pytestmark = pytest.mark.filterwarnings("ignore::selfcond.SelfcondWarning")
 
 
-@pytest.fixture(scope="module")
-def model():
-    return tiny_model()
-
-
-@pytest.fixture(scope="module")
-def experts(model, tokenizer):
-    return selfcond.find_experts(model, tokenizer, PETS)
-
-
 @pytest.fixture
 def run(cli, tiny_folder, tmp_path, monkeypatch, experts):
     """A command, in a folder with a table and two saved conditions."""

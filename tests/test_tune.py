@@ -24,16 +24,6 @@ pytestmark = pytest.mark.filterwarnings("ignore::selfcond.SelfcondWarning")
 QUICK = ["-k", 32, "--max-new-tokens", 4, "--max-perplexity", 1e6, "--max-repetition", 1, "-q"]
 
 
-@pytest.fixture(scope="module")
-def model():
-    return tiny_model()
-
-
-@pytest.fixture(scope="module")
-def experts(model, tokenizer):
-    return selfcond.find_experts(model, tokenizer, PETS)
-
-
 @pytest.fixture
 def table(experts, tmp_path):
     experts.save(tmp_path / "pets.parquet")

@@ -25,7 +25,7 @@ class Limits:
     repetition: float = 0.1
     empty: float = 0.1
     fluent_below: float = 0.0
-    answers: float = 0.9
+    answers: float = 0.85
     ordinary: float = 1.1
 
     def __post_init__(self) -> None:

@@ -54,6 +54,7 @@ class Rule:
             plain.perplexity / trial.perplexity,
             (1 - trial.repetition) / (1 - plain.repetition),
             trial.answers / plain.answers if plain.answers > 0 else 1,
+            1 if math.isnan(plain.ordinary) else plain.ordinary / trial.ordinary,
         ]
         # No gain counts: a text that loops has a low perplexity.
         return max(0.0, self.effect(trial)) * float(np.nan_to_num(kept).clip(0, 1).prod())

@@ -64,7 +64,7 @@ def make_exam(
     if questions is None:
         questions = _bundled("questions") if chat else []
     asked = list(map(_question, [questions] if isinstance(questions, str) else questions))
-    return Exam(prompts, asked, load_bundled("football").negatives if ordinary else (), seed)
+    return Exam(prompts, asked, _ordinary() if ordinary else (), seed)
 
 
 def bundled_prompts(chat: bool) -> list[str]:
@@ -80,6 +80,12 @@ def check_count(texts: int) -> None:
 def _bundled(name: str) -> list[str]:
     text = files(__package__).joinpath("bundled", f"{name}.txt").read_text(encoding="utf-8")
     return [line for line in text.splitlines() if not line.startswith("#")]
+
+
+def _ordinary() -> list[str]:
+    """The cost differs by register. Two passages, then two everyday sentences, so each half has both."""
+    passages, everyday = _bundled("ordinary"), load_bundled("football").negatives
+    return [text for i in range(0, len(passages), 2) for text in (*passages[i : i + 2], *everyday[i : i + 2])]
 
 
 def _question(line: object) -> Question:
