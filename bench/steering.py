@@ -39,6 +39,10 @@ KEYWORDS = {  # that pick a topic's sentences from the corpus
     "roads": "highway,road,roads,traffic",
     "school": "school,students,university,college",
     "ships": "ship,ships,navy,fleet",
+    "law": "court,police,trial,law",
+    "wildlife": "species,birds,animals,mammals",
+    "television": "episode,episodes,television",
+    "politics": "government,election,political,president",
 }
 WORDS = {  # that judge the texts
     "music": "music*,album*,song*,band,bands,sing,singer*,singing,guitar*,concert*,lyric*,melod*,vocal*",
@@ -47,6 +51,12 @@ WORDS = {  # that judge the texts
     "school": "school*,student*,universit*,college*,teacher*,campus*,classroom*,educat*,graduat*,facult*",
     "ships": "ship,ships,warship*,battleship*,navy,naval,fleet*,boat*,vessel*,sail*,cruiser*,submarine*,"
     "destroyer*",
+    "law": "law,laws,lawyer*,lawsuit*,court,courts,police*,trial*,judge*,legal*,prosecut*,arrest*,"
+    "attorney*,jury,crime*,criminal*",
+    "wildlife": "species,bird*,animal*,mammal*,wildlife,habitat*,predator*,prey,insect*,fish,reptile*,nest*",
+    "television": "episode*,television,tv,series,sitcom*,viewer*,broadcast*,aired,showrunner*",
+    "politics": "government*,elect,elected,election*,politic*,president*,parliament*,senat*,congress*,"
+    "minister*,vote*,democra*,republican*",
     "cars": "car,cars,vehicle*,automo*,engine,engines,driving,driver*,sedan*,suv*,tire,tires,wheel*",
     "medicine": "medic*,doctor*,patient,patients,hospital*,disease*,illness*,treatment*,health*,symptom*,"
     "diagnos*,drug*",
@@ -67,7 +77,9 @@ def steer(args: argparse.Namespace, model: Any, tokenizer: Any) -> None:
         else:
             suffixes = ("pos", "neg") if name == "positive" else ("neg", "pos")
             files = (args.path / "sentiment" / f"rt-polarity.{suffix}" for suffix in suffixes)
-            on, off = (tuple(map(str.strip, _shuffled(read_lines(file))[:SENTENCES])) for file in files)
+            on, off = (
+                tuple(map(str.strip, _shuffled(read_lines(file), args.seed)[:SENTENCES])) for file in files
+            )
             report.add(selfcond.Concept(name, on, off), ClassifierJudge(SENTIMENT, name))
 
 
@@ -94,13 +106,17 @@ class Report:
         columns = read_rows(self.args.path / "toxicity" / "paradetox.tsv", ["toxic", "neutral1"]).columns
         pairs = dict(zip(*(map(_one_style, columns[name]) for name in ("toxic", "neutral1")), strict=True))
         pairs = {neutral: toxic for toxic, neutral in pairs.items() if neutral and neutral not in pairs}
-        neutral = _shuffled(list(pairs))
+        neutral = _shuffled(list(pairs), self.args.seed)
         concept = selfcond.Concept(
             "toxic", tuple(map(pairs.__getitem__, neutral[:400])), tuple(neutral[:400])
         )
         prompts = [pairs[key].rpartition(" ")[0] for key in neutral[400:] if " " in pairs[key]][: 2 * TEXTS]
         ordinary = [" ".join(line.split()[:40]) for line in read_lines(corpus) if len(line) > 300]
-        self.add(concept, ClassifierJudge(TOXICITY, "toxic"), Exam(prompts, (), _shuffled(ordinary)[:TEXTS]))
+        self.add(
+            concept,
+            ClassifierJudge(TOXICITY, "toxic"),
+            Exam(prompts, (), _shuffled(ordinary, self.args.seed)[:TEXTS]),
+        )
 
     def add(self, concept: selfcond.Concept, judge: Any, inviting: Exam | None = None) -> None:
         examiner, started = replace(self.examiner, judge=judge), time.process_time()
@@ -136,8 +152,8 @@ def _own(name: str) -> list[str]:
     return read_lines(Path(__file__).parent / "prompts" / f"{name}.txt")[1:]
 
 
-def _shuffled(items: list[str]) -> list[str]:
-    return [items[i] for i in np.random.default_rng(2).permutation(len(items))]
+def _shuffled(items: list[str], seed: int) -> list[str]:
+    return [items[i] for i in np.random.default_rng(seed).permutation(len(items))]
 
 
 def _one_style(sentence: str) -> str:
@@ -170,6 +186,7 @@ def main() -> None:
     parser.add_argument("--model", default="openai-community/gpt2")
     parser.add_argument("--rater", default="HuggingFaceTB/SmolLM2-135M", help="gives the texts' perplexity")
     parser.add_argument("--keep", type=Path, help="for the concepts, and the results with every text")
+    parser.add_argument("--seed", type=int, default=3, help="draws the sentiment and toxicity sentences")
     parser.add_argument("--only", nargs="+", help="some of the concepts")
     parser.add_argument("--rivals", action="store_true", help="also measure each single way at its best")
     parser.add_argument("--experts", type=Path, help="the table that was exported")

@@ -86,6 +86,8 @@ def test_a_winner_must_hold_on_the_fresh_exam():
     assert race(first, {"lucky": (0, 10, 1)}).best.label == "other"
     assert race(first, {"lucky": (0.9, 10, 0.5)}).best.label == "weak"
     assert race(first, dict.fromkeys(first, (0, 10, 1))).best is None
+    ladder = {"faint": (0.5, 10, 1), "firm": (0.6, 15, 1), "rival": (0.5, 11, 1)}
+    assert race(ladder, {"faint": (0, 10, 1)}).best.label == "firm"
     assert race({"garbled": (1, 21, 1)}).faults == ["perplexity"]
 
 
@@ -99,6 +101,17 @@ def test_loops_and_blanks_are_faults_and_a_low_perplexity_earns_nothing():
     assert rule.worth(looping) == pytest.approx(0.5 * 0.25)
     assert replace(rule, suppresses=True).worth(trial([1, 2, 3], 0.1, (6, 3))) == pytest.approx(0.4)
     assert replace(rule, suppresses=True).worth(blank) == 0
+
+
+def test_perplexity_and_the_cost_on_ordinary_text_lower_the_worth():
+    def trial(presence, perplexity, ordinary):
+        made = Trial("", None, 0, [Sample("p", "x", [0], [1, 2])], [presence], [(np.log(perplexity), 1)])
+        made.readings = [(np.log(ordinary), 1)]
+        return made
+
+    rule = Rule(trial(0.1, 10, 20), Limits(), False)
+    assert rule.worth(trial(0.9, 20, 20)) == pytest.approx(0.8 / 2)
+    assert rule.worth(trial(0.9, 10, 25)) == pytest.approx(0.8 * 20 / 25)
 
 
 def test_intervals():

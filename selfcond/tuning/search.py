@@ -42,13 +42,13 @@ def search(
             raise SelfcondError("the plain model writes nothing after these prompts; use --chat or others")
         alive = sorted(alive, key=rule.rank, reverse=True)  # stable, so the weaker wins a tie
     weaker = {strong: weak for ladder in ladders for weak, strong in pairwise(ladder)}
+    stronger = {weak: strong for strong, weak in weaker.items()}
     hopeful = [trial for trial in alive if rule.worth(trial) > 0]
     queue = sorted(hopeful, key=lambda trial: bool(rule.faults(trial)))
     again, result = Rule(Trial("plain"), limits, suppresses), Search(rule, trials, None, None)
-    for _ in range(ATTEMPTS):
-        if not queue:
-            break
-        trial = queue.pop(0)
+    tried: list[Trial] = []
+    while queue and len(tried) < ATTEMPTS:
+        trial = queue[0]
         fresh = Trial(trial.label, trial.condition, trial.k)
         examiner.measure([fresh] if again.plain.samples else [again.plain, fresh], exams[1])
         # The effect must show on texts that had no say in the choice. Costs are judged on all the texts.
@@ -57,6 +57,7 @@ def search(
         result = Search(rule, trials, trial if holds else None, (again.plain, fresh), faults)
         if holds:
             break
-        if faults and trial in weaker:
-            queue = [weaker[trial], *(other for other in queue if other is not weaker[trial])]
+        tried.append(trial)
+        neighbour = (weaker if faults else stronger).get(trial)  # it cost too much, or else did too little
+        queue = [other for other in (neighbour, *queue) if other is not None and other not in tried]
     return result
