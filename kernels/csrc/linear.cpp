@@ -77,6 +77,8 @@ void multiply_panel(const Product& job, const Layer& layer, int64_t panel, int64
   float bias[kPanel] = {};
   if (layer.bias) __builtin_memcpy(bias, layer.bias + panel * kPanel, 4 * units);
   const int64_t stretch = F == kInt8 ? kGroup : tiles > 8 ? kLongStretch : kShortStretch;
+  // Widening fp16 is slow beside the multiplications, so where several tiles share it, it is done once.
+  const bool is_staged = F == kLive || (F == kFloat16 && tiles > 2);
   for (int64_t first = 0; first < inputs; first += stretch) {
     Tile tile{nullptr, job.x_stride, min(stretch, inputs - first), nullptr, nullptr, sums, first == 0};
     bool has_more = goes_on;
@@ -90,6 +92,11 @@ void multiply_panel(const Product& job, const Layer& layer, int64_t panel, int64
       if (F == kInt8) tile.scales = layer.scales + (panel * divide_up(inputs, kGroup) + first / kGroup) * kPanel;
       has_more |= first + stretch < inputs;
       tile.ahead = tile.weights + min(stretch, inputs) * line;
+      if (is_staged) {
+        for (int64_t i = 0; i < tile.count * kPanel; i += kLanes)
+          store(staged + i, widen<F>(tile.weights + i * bytes_of(F)));
+        tile.weights = (const char*)staged;
+      }
     }
     tile.pace = has_more ? divide_up(line, tiles) : 0;
     if (!has_more) tile.ahead = tile.weights;
@@ -101,7 +108,7 @@ void multiply_panel(const Product& job, const Layer& layer, int64_t panel, int64
       const bool is_last = first + stretch >= inputs;
       for (int64_t row = 0; is_last && row < some; ++row)
         for (int line = 0; line < kPanel; line += 16) __builtin_prefetch(target + row * job.out_stride + line, 1);
-      multiply_rows<F == kLive ? kFloat32 : F>(tile, some);
+      is_staged ? multiply_rows<kFloat32>(tile, some) : multiply_rows<F == kLive ? kFloat32 : F>(tile, some);
       for (int64_t row = 0; is_last && row < some; ++row)
         finish_row(tile.sums + row * kPanel, bias, units, target + row * job.out_stride);
       tile.ahead += tile.pace * tile.count;
