@@ -26,7 +26,7 @@ class Limits:
     empty: float = 0.1
     fluent_below: float = 0.0
     answers: float = 0.85
-    ordinary: float = 1.05  # on prose unlike ours, the cost may be twice as high
+    ordinary: float = 1.05  # on prose unlike ours, the cost may be two or three times as high
 
     def __post_init__(self) -> None:
         check_number("the limit on perplexity", self.perplexity, 1)

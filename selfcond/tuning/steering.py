@@ -170,7 +170,8 @@ def _why(found: Search) -> str:
             "chance; give prompts that invite it, or widen the limit on ordinary text"
         )
     return (
-        "no condition raised its presence by more than chance; give more varied sentences, or other prompts"
+        "no condition raised its presence by more than chance; give more varied sentences, or a sharper "
+        "judge with --words or --classifier"
     )
 
 

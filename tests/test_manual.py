@@ -1,0 +1,74 @@
+"""The manual: its tutorial runs, its API page is whole, and its links lead somewhere."""
+
+import json
+import os
+import re
+import shutil
+import socket
+import subprocess
+import sys
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+
+import selfcond
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def read(page):
+    return page.read_text(encoding="utf-8")
+
+
+def prose(page):
+    return re.sub(r"```.*?```", "", read(page), flags=re.S)
+
+
+@pytest.mark.pretrained
+def test_the_tutorial(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    blocks = re.findall(r"```sh\n(.*?)\n```", read(ROOT / "docs" / "tutorial.md"), re.S)
+    check, write, steer, generate, evaluate, serve, ask = blocks
+    shutil.copytree(ROOT / "docs" / "examples", tmp_path / "docs" / "examples")
+    model = re.match(r"MODEL=(\S+)", steer)[1]
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    shell = {"shell": True, "text": True, "cwd": tmp_path, "env": os.environ | {"MODEL": model, "PATH": path}}
+
+    def run(command):
+        return subprocess.run(command, check=True, stdout=subprocess.PIPE, **shell).stdout
+
+    assert "no findings" in run(check)
+    run(write)
+    assert len(selfcond.load_concept(tmp_path / "written" / "cooking.json").positives) >= 50
+    run(steer)
+    texts = run(generate)
+    run(evaluate)
+    measures = json.loads((tmp_path / "sea.json").read_text())
+    assert measures["steered"]["presence"]["low"] > measures["plain"]["presence"]["high"]
+    with subprocess.Popen(f"exec {serve} --port {port}", stderr=subprocess.PIPE, **shell) as server:
+        try:
+            assert any("serving" in line for line in server.stderr)
+            (choice,) = json.loads(run(ask.replace(":8000", f":{port}")))["choices"]
+        finally:
+            server.terminate()
+    assert choice["text"].strip() and " ".join(choice["text"].split()) in " ".join(texts.split())
+
+
+def test_the_api_page_has_every_public_name_and_its_calls_exist():
+    page = prose(ROOT / "docs" / "api.md")
+    assert not set(selfcond.__all__) - set(re.findall(r"`(\w+)[(`]", page))
+    for module, name in re.findall(r"\| `(selfcond\.[\w.]+)\.(\w+)`", page):
+        assert callable(getattr(import_module(module), name))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page)):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", prose(target), re.M)
+            assert anchor in {re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings}, path
