@@ -13,6 +13,12 @@ from selfcond.model.sites import Site
 Source = Experts | Condition | None  # None: random units
 
 
+def source_name(source: Source) -> str:
+    if source is None:
+        return "random"
+    return source.name if isinstance(source, Condition) else source.concept
+
+
 def possible_ks(model: PreTrainedModel, source: Source) -> range:
     if isinstance(source, Condition):
         return range(len(source), len(source) + 1)

@@ -12,11 +12,10 @@ from statistics import median
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from selfcond.bench.conditions import Source, distinct_conditions, possible_ks
+from selfcond.bench.conditions import Source, distinct_conditions, possible_ks, source_name
 from selfcond.bench.plan import Plan, Point
 from selfcond.bench.results import Results
 from selfcond.bench.summary import overhead
-from selfcond.conditions.condition import Condition
 from selfcond.errors import SelfcondError
 from selfcond.model.checkpoint import Checkpoint
 from selfcond.model.loading import DTYPES
@@ -63,11 +62,7 @@ def measure_in_vllm(
         "engine": "vllm",
         "model": checkpoint.name,
         "dtype": present["dtype"],
-        "units": "random"
-        if source is None
-        else source.name
-        if isinstance(source, Condition)
-        else source.concept,
+        "units": source_name(source),
         "machine": f"{present['machine']}, vLLM {version('vllm')}",
         "options": options,
         "plan": asdict(plan),

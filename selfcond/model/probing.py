@@ -19,8 +19,9 @@ _known: WeakKeyDictionary[PreTrainedModel, tuple[object, frozenset[str]]] = Weak
 
 def token_sites(model: PreTrainedModel, layout: Layout) -> frozenset[str]:
     """The names of the sites that give one output for each token. A model is tried once."""
-    if model not in _known or _known[model][0] != _state(layout):
-        _known[model] = _state(layout), _probe(model, layout)
+    state = _state(layout)
+    if model not in _known or _known[model][0] != state:
+        _known[model] = state, _probe(model, layout)
     return _known[model][1]
 
 
