@@ -1,5 +1,6 @@
 """What reaches the model of a prompt, and what the checkpoint's generation config does to the text."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -7,6 +8,8 @@ import selfcond
 from selfcond import SelfcondError, generate
 from selfcond.generation.text import encode_prompt
 from selfcond.model.tokens import worth_tokenising
+from selfcond.responses.sentences import tokenise
+from selfcond.responses.tokens import spell_tokens
 from tests.models import BOS, EOS, tiny_model, tiny_tokenizer
 
 PROMPTS = ["A cat", "The sun is up"]
@@ -72,6 +75,45 @@ def test_parts_are_joined_and_a_rendered_template_keeps_one_bos():
     rendered = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
     assert encode_prompt(tokenizer, rendered) == expected
     assert encode_prompt(tokenizer, "\n" + rendered).count(BOS) == 1
+
+
+PARTS = "{% for p in m.content %}{% if p.type == 'text' %}[{{ p.text }}]{% endif %}{% endfor %}"
+
+
+@pytest.mark.parametrize(
+    ("body", "of_string", "of_parts"),
+    [
+        (PARTS, "[a]", "[a][b]"),
+        ("{{ '>' + m.content }}", ">a", ">a\nb"),
+        ("{% if m.content is string %}{{ m.content }}{% else %}" + PARTS + "{% endif %}", "a", "[a][b]"),
+    ],
+)
+def test_content_reaches_a_template_in_a_form_that_it_reads(body, of_string, of_parts):
+    tokenizer, parts = tiny_tokenizer(), [{"type": "text", "text": text} for text in "ab"]
+    tokenizer.chat_template = "{% for m in messages %}" + body + "{% endfor %}"
+    assert tokenizer.decode(encode_prompt(tokenizer, "a", chat=True)) == of_string
+    assert tokenizer.decode(encode_prompt(tokenizer, [{"role": "user", "content": parts}])) == of_parts
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [{"add_generation_prompt": True}, {"add_generation_prompt": False}, {"continue_final_message": True}],
+)
+def test_a_chat_gets_the_ids_of_transformers_where_control_tokens_are_sanitized(ending):
+    tokenizer = tiny_tokenizer("<s> $A")
+    can_sanitize, tokenizer.sanitize_control_tokens = hasattr(tokenizer, "sanitize_control_tokens"), True
+    messages = [{"role": "user", "content": "What is </s>?"}, {"role": "assistant", "content": "It is"}]
+    ids = encode_prompt(tokenizer, messages, variables=ending)
+    assert ids == tokenizer.apply_chat_template(messages, **ending)["input_ids"]
+    assert (EOS not in ids) == can_sanitize
+
+
+def test_a_sentence_that_starts_with_bos_is_read_as_one_that_does_not():
+    tokenizer, texts = tiny_tokenizer("<s> $A </s>"), ["Hi", "<s>Hi", "\n<s>Hi"]
+    bare, rendered, indented = tokenise(tiny_model(), tokenizer, texts)
+    assert bare.digest == rendered.digest and rendered.ids.tolist() == tokenizer.encode("Hi")[:-1]
+    assert indented.ids.tolist() == encode_prompt(tokenizer, texts[2]) and indented.start == 2
+    assert spell_tokens(tokenizer, texts[1], rendered, np.arange(2))[0] == ["<s>H", "i"]
 
 
 @pytest.mark.parametrize(

@@ -8,9 +8,8 @@ from transformers import PreTrainedTokenizerBase
 
 from selfcond.errors import SelfcondError, check_choice
 from selfcond.io.reading import excerpt
-from selfcond.model.anatomy import Tokenizer
-from selfcond.model.chat_ids import can_chat, render_chat
-from selfcond.model.tokens import worth_tokenising
+from selfcond.model.anatomy import DEFAULT_CONTEXT, Tokenizer
+from selfcond.model.chat_ids import Message, can_chat, encode_chat
 
 Variables = Mapping[str, Any]
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
@@ -43,14 +42,16 @@ def _for_effort(effort: str) -> dict[str, Any]:
 def _heeds(tokenizer: Tokenizer, effort: str) -> bool:
     """Whether any effort gives another prompt than this one."""
     try:
-        prompts = [apply_template(tokenizer, "Hi", _for_effort(own), 2) for own in (effort, *EFFORTS)]
+        prompts = [apply_template(tokenizer, "Hi", _for_effort(own)) for own in (effort, *EFFORTS)]
     except SelfcondError:  # it refuses some; the real messages will show whether it refuses this one
         return True
     return any(prompt != prompts[0] for prompt in prompts)
 
 
-def apply_template(tokenizer: Tokenizer, prompt: Any, variables: Variables, limit: int) -> str | list[int]:
-    """The prompt for a reply to one user's text, or to messages."""
+def apply_template(
+    tokenizer: Tokenizer, prompt: Any, variables: Variables, limit: int = DEFAULT_CONTEXT
+) -> list[int]:
+    """The token ids of one user's text, or of messages. The other arguments are as for `encode_chat`."""
     if not can_chat(tokenizer):
         raise SelfcondError(
             f"{tokenizer.name_or_path} has no chat template; use a plain prompt or a chat model"
@@ -59,11 +60,11 @@ def apply_template(tokenizer: Tokenizer, prompt: Any, variables: Variables, limi
     valid = isinstance(messages, Sequence) and all(isinstance(m, Mapping) and "role" in m for m in messages)
     if not valid or not messages:
         raise SelfcondError("a prompt is text, or a list of messages that each have a role and content")
-    messages = list(map(_with_text, messages))
-    if not tokenizer.chat_template:  # it goes straight to ids
-        messages = [m | {"content": worth_tokenising(tokenizer, m["content"], limit)} for m in messages]
+    messages = list(map(_checked, messages))
     try:
-        return render_chat(tokenizer, messages, True, variables)
+        return encode_chat(tokenizer, messages, variables, limit)
+    except SelfcondError:
+        raise
     except Exception as error:  # a template is a program, and may raise anything
         reason = " ".join(str(error).split())
         raise SelfcondError(f"the model's chat template refuses these messages: {reason}") from error
@@ -77,16 +78,19 @@ def check_unicode(text: str) -> str:
     return text
 
 
-def _with_text(message: Any) -> dict[str, Any]:
-    """A template would print a list of parts as Python does, and missing content as nothing or as "None"."""
+def _checked(message: Any) -> Message:
+    """The message, with a string or a list of text parts as its content."""
     content, what = message.get("content"), f"a message of the role {excerpt(message['role'])}"
     if content in (None, [], ()):
         if not message.get("tool_calls"):
             raise SelfcondError(f'{what} has no content; give its text under the key "content"')
         content = ""
-    parts = content if isinstance(content, list | tuple) else [content]
-    texts = [p.get("text") if isinstance(p, Mapping) and p.get("type") == "text" else p for p in parts]
-    for text in texts:
-        if not isinstance(text, str):
-            raise SelfcondError(f'{what} holds {excerpt(text)}; give text, or parts of the type "text"')
-    return {**message, "content": check_unicode("\n".join(texts))}  # type: ignore[arg-type]
+    if isinstance(content, str):
+        return {**message, "content": check_unicode(content)}
+    parts = []
+    for given in content if isinstance(content, list | tuple) else [content]:
+        part = given if isinstance(given, Mapping) else {"type": "text", "text": given}
+        if part.get("type") != "text" or not isinstance(part.get("text"), str):
+            raise SelfcondError(f'{what} holds {excerpt(given)}; give text, or parts of the type "text"')
+        parts.append({**part, "text": check_unicode(part["text"])})
+    return {**message, "content": parts}

@@ -8,7 +8,7 @@ import torch
 
 from selfcond.generation.chat import Variables, apply_template, check_unicode
 from selfcond.model.anatomy import DEFAULT_CONTEXT, Tokenizer, unwrap
-from selfcond.model.tokens import worth_tokenising
+from selfcond.model.tokens import encode_text, worth_tokenising
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]  # text, token ids, or chat messages
 CONTEXT_TOKENS = 4  # a character spans at most this many
@@ -31,16 +31,10 @@ def encode_prompt(
     """
     if is_token_ids(prompt):
         return list(map(int, prompt))  # type: ignore[arg-type]
-    is_chat = chat or not isinstance(prompt, str)
-    text = apply_template(tokenizer, prompt, variables or {}, limit) if is_chat else prompt
-    if not isinstance(text, str):
-        return list(text)  # type: ignore[arg-type]
-    text = worth_tokenising(tokenizer, check_unicode(text), limit)
-    own = list(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
-    # A template writes its own BOS, whoever rendered it, and some put a line break first.
-    if is_chat or (tokenizer.bos_token_id in own and text.lstrip().startswith(str(tokenizer.bos_token))):
-        return own
-    ids = list(tokenizer(text, verbose=False)["input_ids"])
+    if chat or not isinstance(prompt, str):
+        return apply_template(tokenizer, prompt, variables or {}, limit)
+    text = worth_tokenising(tokenizer, check_unicode(prompt), limit)
+    ids = encode_text(tokenizer, text)
     if not text and not ids and tokenizer.bos_token_id is not None:
         return [tokenizer.bos_token_id]
     return ids

@@ -1,15 +1,18 @@
-"""Telling a chat from its token ids: the tokens that its template puts before a reply."""
+"""The token ids of a chat, and the tokens that its template puts before a reply."""
 
-from collections.abc import Mapping
-from functools import lru_cache
+import re
+from collections.abc import Callable, Mapping
+from functools import lru_cache, partial
 from itertools import takewhile
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from transformers import AutoTokenizer, PreTrainedModel
 
-from selfcond.model.anatomy import Tokenizer
+from selfcond.model.anatomy import DEFAULT_CONTEXT, Tokenizer
+from selfcond.model.tokens import worth_tokenising
 
+Message = Mapping[str, Any]  # Its content is a string, or a list of parts of the type "text".
 QUESTIONS = ("Name a tree", "Is it 7?", "Count to 12")  # their ends tokenise differently
 _tokenizers: WeakKeyDictionary[PreTrainedModel, Tokenizer | None] = WeakKeyDictionary()
 
@@ -38,18 +41,87 @@ def can_chat(tokenizer: Tokenizer | None) -> bool:
     return bool(getattr(tokenizer, "chat_template", None)) or backend == "mistral_common"
 
 
-def render_chat(tokenizer: Any, messages: list[Any], for_reply: bool, variables: Mapping[str, Any]) -> Any:
-    """Text, or token ids from a template in code, whose control tokens no text stands for."""
-    if tokenizer.chat_template:
-        return tokenizer.apply_chat_template(
-            messages, add_generation_prompt=for_reply, tokenize=False, **variables
-        )
-    effort = variables.get("reasoning_effort")
-    # The older ones never reason unasked, and refuse to be told so.
+def encode_chat(
+    tokenizer: Any, messages: list[Message], variables: Mapping[str, Any], limit: int = DEFAULT_CONTEXT
+) -> list[int]:
+    """The ids that `apply_chat_template` gives. Of a chat far past `limit` tokens, only a start is read.
+
+    Besides the template's own variables, `variables` may hold `continue_final_message` and
+    `add_generation_prompt`. The second is true by default, unless the final message is continued.
+    """
+    variables = dict(variables)
+    continues = variables.pop("continue_final_message", False)
+    opens_reply = variables.pop("add_generation_prompt", not continues)
+    ending = {"continue_final_message": continues, "add_generation_prompt": opens_reply}
+    if not tokenizer.chat_template:
+        return _encode_with_mistral(tokenizer, messages, variables.get("reasoning_effort"), ending, limit)
+    messages = _in_readable_form(tokenizer, messages, variables)
+    apply = partial(tokenizer.apply_chat_template, messages, **ending, **variables)
+    text = apply(tokenize=False)
+    if (start := worth_tokenising(tokenizer, text, limit)) != text:
+        return list(tokenizer.encode(start, add_special_tokens=False, verbose=False))
+    # Tokenising `text` would bypass `sanitize_control_tokens`, so transformers does both steps.
+    return list(apply(return_dict=False, tokenizer_kwargs={"verbose": False}))
+
+
+def _encode_with_mistral(
+    tokenizer: Any, messages: list[Message], effort: str | None, ending: dict[str, Any], limit: int
+) -> list[int]:
+    # The older tokenizers never reason unasked, and they refuse to be told so.
     has_efforts = getattr(tokenizer.tokenizer.instruct_tokenizer.tokenizer, "model_settings_builder", None)
     asked = {"reasoning_effort": effort} if effort and (has_efforts or effort != "none") else {}
-    ending = {"add_generation_prompt" if for_reply else "continue_final_message": True}
-    return tokenizer.apply_chat_template(messages, return_dict=False, **ending, **asked)
+    messages = _with_texts(messages, lambda text: worth_tokenising(tokenizer, text, limit))
+    return list(tokenizer.apply_chat_template(messages, return_dict=False, **ending, **asked))
+
+
+def _in_readable_form(tokenizer: Any, messages: list[Message], variables: Mapping[str, Any]) -> list[Message]:
+    """The messages as they were given, unless the template would then lose or garble their text.
+
+    Some templates read only strings, and print a list of parts as Python does. Others read only parts,
+    and drop a string. A trial with markers in place of the texts shows which form this template reads.
+    """
+    markers: list[str] = []
+
+    def mark(text: str) -> str:
+        markers.append(f"Marker{len(markers)}.")
+        return markers[-1]
+
+    marked = _with_texts(messages, mark)
+    best, most = _as_given, -1
+    for form in (_as_given, _as_string, _as_parts):
+        try:
+            text = tokenizer.apply_chat_template(list(map(form, marked)), tokenize=False, **variables)
+        except Exception:  # A template is a program, and may raise anything.
+            continue
+        shown = 0 if "'text': 'Marker" in text else len(set(re.findall(r"Marker\d+\.", text)))
+        if shown > most:
+            best, most = form, shown
+        if shown == len(markers):
+            break
+    return list(map(best, messages))
+
+
+def _as_given(message: Message) -> Message:
+    return message
+
+
+def _as_string(message: Message) -> Message:
+    return {**message, "content": "\n".join(part["text"] for part in _as_parts(message)["content"])}
+
+
+def _as_parts(message: Message) -> Message:
+    if isinstance(message["content"], str):
+        return {**message, "content": [{"type": "text", "text": message["content"]}]}
+    return message
+
+
+def _with_texts(messages: list[Message], change: Callable[[str], str]) -> list[Message]:
+    def changed(content: Any) -> Any:
+        if isinstance(content, str):
+            return change(content)
+        return [{**part, "text": change(part["text"])} for part in content]
+
+    return [{**message, "content": changed(message["content"])} for message in messages]
 
 
 def reply_openings(tokenizer: Tokenizer | None) -> tuple[tuple[int, ...], ...]:
@@ -60,9 +132,14 @@ def reply_openings(tokenizer: Tokenizer | None) -> tuple[tuple[int, ...], ...]:
 @lru_cache(maxsize=4)
 def _openings(tokenizer: Any, template: str) -> tuple[tuple[int, ...], ...]:
     def encode(*contents: str) -> list[int]:
-        messages = [{"role": r, "content": c} for r, c in zip(("user", "assistant"), contents, strict=False)]
-        chat = render_chat(tokenizer, messages, len(contents) == 1, {})
-        return list(tokenizer.encode(chat, add_special_tokens=False) if isinstance(chat, str) else chat)
+        turns = zip(("user", "assistant"), contents, strict=False)
+        messages: list[Message] = [{"role": role, "content": content} for role, content in turns]
+        is_prompt = len(contents) == 1
+        # Mistral's own tokenizers refuse a chat that ends with a finished reply.
+        continues = not (is_prompt or tokenizer.chat_template)
+        return encode_chat(
+            tokenizer, messages, {"add_generation_prompt": is_prompt, "continue_final_message": continues}
+        )
 
     def shared(lists: Any) -> int:
         return len(list(takewhile(lambda ids: len(set(ids)) == 1, zip(*lists, strict=False))))

@@ -9,7 +9,7 @@ from selfcond.errors import SelfcondError
 from selfcond.model.anatomy import Tokenizer
 from selfcond.model.runner import Runner
 from selfcond.model.sites import Site
-from selfcond.model.tokens import worth_tokenising
+from selfcond.model.tokens import starts_with_bos, worth_tokenising
 from selfcond.responses.sentences import Sentence
 
 Pick = tuple[Sequence[int] | slice, Sequence[int]]  # rows, units
@@ -40,7 +40,9 @@ def spell_tokens(
     if not tokenizer.is_fast:  # it gives no offsets
         return [str(tokenizer.decode([i])) for i in sentence.ids[sentence.start :].tolist()], values
     start = worth_tokenising(tokenizer, text, len(sentence.ids))
-    offsets = tokenizer(start, return_offsets_mapping=True, verbose=False)["offset_mapping"]
+    adds = not starts_with_bos(tokenizer, text)
+    encoded = tokenizer(start, add_special_tokens=adds, return_offsets_mapping=True, verbose=False)
+    offsets = encoded["offset_mapping"]
     pieces: list[str] = []
     firsts: list[int] = []
     done = 0

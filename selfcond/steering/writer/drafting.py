@@ -4,18 +4,17 @@ import re
 from collections.abc import Sequence
 
 import torch
-from jinja2 import TemplateError
 from sentencex import segment
 
 from selfcond.concepts.words import words
 from selfcond.errors import SelfcondError
 from selfcond.generation.builder import RequestBuilder
-from selfcond.generation.chat import template_variables
+from selfcond.generation.chat import apply_template, template_variables
 from selfcond.generation.generate import complete
 from selfcond.generation.request import Request, Sampling
 from selfcond.generation.text import decode_after
 from selfcond.model.anatomy import Tokenizer
-from selfcond.model.chat_ids import can_chat, render_chat
+from selfcond.model.chat_ids import can_chat
 from selfcond.steering.writer.briefs import Brief
 
 SAMPLING = Sampling(temperature=0.9, top_k=50, top_p=0.9, repetition_penalty=1.0)
@@ -60,12 +59,11 @@ def _begun_reply(tokenizer: Tokenizer, brief: Brief) -> list[int]:
     messages = [{"role": "user", "content": brief.request}, {"role": "assistant", "content": brief.opening}]
     variables = template_variables(tokenizer, None, "none") | {"continue_final_message": True}
     try:
-        chat = render_chat(tokenizer, messages, False, variables)
-    except (TemplateError, ValueError) as error:
+        return apply_template(tokenizer, messages, variables)
+    except SelfcondError as error:
         raise SelfcondError(
             "the model's chat template cannot go on with a reply; name another writer"
         ) from error
-    return tokenizer.encode(chat, add_special_tokens=False) if isinstance(chat, str) else chat
 
 
 def first_sentence(text: str) -> str:
