@@ -49,7 +49,9 @@ def table_rows(results: Results) -> list[dict[str, Any]]:
                 "% over idle": interval(row["overhead_over_idle"]),
             }
         return {
+            "set-up ms": row["setup_ms"],
             "overhead %": interval(row["overhead"]),
+            "decode tokens/s": row["step_ms"] and 1000 * row["batch"] / row["step_ms"],
             "step ms": row["step_ms"],
             "step overhead %": interval(row["step_overhead"]),
             "vs hooks": row["speedup_over_hooks"],

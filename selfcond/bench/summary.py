@@ -20,16 +20,18 @@ def summarise(rounds: Sequence[Mapping[str, Times]], tokens: int) -> list[dict[s
         plain = STOCK if way in (STOCK, HOOKS) else PLAIN
         own = [times for times in rounds if way in times]
         steps = [step for times in own for step in times[way].steps]
-        runs = [(times[way].total, times[plain].total) for times in own]
+        runs = [(times[way].running, times[plain].running) for times in own]
         # Rows that had to wait for cache leave unlike numbers of steps, which cannot be paired.
         alike = [times for times in own if len(times[way].steps) == len(times[plain].steps)]
         pairs = [pair for times in alike for pair in zip(times[way].steps, times[plain].steps, strict=True)]
         gains = [times[HOOKS].total / times[way].total for times in own if HOOKS in times]
+        setup = float(np.median([times[way].setup for times in own]))
         rows.append(
             {
                 "way": way,
                 "rounds": len(own),
                 "tokens_per_s": tokens / float(np.median([times[way].total for times in own])),
+                "setup_ms": 1000 * setup if plain == PLAIN else None,
                 "overhead": None if way == plain else overhead(runs),
                 "step_ms": 1000 * float(np.median(steps)) if steps else None,
                 "step_overhead": None if way == plain else overhead(pairs),

@@ -7,14 +7,17 @@ from collections.abc import Callable
 import torch
 
 
+def wait_for_device() -> None:
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+
+
 def seconds(work: Callable[[], object]) -> float:
     """Wall time of one call, device work included."""
-    if torch.cuda.is_available():
-        torch.cuda.synchronize()
+    wait_for_device()
     start = time.perf_counter()
     work()
-    if torch.cuda.is_available():
-        torch.cuda.synchronize()
+    wait_for_device()
     return time.perf_counter() - start
 
 
