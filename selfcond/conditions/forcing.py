@@ -17,13 +17,16 @@ from selfcond.model.patching import wrap_method
 from selfcond_kernels.dispatch import FLOATS, load
 from selfcond_kernels.overwrite import linear_overwrite, overwrite_, overwrite_reference
 
-# sparse: the layer's own matmul, then a write to the forced units. fused: one Triton kernel for both.
-# triton and reference are `sparse` with that implementation of the write.
-BACKENDS = ("sparse", "fused", "triton", "reference")
+# "sparse" writes the forced units in a launch of their own, after the layer's matmul.
+# "fused" takes no such launch. In a lean block the kernel that reads the output next applies the overwrite,
+# and anywhere else a Triton matmul does, which is slower than "sparse".
+# "auto", the default, is "fused" in lean blocks on CUDA and "sparse" anywhere else.
+# "triton" and "reference" are "sparse" with that implementation of the write.
+BACKENDS = ("auto", "sparse", "fused", "triton", "reference")
 
 
 def check_backend(backend: str | None, on_cuda: bool) -> None:
-    check_choice("backend", backend or "sparse", BACKENDS)
+    check_choice("backend", backend or "auto", BACKENDS)
     if backend in ("fused", "triton") and not on_cuda and os.environ.get("TRITON_INTERPRET") != "1":
         raise SelfcondError(f"the {backend} backend needs a model on CUDA; leave the backend out")
 

@@ -28,10 +28,14 @@ def _round_up(count: int, step: int) -> int:
 
 
 class Graphs:
-    """Runs a step that gives logits, replaying its recorded launches under a key that it has seen."""
+    """Runs a step that gives logits, by replaying the launches that were recorded for its shape.
 
-    def __init__(self, device: torch.device, max_rows: int) -> None:
-        self.device, self.max_rows = device, max_rows
+    `capturable` says of each kind of step whether the model runs it without waiting for the host. It is kept
+    with the model, so that each kind is tried once, and not for every shape in every engine.
+    """
+
+    def __init__(self, device: torch.device, max_rows: int, capturable: dict[object, bool]) -> None:
+        self.device, self.max_rows, self._capturable = device, max_rows, capturable
         self.captures = 0
         self.usable = True  # False once the model is found to wait for the host, as routing to experts may
         self._recorded: dict[object, Callable[[], Tensor]] = {}
@@ -44,15 +48,17 @@ class Graphs:
         self._recorded.clear()
         self._pool = None
 
-    def repays(self, key: object) -> bool:
+    def repays(self, shape: Shape, is_forced: bool) -> bool:
         """Whether a step with prompts has a graph, or has now come often enough to get one."""
-        self._asked[key] += 1
+        self._asked[key := (shape, is_forced)] += 1
         return key in self._recorded or self._asked[key] > EAGER_STEPS
 
-    def run(self, key: object, step: Callable[[], Tensor]) -> Tensor:
+    def run(self, shape: Shape, is_forced: bool, step: Callable[[], Tensor]) -> Tensor:
         """The result is valid until the next call."""
-        if key not in self._recorded:
-            if (replay := self._capture(lambda: self._keep(step()))) is None:
+        if (key := (shape, is_forced)) not in self._recorded:
+            # A model's own code may take another branch for a single token.
+            kind = shape.tokens == 1, bool(shape.tiles), is_forced
+            if (replay := self._capture(lambda: self._keep(step()), kind)) is None:
                 self.usable = False
                 return step()
             self._recorded[key] = replay
@@ -64,16 +70,19 @@ class Graphs:
             self._logits = logits.new_empty(self.max_rows, logits.shape[1])
         return self._logits[: len(logits)].copy_(logits)
 
-    def _capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor] | None:
+    def _capture(self, step: Callable[[], Tensor], kind: object) -> Callable[[], Tensor] | None:
+        if self._capturable.get(kind) is False:
+            return None
         # Running a step again writes the same keys to the same places, so warming up does no harm.
         with torch.cuda.device(self.device):
             side = self._stream = self._stream or torch.cuda.Stream()
             side.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(side):
                 step()  # compiles the kernels
-                capturable = _runs_without_waiting(step)
+                if kind not in self._capturable:
+                    self._capturable[kind] = _runs_without_waiting(step)
             torch.cuda.current_stream().wait_stream(side)
-            if not capturable:
+            if not self._capturable[kind]:
                 return None
             graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(graph, self._pool, side, capture_error_mode="thread_local"):  # type: ignore[arg-type]
