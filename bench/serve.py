@@ -1,6 +1,8 @@
-"""Load on `selfcond serve` over loopback: its speed, its fairness, and a soak with bad requests.
+"""Load on `selfcond serve` over loopback: its speed, its own cost, its fairness, and a soak with bad requests.
 
 python -m bench.serve speed
+python -m bench.serve host --step-ms 10
+python -m bench.serve host --step-ms 0
 python -m bench.serve fair
 python -m bench.serve soak
 """
@@ -8,8 +10,11 @@ python -m bench.serve soak
 import argparse
 import asyncio
 import json
+import os
 import random
 import re
+import selectors
+import socket
 import statistics
 import subprocess
 import sys
@@ -17,7 +22,7 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
@@ -26,9 +31,14 @@ from typing import Any
 
 import numpy as np
 import psutil
+import torch
+from tokenizers import ByteLevelBPETokenizer
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 import selfcond
 from selfcond.bench.timing import machine, seconds
+from selfcond.generation.builder import RequestBuilder
+from selfcond.generation.sampler import Sampler
 from selfcond.io.printing import print_table
 from selfcond.serve.settings import key_from_environment
 
@@ -57,6 +67,13 @@ class Answer:
     first_token: float = 0.0  # seconds
 
 
+def http_post(route: str, body: dict[str, Any] | bytes) -> bytes:
+    data = body if isinstance(body, bytes) else json.dumps(body).encode()
+    head = f"POST /v1/{route} HTTP/1.1\r\nhost: {HOST}\r\ncontent-type: application/json\r\n"
+    head += f"authorization: Bearer {key_from_environment()}\r\ncontent-length: {len(data)}\r\n\r\n"
+    return head.encode() + data
+
+
 class Connection:
     """Just enough HTTP for our server. A full client would take a share of the cores from the model."""
 
@@ -70,10 +87,7 @@ class Connection:
         """With `drop`, hang up after the first token of the stream."""
         start = time.perf_counter()
         reader, writer = self.streams = self.streams or await asyncio.open_connection(HOST, self.port)
-        data = body if isinstance(body, bytes) else json.dumps(body).encode()
-        head = f"POST /v1/{route} HTTP/1.1\r\nhost: {HOST}\r\ncontent-type: application/json\r\n"
-        head += f"authorization: Bearer {key_from_environment()}\r\ncontent-length: {len(data)}\r\n\r\n"
-        writer.write(head.encode() + data)
+        writer.write(http_post(route, body))
         headers = await reader.readuntil(b"\r\n\r\n")
         answer = Answer(int(headers.split()[1]))
         if length := re.search(rb"content-length: (\d+)", headers):
@@ -119,22 +133,14 @@ def load(
 
 
 @contextmanager
-def server(model: str, experts: selfcond.Experts) -> Iterator[tuple[int, psutil.Process]]:
-    """The command with its defaults, in a process of its own."""
+def server(
+    model: str, experts: selfcond.Experts, *options: str, program: Sequence[str] = ("-m", "selfcond")
+) -> Iterator[tuple[int, psutil.Process]]:
+    """The command, in a process of its own. `program` tells Python how to start it."""
     with tempfile.TemporaryDirectory() as folder:
         experts.save(Path(folder) / "football.parquet")
-        command = [
-            sys.executable,
-            "-m",
-            "selfcond",
-            "serve",
-            "--model",
-            model,
-            "--experts",
-            folder,
-            "--port",
-            "0",
-        ]
+        command = [sys.executable, *program, "serve", "--model", model, "--experts", folder, "--port", "0"]
+        command += options
         with (Path(folder) / "log").open("w") as log, subprocess.Popen(command, stderr=log) as process:
             try:
                 while not (
@@ -214,6 +220,128 @@ def speed(
     )
     print(f"\ntexts that differ from the library's: {wrong}")
     return not wrong
+
+
+def save_tiny_model(folder: str) -> None:
+    """A random one-block Llama with 1,024 tokens. It never ends a text, and often writes part of a character."""
+    core = ByteLevelBPETokenizer()
+    texts = sorted(map(str, (Path(__file__).parent / "prompts").glob("*.txt")))
+    core.train(texts, vocab_size=1024, min_frequency=1, show_progress=False)
+    template = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
+    PreTrainedTokenizerFast(tokenizer_object=core, chat_template=template).save_pretrained(folder)
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = LlamaConfig(vocab_size=core.get_vocab_size(), bos_token_id=None, eos_token_id=None, **sizes)
+    LlamaForCausalLM(config).save_pretrained(folder)
+
+
+def wait_in_each_step(milliseconds: float) -> None:
+    """Stand in for a GPU: each step of this process waits for its tokens, without holding the GIL."""
+    draw = Sampler.draw
+
+    def draw_and_wait(*arguments: Any) -> torch.Tensor:
+        tokens = draw(*arguments)
+        time.sleep(milliseconds / 1000)
+        return tokens
+
+    if milliseconds:
+        Sampler.draw = draw_and_wait  # type: ignore[method-assign, assignment]
+
+
+def read_streams(sockets: list[socket.socket], posts: list[bytes]) -> tuple[list[bytes], list[float]]:
+    """Send the posts, each on the first free socket. Returns the raw replies and the gaps between reads.
+
+    Nothing is parsed here, so that the clients take as little of the machine as they can.
+    """
+    replies, numbers, gaps = [bytearray() for _ in posts], iter(range(len(posts))), []
+    last_read: dict[int, float] = {}
+    with selectors.DefaultSelector() as selector:
+
+        def ask(connection: Any) -> None:
+            if (number := next(numbers, None)) is not None:
+                connection.sendall(posts[number])
+                selector.register(connection, selectors.EVENT_READ, (connection, number))
+
+        for connection in sockets:
+            ask(connection)
+        while selector.get_map():
+            for key, _ in selector.select():
+                connection, number = key.data
+                replies[number] += (data := connection.recv(1 << 16))
+                if not (data and replies[number].startswith(b"HTTP/1.1 200")):
+                    sys.exit(f"the server failed: {replies[number][-500:]!r}")
+                gaps.append((now := time.perf_counter()) - last_read.get(number, now))
+                last_read[number] = now
+                if replies[number].endswith(b"\r\n0\r\n\r\n"):
+                    selector.unregister(connection)
+                    ask(connection)
+    return list(map(bytes, replies)), gaps
+
+
+def host(args: argparse.Namespace) -> bool:
+    """The server against a bare engine, on a model so small that only the host's work and the wait count."""
+    os.environ["OMP_NUM_THREADS"] = "1"  # idle threads that spin would count as CPU time
+    torch.set_num_threads(1)
+    wait_in_each_step(args.step_ms)
+    start_server = f"import bench.serve, selfcond.cli; bench.serve.wait_in_each_step({args.step_ms}); "
+    program, total = ("-c", start_server + "selfcond.cli.program()"), args.each * args.clients
+    with ExitStack() as stack:
+        save_tiny_model(folder := stack.enter_context(tempfile.TemporaryDirectory()))
+        model, tokenizer = selfcond.load_model(folder, device="cpu")
+        concept = selfcond.Concept("football", list(map(prompt, range(20))), list(map(prompt, range(20, 40))))
+        experts = selfcond.find_experts(model, tokenizer, concept)
+        options = "--max-rows", str(args.clients), "--max-context", str(args.tokens + 64), "--device", "cpu"
+        port, process = stack.enter_context(server(folder, experts, *options, program=program))
+        sockets = [stack.enter_context(socket.create_connection((HOST, port))) for _ in range(args.clients)]
+        builder, sampling = RequestBuilder(model, tokenizer), selfcond.Sampling(**SAMPLING)
+        engine = stack.enter_context(
+            selfcond.open_engine(model, max_rows=args.clients, longest=args.tokens + 64)
+        )
+
+        def timed(work: Callable[[], Any], worker: psutil.Process) -> tuple[Any, list[float]]:
+            """Its result, with the seconds that passed and the CPU seconds that the worker used."""
+            start, used = time.perf_counter(), sum(worker.cpu_times()[:2])
+            return work(), [time.perf_counter() - start, sum(worker.cpu_times()[:2]) - used]
+
+        def measure(chat: bool, conditioned: bool, stop: Sequence[str] = ()) -> dict[str, Any]:
+            ks = [1 + number % 256 if conditioned else 0 for number in range(total)]
+            conditions, posts = [experts.top(k) if k else None for k in ks], []
+            for number, k in enumerate(ks):
+                body = SAMPLING | {"stream": True, "max_tokens": args.tokens, "seed": number, "stop": stop}
+                body["condition"] = {"concept": "football", "k": k} if k else None
+                text = prompt(number)
+                body |= {"messages": [{"role": "user", "content": text}]} if chat else {"prompt": text}
+                posts.append(http_post("chat/completions" if chat else "completions", body))
+            times, gaps, wrong = [], [], 0
+            for _ in range(args.rounds + 1):  # the first warms up
+                requests = [
+                    builder.request(prompt(number), args.tokens, condition, sampling, number, chat)
+                    for number, condition in enumerate(conditions)
+                ]
+                _, own = timed(partial(list, engine.run(requests)), psutil.Process())
+                (replies, gaps), served = timed(partial(read_streams, sockets, posts), process)
+                times.append(own + served)
+                for request, reply in zip(requests, replies, strict=True):
+                    choices = [json.loads(data)["choices"][0] for data in re.findall(rb"data: (\{.*)", reply)]
+                    text = "".join(c["delta"]["content"] if chat else c["text"] for c in choices)
+                    wrong += text != builder.completion(request).text
+            own_wall, own_cpu, wall, cpu = np.array(times[1:]).T / (total * args.tokens)
+            return {
+                "": ("chat" if chat else "completions") + ", conditions" * conditioned + ", stop" * bool(stop),
+                "engine tokens/s": round(1 / np.median(own_wall)),
+                "server tokens/s": round(1 / np.median(wall)),
+                "rate ratio": f"{np.median(own_wall / wall):.3f}",
+                "engine CPU, us": f"{1e6 * np.median(own_cpu):.1f}",
+                "server CPU, us": f"{1e6 * np.median(cpu):.1f}",
+                "CPU ratio": f"{np.median(cpu / own_cpu):.2f}",
+                "median gap, ms": round(1000 * np.median(gaps)),
+                "wrong texts": wrong,
+            }
+
+        rows = [measure(False, False), measure(False, True), measure(True, True, ["\nuser:"])]
+    about = f"{total} requests of {args.tokens} tokens, steps that wait {args.step_ms:g} ms, {args.rounds} rounds"
+    print_table(rows, f"{args.clients} clients, {about}, on {machine(torch.device('cpu'))}")
+    return not any(row["wrong texts"] for row in rows)
 
 
 def fair(args: argparse.Namespace, port: int) -> bool:
@@ -315,15 +443,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("what", choices=["speed", "fair", "soak"])
+    parser.add_argument("what", choices=["speed", "host", "fair", "soak"])
     parser.add_argument("--model", default="openai-community/gpt2")
     parser.add_argument("--experts", type=Path, help="a table (default: find the bundled football's)")
-    parser.add_argument("--clients", type=int, default=32)
-    parser.add_argument("--tokens", type=int, default=32, help="of each request, for speed")
-    parser.add_argument("--each", type=int, default=1, help="requests of a client in a round, for speed")
-    parser.add_argument("--rounds", type=int, default=15, help="for speed")
+    parser.add_argument("--clients", type=int, default=32, help="(default: 32, or 256 for host)")
+    parser.add_argument("--tokens", type=int, default=32, help="of a request (default: 32, or 128 for host)")
+    parser.add_argument("--each", type=int, default=1, help="requests of a client in a round")
+    parser.add_argument("--rounds", type=int, default=15, help="(default: 15, or 3 for host)")
+    parser.add_argument("--step-ms", type=float, default=10, help="that each step waits, for host")
     parser.add_argument("--seconds", type=float, default=5, help="behind each large request, for fair")
     parser.add_argument("--requests", type=int, default=5000, help="for soak")
+    if parser.parse_args().what == "host":
+        parser.set_defaults(clients=256, tokens=128, rounds=3)
+        sys.exit(not host(parser.parse_args()))
     args = parser.parse_args()
     model, tokenizer = selfcond.load_model(args.model)
     if args.experts:
