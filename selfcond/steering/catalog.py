@@ -74,10 +74,13 @@ class Catalog:
 
     def summaries(self) -> list[dict[str, Any]]:
         """One for each file. That of a file which cannot be used holds its `problem`."""
-        files = filter(None, map(_version, self._entries().values()))
-        listed = [
-            facts | ({"tuned": tuned.known()} if tuned else {}) for facts, tuned in map(self._summary, files)
-        ]
+        listed = []
+        for file in filter(None, map(_version, self._entries().values())):
+            try:
+                facts, tuned = self._summary(file)
+            except UnreadableFolder as error:
+                facts, tuned = {"id": file.path.stem, "object": "concept", "problem": str(error)}, None
+            listed.append(facts | ({"tuned": tuned.known()} if tuned else {}))
         return sorted(listed, key=lambda summary: summary["id"])
 
     def condition(self, recipes: Sequence[Recipe], chat: bool) -> Condition | None:
@@ -88,6 +91,8 @@ class Catalog:
         try:
             parts = zip(files, recipes, strict=True)
             return self._condition(tuple((file, self._with_k(file, recipe, chat)) for file, recipe in parts))
+        except UnreadableFolder:
+            raise
         except SelfcondError as error:
             raise ConditionError(self._without_paths(error)) from None
 
@@ -135,7 +140,13 @@ class Catalog:
         return replace(recipe, k=tuned.get(Setting(recipe, chat))) if tuned and recipe.lacks_k else recipe
 
     def _read(self, file: _File) -> Saved:
-        saved = load_saved(file.path, CONDITION.holds(file.path), self.any_model)
+        try:
+            saved = load_saved(file.path, _holds_condition(file.path), self.any_model)
+        except Exception as error:
+            if reason := _system_failure(error):
+                message = f"the file {file.path.name} cannot be read at the moment: {reason}; try again"
+                raise UnreadableFolder(message) from error
+            raise
         self.target.check(saved if isinstance(saved, Condition) else saved.top(1))
         return saved
 
@@ -147,6 +158,8 @@ class Catalog:
                 own = {"object": "condition", "units": len(saved), "positions": saved.positions, "tuned": {}}
                 return _Summary(facts | own)
             tuned = replace(TunedK.of_table(self.target.identity, saved), name=file.path.stem)
+        except UnreadableFolder:  # it says nothing about the file, so it must not be remembered
+            raise
         except Exception as error:  # whatever is wrong with one file, the others go on
             problem = f"the file {file.path.name} cannot be used: {self._without_paths(error)}"
             log.warning("%s", problem)
@@ -159,6 +172,27 @@ class Catalog:
 
     def _without_paths(self, error: Exception) -> str:
         return str(error).replace(f"{self.folder}{os.sep}", "")
+
+
+def _holds_condition(path: Path) -> bool:
+    """A file that could not be opened must not pass for a table, as it would with `CONDITION.holds`."""
+    try:
+        return CONDITION.recognises(path)
+    except Exception as error:
+        if _system_failure(error):
+            raise
+        return False
+
+
+def _system_failure(error: BaseException | None) -> str | None:
+    """The reason, if the system refused a read. Arrow reports damage as an OSError with no number."""
+    while error:
+        if isinstance(error, MemoryError):
+            return "Out of memory"
+        if isinstance(error, OSError) and error.errno:
+            return os.strerror(error.errno)
+        error = error.__cause__ or error.__context__
+    return None
 
 
 def _version(path: str) -> _File | None:

@@ -20,4 +20,4 @@ class UnusableConcept(ConditionError):
 
 
 class UnreadableFolder(ConditionError):
-    """The fault is the server's, not the request's."""
+    """The folder or a file in it cannot be read now. The fault is the server's, not the request's."""

@@ -1,5 +1,6 @@
 """A folder of tables that changes while it is served."""
 
+import errno
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -70,6 +71,25 @@ def test_a_bad_table_harms_no_other(serve, tmp_path, folder, tables, expected, b
         assert server.text(**body("half")) == expected["pets"]
     with serve(tmp_path, any_model=True) as server:
         assert server.ask(PATH, body("foreign"))[0] == 200
+
+
+@pytest.mark.parametrize("failure", [OSError(errno.EMFILE, "Too many open files"), MemoryError()])
+@pytest.mark.parametrize("call", ["read_schema", "ParquetFile"])
+def test_a_passing_read_error_is_not_remembered(
+    serve, tmp_path, tables, expected, monkeypatch, failure, call
+):
+    def fail(*arguments, **options):
+        raise failure
+
+    tables["pets"].top(20).save(tmp_path / "mine.parquet")
+    asked = body("") | {"condition": "mine"}
+    with serve(tmp_path) as server:
+        with monkeypatch.context() as patched:
+            patched.setattr(f"pyarrow.parquet.{call}", fail)
+            status, reply = server.ask(PATH, asked)
+            assert status == 503 and "try again" in reply["error"]["message"]
+            assert server.ask("/v1/concepts")[1]["unusable"][0]["problem"] == reply["error"]["message"]
+        assert server.text(**asked) == expected["pets"] and not server.ask("/v1/concepts")[1]["unusable"]
 
 
 def test_a_concept_name_is_never_a_path(serve, tmp_path, tables):
