@@ -1,4 +1,4 @@
-"""Load on `selfcond serve` over loopback: its speed, its own cost, its fairness, and a soak with bad requests.
+"""Load on `selfcond serve` over loopback: its speed, own cost and fairness, and a soak with bad requests.
 
 python -m bench.serve speed
 python -m bench.serve host --step-ms 10
@@ -223,7 +223,7 @@ def speed(
 
 
 def save_tiny_model(folder: str) -> None:
-    """A random one-block Llama with 1,024 tokens. It never ends a text, and often writes part of a character."""
+    """A random one-block Llama with 1,024 tokens. It never stops, and often writes part of a character."""
     core = ByteLevelBPETokenizer()
     texts = sorted(map(str, (Path(__file__).parent / "prompts").glob("*.txt")))
     core.train(texts, vocab_size=1024, min_frequency=1, show_progress=False)
@@ -304,7 +304,7 @@ def host(args: argparse.Namespace) -> bool:
             return work(), [time.perf_counter() - start, sum(worker.cpu_times()[:2]) - used]
 
         def measure(chat: bool, conditioned: bool, stop: Sequence[str] = ()) -> dict[str, Any]:
-            ks = [1 + number % 256 if conditioned else 0 for number in range(total)]
+            ks = [1 + number % len(experts) if conditioned else 0 for number in range(total)]
             conditions, posts = [experts.top(k) if k else None for k in ks], []
             for number, k in enumerate(ks):
                 body = SAMPLING | {"stream": True, "max_tokens": args.tokens, "seed": number, "stop": stop}
@@ -327,7 +327,9 @@ def host(args: argparse.Namespace) -> bool:
                     wrong += text != builder.completion(request).text
             own_wall, own_cpu, wall, cpu = np.array(times[1:]).T / (total * args.tokens)
             return {
-                "": ("chat" if chat else "completions") + ", conditions" * conditioned + ", stop" * bool(stop),
+                "": ("chat" if chat else "completions")
+                + ", conditions" * conditioned
+                + ", stop" * bool(stop),
                 "engine tokens/s": round(1 / np.median(own_wall)),
                 "server tokens/s": round(1 / np.median(wall)),
                 "rate ratio": f"{np.median(own_wall / wall):.3f}",
@@ -339,7 +341,9 @@ def host(args: argparse.Namespace) -> bool:
             }
 
         rows = [measure(False, False), measure(False, True), measure(True, True, ["\nuser:"])]
-    about = f"{total} requests of {args.tokens} tokens, steps that wait {args.step_ms:g} ms, {args.rounds} rounds"
+    about = (
+        f"{total} requests of {args.tokens} tokens, steps that wait {args.step_ms:g} ms, {args.rounds} rounds"
+    )
     print_table(rows, f"{args.clients} clients, {about}, on {machine(torch.device('cpu'))}")
     return not any(row["wrong texts"] for row in rows)
 

@@ -90,10 +90,10 @@ def test_rows_are_right_whatever_joins_leaves_or_runs_out(tokenizer, seed):
         engine.prefill_tokens = 50
         for _ in range(12):
             prompts = [ids(draw.choice([1, 32, 33, 64, 70])) for _ in range(draw.randint(1, 2))]
-            sampling = Sampling(echo=draw.random() < 0.3)
-            for request in job(
-                prompts, draw.randint(1, 5), draw.choice([1, 3, 36]), draw.choice(conditions), sampling
-            ):
+            echo, choices, length = draw.random() < 0.3, draw.randint(1, 5), draw.choice([1, 3, 36])
+            condition = draw.choice(conditions)
+            sampling = Sampling(echo=echo and condition is not conditions[-1])  # `reply` refuses echo
+            for request in job(prompts, choices, length, condition, sampling):
                 engine.submit(request)
                 everyone.append(request)
             for _ in range(draw.randint(0, 12)):

@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 import torch
@@ -61,7 +62,7 @@ def test_min_p_of_1_is_greedy(tokenizer):
 def test_logprobs_are_the_conditioned_models_before_any_rule(tokenizer, family):
     model = tiny_model(family)
     experts = selfcond.find_experts(model, tokenizer, PETS)
-    cases = [(None, 0), (experts.top(20), 0), (experts.top(20, positions="reply"), len(PROMPT) - 1)]
+    cases = [(None, 0), (experts.top(20), 0), (replace(experts.top(20), skip_first=True), 1)]
     sampling = Sampling(0.7, 5, presence_penalty=1, logit_bias={4: 3}, top_logprobs=3, echo=True)
     requests = [Request(PROMPT, new, condition, sampling) for new in (5, 0) for condition, _ in cases]
     quiet = Request(PROMPT, 5, None, Sampling(0.7, 5, presence_penalty=1, logit_bias={4: 3}))
@@ -74,6 +75,36 @@ def test_logprobs_are_the_conditioned_models_before_any_rule(tokenizer, family):
         assert (len(request.tokens), request.finish) == (request.max_new_tokens, "length")
         logits = plain_logits(model, ids, condition, first)[:-1]
         assert_logprobs(request.prompt_logprobs + request.logprobs, logits, ids[1:], 3)
+
+
+@pytest.mark.parametrize(
+    ("positions", "forced_tokens", "chat"),
+    [("reply", None, False), ("prompt", None, False), ("all", 2, False), (None, None, True)],
+)
+def test_echo_refuses_a_condition_that_depends_on_where_the_reply_starts(
+    tokenizer, experts, positions, forced_tokens, chat
+):
+    model, condition = tiny_model(), experts.top(20).with_positions(positions, forced_tokens=forced_tokens)
+    with pytest.raises(SelfcondError, match="where the reply starts"):
+        selfcond.generate(model, tokenizer, "The cat", condition, 0, echo=True, chat=chat)
+    plain, off, everywhere = selfcond.generate(
+        model,
+        tokenizer,
+        ["The cat"] * 3,
+        [None, condition.with_strength(0), condition.with_positions("all")],
+        0,
+        echo=True,
+        chat=chat,
+    )
+    scores = [[own.logprob for own in done.prompt_logprobs] for done in (plain, off, everywhere)]
+    assert scores[1] == pytest.approx(scores[0], abs=1e-4) != scores[2]
+
+
+def test_logprobs_of_a_reply_are_those_under_its_reply_condition(tokenizer, experts):
+    model, condition = tiny_model(), experts.top(20, positions="reply")
+    [done] = selfcond.generate(model, tokenizer, [PROMPT], condition, 5, top_logprobs=3, stop_tokens=[])
+    logits = plain_logits(model, [*PROMPT, *done.tokens], condition, len(PROMPT) - 1)
+    assert_logprobs(list(done.logprobs), logits[len(PROMPT) - 1 : -1], list(done.tokens), 3)
 
 
 def test_echo_gives_the_perplexity_up_to_the_context_length(tokenizer, experts):

@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 
 from selfcond.conditions.fit import Fit
 from selfcond.errors import SelfcondError, TooLong
+from selfcond.generation.echo import check_echo
 from selfcond.generation.request import Request
 from selfcond.generation.sampler import Sampler
 from selfcond.model.anatomy import check_vocabulary, describe_limit, embedding_weight, longest_text
@@ -30,6 +31,7 @@ def check_prompt(model: PreTrainedModel, request: Request, limit: int | None = N
             "prompt or ask for fewer tokens"
         )
     check_vocabulary(model, max(request.prompt))
+    check_echo(request)
     if (bias := request.sampling.logit_bias) and max(bias) >= (known := len(embedding_weight(model))):
         raise SelfcondError(f"logit_bias names token {max(bias)}; the model's vocabulary ends at {known - 1}")
 
