@@ -39,7 +39,12 @@ def add_parser(commands: options.Commands) -> None:
     )
     _add_token_options(group)
     options.add_weights_option(group)
-    group.add_argument("--backend", choices=["sparse", "fused"], help="how to force units (default: sparse)")
+    group.add_argument(
+        "--backend",
+        choices=["auto", "sparse", "fused"],
+        help="how the overwrite runs: sparse gives it a launch of its own, and fused puts it in another "
+        "kernel on CUDA (default: auto, which chooses for the model)",
+    )
     steering.add_steering_options(parser)
     group = parser.add_argument_group("baselines")
     group.add_argument(

@@ -45,7 +45,8 @@ def conditioned(
         reply_start: For `model(...)` calls, where positions depend on it: the index of the first token after
             the prompt, for all rows or for each, or "end" if the calls are all prompt.
         tokenizer: Its chat template tells which token ids are a chat. By default, the model's own.
-        backend: How forced sites run: "sparse" (the default), "fused", "triton" or "reference".
+        backend: How the overwrite runs. The default, "auto", is here the same as "sparse", a write after the
+            site's matmul. "fused" is a Triton matmul that does both, and is often slower.
         capacity: Room to reserve, so that `update` needs no recompile.
 
     Example:
