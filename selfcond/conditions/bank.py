@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -13,6 +14,8 @@ from selfcond.conditions.fit import Fit
 from selfcond.errors import check_whole
 from selfcond.model.sites import select_sites
 from selfcond.model.steps import UNFORCED
+
+MOST_UNITS = 2**30
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,7 @@ class Capacity:
     sites: str | Sequence[str] | None = "*"
 
     def __post_init__(self) -> None:
-        check_whole("the capacity's units", self.units, 0, 2**30)
+        check_whole("the capacity's units", self.units, 0, MOST_UNITS)
 
 
 class Tables(NamedTuple):
@@ -52,7 +55,7 @@ class Bank:
     """Gives each distinct condition a slot. Memory grows with the forced units, not the model's width.
 
     The tables are written in place, so compiled code and CUDA graphs see new conditions. `version` goes
-    up when that no longer holds: when the tables move, or another site comes into use.
+    up when that no longer holds: when the tables grow and so move, or another site comes into use.
     """
 
     def __init__(self, model: PreTrainedModel, slots: int, capacity: Capacity | None = None) -> None:
@@ -65,6 +68,7 @@ class Bank:
             self.in_use -= self.fit.unforcible
         self.version = 0
         self._held: dict[Condition, _Held] = {}
+        self._checked: WeakKeyDictionary[Condition, list[int]] = WeakKeyDictionary()
         self._live: set[int] | None = None
         self._free = list(reversed(range(slots)))
         self._end = 0  # entries from here on are free
@@ -94,7 +98,7 @@ class Bank:
             return UNFORCED
         if condition not in self._held:
             self.reserve([condition])
-            self._held[condition] = _Held(self._free.pop(), 0, self.fit.check(condition).tolist())
+            self._held[condition] = _Held(self._free.pop(), 0, self._sites_of(condition))
             self._live = None
             self._write(condition)
         self._held[condition].users += 1
@@ -109,7 +113,7 @@ class Bank:
 
     def declare(self, conditions: Iterable[Condition]) -> None:
         """Check conditions, and bring their sites into use."""
-        numbers = {n for condition in dict.fromkeys(conditions) for n in self.fit.check(condition).tolist()}
+        numbers = {n for condition in dict.fromkeys(conditions) for n in self._sites_of(condition)}
         if not numbers <= self.in_use:
             self.in_use |= numbers
             self.version += 1
@@ -118,12 +122,17 @@ class Bank:
         """Declare conditions that are about to be acquired, and make room for all of them."""
         new = [condition for condition in dict.fromkeys(conditions) if condition not in self._held]
         self.declare(new)
-        if self._end + sum(map(len, new)) <= len(self._host.units):
+        new = list(filter(len, new))  # an empty condition takes no slot
+        slots, entries = self._host.spans.shape[1], len(self._host.units)
+        lacks_slots = len(new) > len(self._free)
+        if not lacks_slots and self._end + sum(map(len, new)) <= entries:
             return
         needed = sum(map(len, [*self._held, *new]))
-        if needed > len(self._host.units):
+        if lacks_slots or needed > entries:
+            more = max(2 * slots, len(self._held) + len(new)) if lacks_slots else slots
+            self._free[:0] = reversed(range(slots, more))
             devices = list(self.tables)
-            self._host = _tables(len(self.sites), self._host.spans.shape[1], needed)
+            self._host = _tables(len(self.sites), more, max(needed, entries))
             self.tables = {torch.device("cpu"): self._host}
             for device in devices:
                 self.on(device)
@@ -141,6 +150,12 @@ class Bank:
                 _send(self._host.spans, mirror.spans)
                 for target, source in zip(mirror[1:], self._host[1:], strict=True):
                     _send(source[changed], target[changed])
+
+    def _sites_of(self, condition: Condition) -> list[int]:
+        """The numbers of its sites. A condition is checked against the model only the first time."""
+        if (sites := self._checked.get(condition)) is None:
+            sites = self._checked[condition] = self.fit.check(condition).tolist()
+        return sites
 
     def _write(self, condition: Condition) -> None:
         spans, units, scale, shift = (table.numpy() for table in self._host)
