@@ -53,11 +53,12 @@ class ReplyFormat:
     def __bool__(self) -> bool:
         return bool(self.template)
 
-    def parser(self, prompt: Sequence[int]) -> ResponseParser:
-        """In the state in which the prompt leaves a reply."""
+    def parser(self, prompt: Sequence[int], begun: str = "") -> ResponseParser:
+        """In the state in which the prompt leaves a reply. The prompt may hold the reply's start, `begun`."""
         prefix = decode_after(self.tokenizer, [], prompt if self.is_own else prompt[-TAIL:], specials=True)
         if not self.is_own:
-            prefix = self._opener if prefix.rstrip().endswith(self._opener) else ""
+            is_open = begun.lstrip().startswith(self._opener) and MARKERS.get(self._opener, "") not in begun
+            prefix = self._opener if is_open or prefix.rstrip().endswith(self._opener) else ""
         try:
             return ResponseParser(self.template or {}, prefix=prefix)
         except ValueError as error:
@@ -81,8 +82,9 @@ class ReplyFormat:
 class Splitter:
     """Of one reply. However its text is cut into pieces, their parts join to the same two texts."""
 
-    def __init__(self, layout: ReplyFormat, prompt: Sequence[int]) -> None:
-        self._layout, self._parser = layout, layout.parser(prompt)
+    def __init__(self, layout: ReplyFormat, prompt: Sequence[int], begun: str = "") -> None:
+        self._layout, self._parser = layout, layout.parser(prompt, begun)
+        self._follows_on = bool(begun)  # then the spaces that come first belong to the text
         self._specials: set[str] = set()  # that came as tokens; spelled out, they are text
         self._trims_answer = layout.is_own  # else only once there is reasoning to part it from
         self._spaces: dict[bool, str] = {}  # held back at the end of each part that has begun
@@ -103,6 +105,8 @@ class Splitter:
     def _tidy(self, text: str, is_reasoning: bool) -> str:
         for special in self._specials:
             text = text.replace(special, "")
+        if self._follows_on:
+            self._follows_on, self._spaces[is_reasoning] = False, ""
         if not (is_reasoning or self._trims_answer):
             return text
         text = self._spaces[is_reasoning] + text if is_reasoning in self._spaces else text.lstrip()

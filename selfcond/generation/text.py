@@ -58,9 +58,9 @@ def decode_after(
         )
 
     # The context must start with a whole character: half of one spoils a whole run of byte tokens.
-    contexts = (before[-length:] for length in range(CONTEXT_TOKENS, 2 * CONTEXT_TOKENS))
-    context = next(
-        (ids for ids in contexts if not decode(ids).startswith("\ufffd")), before[-CONTEXT_TOKENS:]
-    )
-    head, whole = decode(context), decode([*context, *tokens])
+    for length in (*range(CONTEXT_TOKENS, 2 * CONTEXT_TOKENS), CONTEXT_TOKENS):
+        context = before[-length:]
+        if not (head := decode(context)).startswith("\ufffd") or len(before) <= CONTEXT_TOKENS:
+            break
+    whole = decode([*context, *tokens])
     return whole[len(head) :] if whole.startswith(head) else decode(tokens)

@@ -14,6 +14,8 @@ from selfcond.serve.fields import refusal
 from selfcond.serve.guard import Guard
 from selfcond.serve.playground import playground
 from selfcond.serve.protocol import ChatBody, CompletionBody
+from selfcond.serve.replies import Reply
+from selfcond.serve.responses import ResponseBody, ResponseReply
 from selfcond.serve.scoring import Scoring
 from selfcond.serve.service import Service
 from selfcond.steering.errors import ConditionError
@@ -31,9 +33,14 @@ def create_app(service: Service) -> FastAPI:
         "max_tokens": service.settings.max_tokens,
         "chat": can_chat(service.tokenizer),
     }
-    app.router.add_route("/v1/completions", Completions(service, CompletionBody), ["POST"])  # type: ignore[arg-type]
-    app.router.add_route("/v1/chat/completions", Completions(service, ChatBody), ["POST"])  # type: ignore[arg-type]
-    app.router.add_route("/v1/score", Scoring(service), ["POST"])  # type: ignore[arg-type]
+    posts = {
+        "/v1/completions": Completions(service, CompletionBody, Reply),
+        "/v1/chat/completions": Completions(service, ChatBody, Reply),
+        "/v1/responses": Completions(service, ResponseBody, ResponseReply),
+        "/v1/score": Scoring(service),
+    }
+    for path, endpoint in posts.items():
+        app.router.add_route(path, endpoint, ["POST"])  # type: ignore[arg-type]
 
     # These three are not async: they may read tables.
     @app.get("/v1/models")

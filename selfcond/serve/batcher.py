@@ -1,6 +1,7 @@
 """The thread that owns the model. Rows join and leave its batch between steps."""
 
 import logging
+import math
 import threading
 import time
 from collections import deque
@@ -9,6 +10,7 @@ from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
 
@@ -22,6 +24,9 @@ from selfcond.serve.metrics import Metrics
 # A step for one row costs nearly as much as one for many, so an empty batch waits for the rest of a burst:
 # while requests are being prepared or follow each other within the gap, up to a limit.
 BURST_GAP, BURST_SECONDS = 0.004, 0.05
+# Writing a chunk costs the host several times as much as generating a token. When tokens come faster than
+# this, the rows take turns, and a row's chunk holds all that it has generated since its last turn.
+CHUNKS_PER_SECOND = 4000
 NOT_FINITE = "the model's logits are not finite under this condition; lower k or the strength"
 
 log = logging.getLogger(__name__)
@@ -43,6 +48,7 @@ class Row:
     is_followed: bool  # else its listener hears only of its end
     arrived: float  # by time.monotonic
     listener: Callable[[Event], None]
+    tokens: int = 0  # that the metrics have counted
 
 
 class Errand(NamedTuple):
@@ -56,7 +62,7 @@ Events = list[tuple[Row | Errand, Any]]
 
 
 class Batcher:
-    """`publish` is called on the batcher's thread, once a step. Every row gets an end, unless cancelled."""
+    """`publish` is called on the batcher's thread, after a step. Every row gets an end, unless cancelled."""
 
     def __init__(
         self,
@@ -67,7 +73,8 @@ class Batcher:
         self._opener, self._publish, self._metrics = opener, publish, metrics
         self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()  # None ends the thread
         self._rows: dict[Request, Row] = {}
-        self._counted: dict[Request, int] = {}  # tokens, of the rows that have made a step
+        self._behind: dict[Row, None] = {}  # rows with tokens to report; the first has waited longest
+        self._last_step = time.monotonic()
         self._errands: deque[Errand] = deque()
         self.preparing = 0  # requests that its owner is about to submit
         self.failure: Exception | None = None  # why it can generate no more
@@ -179,19 +186,29 @@ class Batcher:
         advanced = self.engine.step()
         now, generated = time.monotonic(), 0
         events: Events = []
+        ended = []
         for request in advanced:
-            row = self._rows[request]
-            if request not in self._counted:
+            row, tokens = self._rows[request], len(request.tokens)
+            if not row.tokens:
                 self._metrics.first_token.observe(now - row.arrived)
-            generated += len(request.tokens) - self._counted.get(request, 0)
-            self._counted[request] = len(request.tokens)
-            if request.finish == "error":
-                events.append((row, ApiError(400, NOT_FINITE, "condition", "not_finite")))
-            elif row.is_followed or request.finish:
-                events.append((row, Progress(len(request.tokens), request.finish)))
-        for request in advanced:  # forgotten last, so that an exception above still finds them to tell
             if request.finish:
-                self._end(self._rows[request], request.finish)
+                ended.append(row)
+            elif row.is_followed and row.tokens:
+                self._behind[row] = None
+            elif row.is_followed:  # a first token never waits for a turn
+                events.append((row, Progress(tokens, None)))
+            generated += tokens - row.tokens
+            row.tokens = tokens
+        for row in ended:  # forgotten last, so that an exception above still finds them to tell
+            if (finish := str(row.request.finish)) == "error":
+                events.append((row, ApiError(400, NOT_FINITE, "condition", "not_finite")))
+            else:
+                events.append((row, Progress(row.tokens, finish)))
+            self._end(row, finish)
+        turns, self._last_step = math.ceil((now - self._last_step) * CHUNKS_PER_SECOND), now
+        for row in list(islice(self._behind, turns)):
+            del self._behind[row]
+            events.append((row, Progress(row.tokens, None)))
         self._metrics.step.observe(now - start)
         self._metrics.generated_tokens.inc(generated)
         if events:
@@ -215,7 +232,7 @@ class Batcher:
 
     def _end(self, row: Row, reason: str) -> None:
         del self._rows[row.request]
-        self._counted.pop(row.request, None)
+        self._behind.pop(row, None)
         self._metrics.finished.labels(reason).inc()
 
 

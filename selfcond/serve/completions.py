@@ -1,4 +1,4 @@
-"""The two routes that generate."""
+"""The routes that generate."""
 
 from starlette.types import Receive, Scope, Send
 
@@ -6,7 +6,8 @@ from selfcond.serve.errors import ApiError
 from selfcond.serve.exchange import joined, json_in_parts, read_body, watching_client
 from selfcond.serve.job import Job
 from selfcond.serve.protocol import Body
-from selfcond.serve.replies import Reply, event
+from selfcond.serve.replies import Reply
+from selfcond.serve.responses import ResponseReply
 from selfcond.serve.service import Service
 
 STREAM_HEADERS = [
@@ -17,34 +18,35 @@ STREAM_HEADERS = [
 
 
 class Completions:
-    def __init__(self, service: Service, kind: type[Body]) -> None:
-        self.service, self.kind = service, kind
+    def __init__(self, service: Service, kind: type[Body], reply: type[Reply | ResponseReply]) -> None:
+        self.service, self.kind, self.reply = service, kind, reply
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         service = self.service
         job = Job(self.kind.parse(await read_body(scope, receive, service.settings.max_body)))
         with service.admit(job), watching_client(receive, job):
             await service.start(job)
-            reply = Reply(service.names.full(job.body.model), job, service.speller)
+            reply = self.reply(service.names.full(job.body.model), job, service.speller)
             if job.body.stream:
                 return await _stream(job, reply, send)
             pieces = []
             while not job.done:
-                pieces += await job.news()
+                pieces += await job.pieces()
             response = await json_in_parts(reply.whole(pieces))
             await response(scope, receive, send)
 
 
-async def _stream(job: Job, reply: Reply, send: Send) -> None:
+async def _stream(job: Job, reply: Reply | ResponseReply, send: Send) -> None:
     async def write(data: bytes, more: bool = True) -> None:
         await send({"type": "http.response.body", "body": data, "more_body": more})
 
     await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
     try:
-        await write(reply.opening())
+        if opening := reply.opening():
+            await write(opening)
         while not job.done:
-            await write(await joined(reply.chunks(await job.news())))
+            await write(await joined(reply.chunks(await job.pieces())))
     except ApiError as error:  # the status has gone out; OpenAI's clients raise on this event
-        await write(event(error.body), more=False)
+        await write(reply.failure(error), more=False)
     else:
         await write(reply.closing(), more=False)

@@ -8,11 +8,12 @@ from starlette.responses import Response
 LONGEST_MESSAGE = 600  # a message may quote the request
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
+_ENCODER = json.JSONEncoder(separators=(",", ":"))
 
 
 def to_json(content: Any) -> str:
     """In ASCII, so that no text can end a line of an event stream or fail to encode."""
-    return json.dumps(content, separators=(",", ":"))
+    return _ENCODER.encode(content)
 
 
 def json_response(content: Any, status: int = 200) -> Response:

@@ -40,6 +40,7 @@ NEUTRAL: dict[str, list[Any]] = {
     "web_search_options": [None],
 }
 FOR_VLLM = {"function_call", "functions", "response_format", "tool_choice", "tools"}
+TOOL_CHOICES = {"tools": "tool_choice", "functions": "function_call"}  # with "none", the tools go unused
 USE_VLLM = "for tools and JSON mode, serve the model with vLLM and selfcond's vLLM plugin"
 
 
@@ -69,6 +70,7 @@ class Asking(Object):
     """A whole body."""
 
     ignored: ClassVar[set[str]] = {*Object.ignored, *IGNORED, *NEUTRAL}
+    neutral: ClassVar[dict[str, list[Any]]] = NEUTRAL
     model: str | None = None
 
     @classmethod
@@ -78,7 +80,7 @@ class Asking(Object):
         except (ValueError, RecursionError) as error:
             raise ApiError(400, f"the body is not valid JSON: {error}", code="invalid_json") from None
         if isinstance(fields, dict):
-            _check_neutral(fields)
+            _check_neutral(fields, cls.neutral)
         try:
             return cls.model_validate(fields)
         except ConditionError as error:
@@ -100,9 +102,12 @@ def refusal(error: ConditionError) -> ApiError:
     )
 
 
-def _check_neutral(fields: dict[str, Any]) -> None:
-    for name, neutral in NEUTRAL.items():
+def _check_neutral(fields: dict[str, Any], lacking: dict[str, list[Any]]) -> None:
+    for name, neutral in lacking.items():
         value = fields.get(name)
-        if not (value is None or value in neutral or (name == "best_of" and value == fields.get("n"))):
-            mend = USE_VLLM if name in FOR_VLLM else f"leave it out, or give {json.dumps(neutral[0])}"
-            raise ApiError(400, f"{name} is not supported; {mend}", name, "unsupported_parameter")
+        is_unused = name in TOOL_CHOICES and fields.get(TOOL_CHOICES[name]) == "none"
+        if not (
+            value is None or value in neutral or is_unused or (name == "best_of" and value == fields.get("n"))
+        ):
+            fix = USE_VLLM if name in FOR_VLLM else f"leave it out, or give {json.dumps(neutral[0])}"
+            raise ApiError(400, f"{name} is not supported; {fix}", name, "unsupported_parameter")

@@ -8,6 +8,7 @@ from typing import Generic, NamedTuple, TypeVar
 from selfcond.serve.batcher import Row
 from selfcond.serve.errors import ApiError
 from selfcond.serve.protocol import Body
+from selfcond.serve.transcript import Transcript
 
 News = TypeVar("News")
 
@@ -26,31 +27,42 @@ class Ticket(Generic[News]):
     def __init__(self, places: int) -> None:
         self.unfinished = places
         self.rows: list[Row] = []
-        self.events: asyncio.Queue[News | ApiError] = asyncio.Queue()
+        self._heard: list[News] = []
+        self._error: ApiError | None = None
+        self._has_heard = asyncio.Event()
 
     def hear(self, event: News | ApiError) -> None:
-        self.unfinished -= isinstance(event, Piece) and event.finish is not None
-        self.events.put_nowait(event)
+        if isinstance(event, ApiError):
+            self._error = self._error or event
+        else:
+            self._heard.append(event)
+        self._has_heard.set()
 
     async def news(self) -> list[News]:
         """All that has come, and at least one."""
-        news: list[News] = []
-        while not (news and self.events.empty()):
-            if isinstance(event := await self.events.get(), ApiError):
-                raise event
-            news.append(event)
+        await self._has_heard.wait()
+        if self._error:
+            raise self._error
+        self._has_heard.clear()
+        news, self._heard = self._heard, []
         return news
 
 
-class Job(Ticket[Piece]):
-    """Of a request that generates."""
+class Job(Ticket[int]):
+    """Of a request that generates. It hears the numbers of the choices that have new text."""
 
     def __init__(self, body: Body) -> None:
         super().__init__(len(body.prompts) * body.n)
         self.body = body
         self.seed = secrets.randbits(48) if body.seed is None else body.seed  # exact in JavaScript too
         self.arrived = time.monotonic()
+        self.transcripts: list[Transcript] = []  # by choice
 
     @property
     def done(self) -> bool:
-        return not self.unfinished and self.events.empty()
+        return not (self.unfinished or self._heard)
+
+    async def pieces(self) -> list[Piece]:
+        """One for each choice that has new text, however many tokens the client is behind."""
+        found = ((choice, self.transcripts[choice]) for choice in dict.fromkeys(await self.news()))
+        return [Piece(choice, t.take(), t.finish, t.tokens, t.take_reasoning()) for choice, t in found]

@@ -5,11 +5,13 @@ from selfcond.generation.builder import RequestBuilder
 from selfcond.generation.chat import template_variables
 from selfcond.generation.engine import Engine
 from selfcond.generation.request import Request
+from selfcond.model.anatomy import embedding_weight
 from selfcond.serve.errors import ApiError
-from selfcond.serve.protocol import Body, ChatBody
+from selfcond.serve.protocol import Body, Conversation
 from selfcond.serve.settings import Settings
 
 DEFAULT_TOKENS = 16  # of a completion, as in OpenAI's API; a chat reply runs to its end
+ENDING = {"continue_final_message", "add_generation_prompt"}  # the fields that say how a chat's prompt ends
 MAX_LOGPROBS = 1 << 20  # in one reply, alternatives included
 
 
@@ -21,13 +23,17 @@ def make_requests(
     condition: Condition | None,
     seed: int,
 ) -> list[Request]:
-    chat, asked, most = isinstance(body, ChatBody), body.new_tokens, settings.max_tokens
+    chat, asked, most = isinstance(body, Conversation), body.new_tokens, settings.max_tokens
     if asked and asked > most:
-        message = f"max_tokens is past this server's limit of {most:,}; ask for fewer"
-        raise ApiError(400, message, "max_tokens")
+        message = f"{body.length_field} is past this server's limit of {most:,}; ask for fewer"
+        raise ApiError(400, message, body.length_field)
+    if body.stop_token_ids and max(body.stop_token_ids) >= (known := len(embedding_weight(builder.model))):
+        message = f"stop_token_ids names token {max(body.stop_token_ids)}; the vocabulary ends at {known - 1}"
+        raise ApiError(400, message, "stop_token_ids")
     variables = dict(settings.chat_template_kwargs or {})
-    if isinstance(body, ChatBody):
-        variables |= template_variables(builder.tokenizer, body.chat_template_kwargs, body.reasoning_effort)
+    if isinstance(body, Conversation):
+        variables |= template_variables(builder.tokenizer, body.chat_template_kwargs, body.effort)
+        variables |= body.model_dump(include=ENDING, exclude_none=True)
     sampling, owner, requests = body.sampling, object(), list[Request]()
     for prompt in body.prompts:
         ids = builder.encode(prompt, variables=variables)

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, PlainValidator, model_validator
+from pydantic import BeforeValidator, Field, PlainValidator, WrapValidator, model_validator
 
 from selfcond.conditions.recipe import Recipe
 from selfcond.generation.logprobs import MOST_ALTERNATIVES
@@ -26,6 +26,8 @@ class StreamOptions(Object):
 
 
 class Body(Asking):
+    prompt_field: ClassVar[str] = "prompt"  # the names that errors give
+    length_field: ClassVar[str] = "max_tokens"
     condition: Annotated[tuple[Recipe, ...], PlainValidator(parse_condition)] = ()
     max_tokens: int | None = Field(None, ge=0)
     max_completion_tokens: int | None = Field(None, ge=0)
@@ -45,13 +47,14 @@ class Body(Asking):
     stop: Annotated[
         list[Annotated[str, Field(max_length=LONGEST_STOP)]], Field(max_length=MAX_STOPS), listed()
     ] = []
+    stop_token_ids: list[Annotated[int, Field(ge=0)]] = Field([], max_length=MAX_BIASES)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
 
     @model_validator(mode="after")
     def _has_one_length(self) -> Self:
         if self.max_tokens not in (None, self.new_tokens):
-            raise ValueError("max_tokens and max_completion_tokens differ; give one")
+            raise ValueError("the limits on the new tokens differ; give only one, such as max_tokens")
         if self.new_tokens == 0 and not self.echo:
             raise ValueError("max_tokens is 0; give 1 or more, or ask for a completion with echo")
         return self
@@ -60,6 +63,11 @@ class Body(Asking):
     def prompts(self) -> list[Any]:
         """Each is text, token ids or messages."""
         raise NotImplementedError
+
+    @property
+    def begun(self) -> str:
+        """The text of the message that a chat's reply goes on with, if any."""
+        return ""
 
     @property
     def new_tokens(self) -> int | None:
@@ -119,7 +127,13 @@ def _as_text(part: Any) -> Any:
 
 
 class TextPart(Object):
-    type: Literal["text"]
+    ignored: ClassVar[set[str]] = {
+        *Object.ignored,
+        "annotations",
+        "logprobs",
+        "parsed",
+    }  # of an earlier reply
+    type: Literal["text", "input_text", "output_text"]
     text: str
 
 
@@ -130,7 +144,7 @@ class Message(Object):
     content: Annotated[
         list[Annotated[TextPart, BeforeValidator(_as_text)]],
         Field(fail_fast=True),
-        listed(lambda text: {"type": "text", "text": text}),
+        WrapValidator(lambda value, as_parts: value if isinstance(value, str) else as_parts(value)),
     ] = []
     name: str | None = None
     refusal: str = ""
@@ -149,22 +163,59 @@ class Message(Object):
                 raise ValueError("it has no content; give its text")
         return fields
 
-    def for_template(self) -> dict[str, str]:
-        role = "system" if self.role == "developer" else self.role
-        content = "\n".join(part.text for part in self.content) or self.refusal
+    @property
+    def text(self) -> str:
+        content: Any = self.content
+        return content if isinstance(content, str) else "\n".join(part.text for part in content)
+
+    def for_template(self) -> dict[str, Any]:
+        """Its content stays a string or a list of parts, as the client sent it."""
+        role, content = "system" if self.role == "developer" else self.role, self.text or self.refusal
+        parts = [{"type": "text", "text": p.text} for p in self.content if isinstance(p, TextPart)]
         extras = {"name": self.name, "reasoning_content": self.reasoning_content or self.reasoning}
-        return {"role": role, "content": content} | {name: value for name, value in extras.items() if value}
+        message = {"role": role, "content": parts if parts and self.text else content}
+        return message | {name: value for name, value in extras.items() if value}
 
 
-class ChatBody(Body):
-    messages: list[Message] = Field(min_length=1, fail_fast=True)
+class Conversation(Body):
+    """What the two routes that chat have in common."""
+
     chat_template_kwargs: dict[str, Any] = {}
     reasoning_effort: str | None = None
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None  # by default, unless the final message is continued
     echo: Literal[False] = False
+
+    @model_validator(mode="after")
+    def _has_one_ending(self) -> Self:
+        if self.continue_final_message and self.add_generation_prompt:
+            raise ValueError("continue_final_message and add_generation_prompt are both true; give only one")
+        return self
+
+    @property
+    def turns(self) -> list[Message]:
+        raise NotImplementedError
+
+    @property
+    def effort(self) -> str | None:
+        return self.reasoning_effort
 
     @property
     def prompts(self) -> list[Any]:
-        return [[message.for_template() for message in self.messages]]
+        return [[message.for_template() for message in self.turns]]
+
+    @property
+    def begun(self) -> str:
+        return self.turns[-1].text if self.continue_final_message else ""
+
+
+class ChatBody(Conversation):
+    prompt_field: ClassVar[str] = "messages"
+    messages: list[Message] = Field(min_length=1, fail_fast=True)
+
+    @property
+    def turns(self) -> list[Message]:
+        return self.messages
 
 
 class ScoreBody(Asking):

@@ -6,17 +6,13 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from selfcond.generation.text import decode_after
-from selfcond.serve.errors import to_json
+from selfcond.serve.errors import ApiError, to_json
 from selfcond.serve.job import Job, Piece
 from selfcond.serve.logprobs import Columns, Speller
 from selfcond.serve.protocol import ChatBody
 
 DONE = b"data: [DONE]\n\n"
 REASONING_KEYS = ("reasoning_content", "reasoning")  # clients look for one or the other
-
-
-def event(content: Any) -> bytes:
-    return f"data: {to_json(content)}\n\n".encode()
 
 
 class Reply:
@@ -29,16 +25,17 @@ class Reply:
         self._tokens: dict[int, int] = {}  # by choice
         self._columns: dict[int, Columns] = {}
         kind = "chat.completion.chunk" if job.body.stream else "chat.completion"
-        self._head = {
+        head = {
             "id": f"{'chatcmpl' if self._chat else 'cmpl'}-{uuid.uuid4().hex}",
             "object": kind if self._chat else "text_completion",
             "created": int(time.time()),
             "model": model,
             "seed": job.seed,
         }
+        self._start = f'{to_json(head)[:-1]},"choices":['  # every chunk repeats it
 
     def whole(self, pieces: Iterable[Piece]) -> Iterator[bytes]:
-        yield f'{to_json(self._head)[:-1]},"choices":['.encode()
+        yield self._start.encode()
         for piece in sorted(pieces):
             yield (
                 b"," * bool(piece.choice) + to_json(self._choice(piece, "message", role="assistant")).encode()
@@ -47,13 +44,18 @@ class Reply:
 
     def opening(self) -> bytes:
         starts = [Piece(index, "", None, 0) for index in range(len(self._requests) if self._chat else 0)]
-        return b"".join(self._chunk([self._choice(piece, "delta", role="assistant")]) for piece in starts)
+        return b"".join(
+            self._chunk(to_json(self._choice(piece, "delta", role="assistant"))) for piece in starts
+        )
 
     def chunks(self, pieces: Iterable[Piece]) -> Iterator[bytes]:
-        return (self._chunk([self._choice(piece, "delta")]) for piece in pieces)
+        return (self._chunk(to_json(self._choice(piece, "delta"))) for piece in pieces)
 
     def closing(self) -> bytes:
-        return (self._chunk([], self._usage()) if self._with_usage else b"") + DONE
+        return (self._chunk("", to_json(self._usage())) if self._with_usage else b"") + DONE
+
+    def failure(self, error: ApiError) -> bytes:
+        return f"data: {to_json(error.body)}\n\n".encode()
 
     def _choice(self, piece: Piece, key: str, **role: str) -> dict[str, Any]:
         if self._chat:
@@ -90,8 +92,10 @@ class Reply:
         parts.append(columns.following(new))
         return {name: [value for part in parts for value in part[name]] for name in parts[0]}
 
-    def _chunk(self, choices: list[dict[str, Any]], usage: dict[str, int] | None = None) -> bytes:
-        return event(self._head | {"choices": choices} | ({"usage": usage} if self._with_usage else {}))
+    def _chunk(self, choice: str, usage: str = "null") -> bytes:
+        """Both arguments are JSON."""
+        rest = f',"usage":{usage}' if self._with_usage else ""
+        return f"data: {self._start}{choice}]{rest}}}\n\n".encode()
 
     def _usage(self) -> dict[str, int]:
         prompt = sum(len(request.prompt) for request in self._requests[:: self._body.n])

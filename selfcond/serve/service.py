@@ -24,12 +24,12 @@ from selfcond.model.anatomy import Tokenizer, input_device, longest_text, unwrap
 from selfcond.serve.batcher import Batcher, Event, Events, Row, log
 from selfcond.serve.errors import ApiError
 from selfcond.serve.fields import refusal
-from selfcond.serve.job import Job, Piece, Ticket
+from selfcond.serve.job import Job, Ticket
 from selfcond.serve.logprobs import Speller
 from selfcond.serve.metrics import Metrics
 from selfcond.serve.names import Names
 from selfcond.serve.preparing import make_requests
-from selfcond.serve.protocol import MAX_CHOICES, ChatBody
+from selfcond.serve.protocol import MAX_CHOICES, Conversation
 from selfcond.serve.settings import Settings, check_folder
 from selfcond.serve.transcript import Transcript, open_ended_tokens
 from selfcond.steering.catalog import Catalog
@@ -57,7 +57,8 @@ class Service:
         self.started = int(time.time())
         self.metrics = Metrics()
         self._open_ended = open_ended_tokens(tokenizer)
-        self.speller = Speller(tokenizer, special_tokens(tokenizer))
+        self._specials = special_tokens(tokenizer)
+        self.speller = Speller(tokenizer, self._specials)
         template_variables(tokenizer, self.settings.chat_template_kwargs)
         self._jobs: set[Ticket[Any]] = set()
         self._turns: WeakValueDictionary[frozenset[str], asyncio.Semaphore] = WeakValueDictionary()
@@ -119,7 +120,9 @@ class Service:
             async with self._turns.setdefault(frozenset(concepts), asyncio.Semaphore(THREADS_PER_CONCEPT)):
                 return await asyncio.to_thread(work)
         except TooLong as error:
-            raise ApiError(400, str(error), field, "context_length_exceeded") from None
+            # LiteLLM and LangChain know an overflow by these two phrases.
+            known = f"the prompt is too long: this model's maximum context length is {self.context}"
+            raise ApiError(400, f"{known} tokens, and {error}", field, "context_length_exceeded") from None
         except SelfcondError as error:
             raise refusal(error) if isinstance(error, ConditionError) else ApiError(400, str(error)) from None
         finally:
@@ -127,10 +130,10 @@ class Service:
 
     async def start(self, job: Job) -> None:
         recipes = self.names.recipes(job.body.model, job.body.condition)
-        field = "messages" if isinstance(job.body, ChatBody) else "prompt"
         work = partial(self._transcripts, job, recipes)
-        for index, transcript in enumerate(await self.prepare((r.concept for r in recipes), field, work)):
-            listener = partial(self._follow, job, index, transcript)
+        job.transcripts = await self.prepare((r.concept for r in recipes), job.body.prompt_field, work)
+        for index, transcript in enumerate(job.transcripts):
+            listener = partial(self._follow, job, index)
             is_followed = job.body.stream or bool(transcript.stops)
             job.rows.append(Row(transcript.request, is_followed, job.arrived, listener))
             self.metrics.prompt_tokens.inc(len(transcript.request.prompt))
@@ -143,21 +146,29 @@ class Service:
 
     def _transcripts(self, job: Job, recipes: Sequence[Recipe]) -> list[Transcript]:
         """One for each choice, with its request."""
-        body, chat = job.body, isinstance(job.body, ChatBody)
+        body, chat = job.body, isinstance(job.body, Conversation)
         try:
             condition = self.catalog.condition(recipes, chat)
         except UnknownConcept as error:
             raise (error if body.condition else self.names.unknown(body.model)) from None
         requests = make_requests(self._builder, self.batcher.engine, self.settings, body, condition, job.seed)
-        layout = self._builder.reply_format if chat else None
-        splitters = [Splitter(layout, request.prompt) if layout else None for request in requests]
-        return [
-            Transcript(self.tokenizer, self._open_ended, request, body.stop, splitter)
-            for request, splitter in zip(requests, splitters, strict=True)
-        ]
+        # A text leaves special tokens out, so the stop strings that spell them need their ids.
+        specials = {i: text for stop in body.stop for i, text in self._specials.items() if text in stop}
+        stop_tokens = {*body.stop_token_ids, *(i for i, text in specials.items() if text in body.stop)}
+        layout, begun, transcripts = self._builder.reply_format if chat else None, body.begun, []
+        for request in requests:
+            request.stop_tokens = stop_tokens.union(request.stop_tokens)
+            splitter = Splitter(layout, request.prompt, begun) if layout else None
+            transcripts.append(
+                Transcript(
+                    self.tokenizer, self._open_ended, request, body.stop, splitter, specials, bool(begun)
+                )
+            )
+        return transcripts
 
-    def _follow(self, job: Job, choice: int, transcript: Transcript, event: Event) -> None:
+    def _follow(self, job: Job, choice: int, event: Event) -> None:
         """Make text of a row's new tokens. It runs on the event loop, so the batch does not wait for it."""
+        transcript = job.transcripts[choice]
         if transcript.finish or job not in self._jobs:
             return
         if isinstance(event, ApiError):
@@ -169,10 +180,9 @@ class Service:
             return job.hear(ApiError(500, "the server failed; see its log"))
         if transcript.finish and not event.finish:  # it has met a stop string
             self.batcher.cancel([job.rows[choice]], transcript.finish)
-        if job.body.stream or transcript.finish:
-            text, reasoning = transcript.take(), transcript.take_reasoning()
-            if text or reasoning or transcript.finish:
-                job.hear(Piece(choice, text, transcript.finish, transcript.tokens, reasoning))
+        job.unfinished -= bool(transcript.finish)
+        if transcript.finish or (job.body.stream and transcript.has_news):
+            job.hear(choice)
 
     def _publish(self, events: Events) -> None:
         def deliver() -> None:

@@ -207,6 +207,10 @@ def test_what_real_clients_send_changes_nothing(server, library):
         ({"top_p": 1.5}, "top_p"),
         ({"seed": 2**63 - 1, "n": 2}, "seed"),
         ({"stop": [1]}, "stop"),
+        ({"stop_token_ids": [258]}, "vocabulary ends at 257"),
+        ({"stop_token_ids": [-1]}, "stop_token_ids"),
+        ({"echo": True, "logprobs": 1, "condition": PETS_20 | {"positions": "reply"}}, "reply starts"),
+        ({"prompt": "a" * 250}, "prompt is too long: this model's maximum context length is 256 tokens"),
         ({"stream": "yes"}, "stream"),
         ({"condition": 7}, "JSON object"),
         ({"condition": {"k": 3}}, "concept"),
@@ -258,6 +262,50 @@ def test_the_default_length_gives_way_to_the_context(server):
     assert server.ask("/v1/completions", {"prompt": "a" * 250, "seed": 0})[1]["usage"]["total_tokens"] == 256
     status, reply = server.ask("/v1/completions", {"prompt": "a" * 255})
     assert (status, reply["error"]["code"]) == (400, "context_length_exceeded")
+
+
+@pytest.mark.parametrize("stop", [{"stop": ["<s>"]}, {"stop": "<s><s>"}, {"stop_token_ids": [BOS]}])
+def test_a_special_token_can_end_a_text(server, stop):
+    for path, prompt in ("completions", {"prompt": "a"}), ("chat/completions", {"messages": HELLO}):
+        asked = prompt | {"max_tokens": 9, "logit_bias": {str(BOS): 100}}
+        ends = [
+            server.ask(f"/v1/{path}", asked | more)[1]["choices"][0]["finish_reason"] for more in ({}, stop)
+        ]
+        assert ends == ["length", "stop"]
+
+
+def test_stop_token_ids_end_a_text_before_an_ordinary_token(server, library):
+    tokens = library("The cat", None, 24, seed=3, details=True)[0].tokens
+    [expected] = library("The cat", None, 24, seed=3, stop_tokens=[tokens[5]], details=True)
+    reply = server.ask("/v1/completions", {"prompt": "The cat", "seed": 3, "stop_token_ids": [tokens[5]]})[1]
+    assert (reply["choices"][0]["text"], reply["choices"][0]["finish_reason"]) == (expected.text, "stop")
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        {"continue_final_message": True},
+        {"continue_final_message": True, "add_generation_prompt": False},
+        {"add_generation_prompt": False},
+    ],
+)
+def test_a_chat_ends_its_prompt_as_transformers_does(server, library, bos_tokenizer, ending):
+    messages = [*HELLO, {"role": "assistant", "content": "One is the"}]
+    ids = bos_tokenizer.apply_chat_template(messages, **ending)["input_ids"]
+    reply = server.ask("/v1/chat/completions", {"messages": messages, "max_tokens": 9, "seed": 3} | ending)[1]
+    assert reply["usage"]["prompt_tokens"] == len(ids)
+    assert reply["choices"][0]["message"]["content"] == library([ids], None, 9, seed=3)[0]
+    both = {"messages": messages, "continue_final_message": True, "add_generation_prompt": True}
+    assert "give only one" in server.ask("/v1/chat/completions", both)[1]["error"]["message"]
+
+
+def test_tools_that_may_not_be_called_change_nothing(server):
+    tool = {"name": "add", "parameters": {}}
+    for unused in (
+        {"tools": [{"type": "function", "function": tool}], "tool_choice": "none"},
+        {"functions": [tool], "function_call": "none"},
+    ):
+        assert chat(server, **unused).choices == chat(server).choices
 
 
 def test_chat_needs_a_template(folder):

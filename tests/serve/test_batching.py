@@ -193,3 +193,20 @@ def test_closing_puts_the_model_back(bos_tokenizer, folder):
     with Service(model, bos_tokenizer, folder), pytest.raises(selfcond.SelfcondError, match="in use"):
         Service(model, bos_tokenizer, folder)
     assert snapshot(model) == before
+
+
+def test_rows_that_take_turns_get_all_their_text_in_fewer_chunks(serve, monkeypatch):
+    monkeypatch.setattr("selfcond.serve.batcher.CHUNKS_PER_SECOND", 1e-9)  # one turn in each step
+    with serve() as server:
+        asked = {"prompt": "Thé", "n": 6, "max_tokens": 40, "seed": 0, "logprobs": 1, "stop": ["a", "zz"]}
+        whole = server.ask(PATH, asked)[1]
+        events = stream_events(server.ask(PATH, asked | {"stream": True})[1])[:-1]
+    chunks = [json.loads(event)["choices"][0] for event in events]
+    assert 2 * 6 < len(chunks) <= 40 + 2 * 6  # the first and last tokens need no turn
+    for choice in whole["choices"]:
+        own = [chunk for chunk in chunks if chunk["index"] == choice["index"]]
+        assert "".join(chunk["text"] for chunk in own) == choice["text"]
+        assert [t for chunk in own for t in chunk["logprobs"]["tokens"]] == choice["logprobs"]["tokens"]
+        assert [chunk["finish_reason"] for chunk in own] == [None] * (len(own) - 1) + [
+            choice["finish_reason"]
+        ]

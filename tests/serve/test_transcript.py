@@ -34,16 +34,17 @@ def kit(request):
     return tokenizer, open_ended_tokens(tokenizer), spelled
 
 
-def stream(kit, tokens, stops=(), chat=False):
-    """The pieces, a step at a time, and the transcript."""
+def stream(kit, tokens, stops=(), chat=False, stride=1, **options):
+    """The pieces, `stride` tokens at a time, and the transcript."""
     tokenizer, open_ended, spelled = kit
     request = Request(spelled["a"], len(tokens), chat=chat)
-    transcript, pieces = Transcript(tokenizer, open_ended, request, stops), []
+    transcript, pieces = Transcript(tokenizer, open_ended, request, stops, **options), []
     for token in tokens:
         if not transcript.finish:
             request.accept(token)
-            transcript.advance(len(request.tokens), request.finish)
-            pieces.append(transcript.take())
+            if request.finish or not len(request.tokens) % stride:
+                transcript.advance(len(request.tokens), request.finish)
+                pieces.append(transcript.take())
     return pieces, transcript
 
 
@@ -54,8 +55,9 @@ def stream(kit, tokens, stops=(), chat=False):
     ),
     stops=st.lists(st.text("ab \n語", min_size=1, max_size=3), max_size=2),
     chat=st.booleans(),
+    stride=st.integers(1, 7),
 )
-def test_pieces_join_to_the_librarys_text_up_to_the_first_stop(kit, words, stops, chat):
+def test_pieces_join_to_the_librarys_text_up_to_the_first_stop(kit, words, stops, chat, stride):
     tokenizer, _, spelled = kit
     tokens = [token for word, kept in words for token in spelled[word][:kept]]  # some characters are cut
     request = Request(spelled["a"], len(tokens), chat=chat)
@@ -65,7 +67,7 @@ def test_pieces_join_to_the_librarys_text_up_to_the_first_stop(kit, words, stops
         if found := [text.index(stop) for stop in stops if stop in text]:
             text, request.finish = text[: min(found)], "stop"
             break
-    pieces, transcript = stream(kit, tokens, stops, chat)
+    pieces, transcript = stream(kit, tokens, stops, chat, stride)
     assert ("".join(pieces), transcript.finish, transcript.tokens) == (
         text,
         request.finish,
@@ -84,3 +86,25 @@ def test_only_a_possible_stop_is_held_back(kit):
     assert (pieces, transcript.finish) == (["b", "", "", "a", ""], "stop")
     pieces, transcript = stream(kit, [kit[2][letter][0] for letter in "abaa"], ["aab"])
     assert (pieces, transcript.finish) == (["", "ab", "", "aa"], "length")
+
+
+@pytest.mark.parametrize("stride", [1, 2, 5])
+@pytest.mark.parametrize(
+    ("stops", "text"),
+    [
+        (["\n<s>"], "b"),
+        (["<s>b"], "b\na"),
+        (["a<s>b", "s>"], "b\n"),
+        (["<s><s>a"], "b\nab"),
+        (["<s>é"], None),
+    ],
+)
+def test_a_stop_string_may_spell_a_special_token_among_text(kit, stops, text, stride):
+    words = ["b", "\n", "<s>", "a", "<s>", "b", "<s>", "<s>", "a", "b"]
+    tokens, specials = [t for word in words for t in kit[2][word]], {kit[0].bos_token_id: "<s>"}
+    pieces, transcript = stream(kit, tokens, stops, stride=stride, specials=specials)
+    assert ("".join(pieces), transcript.finish) == ((text, "stop") if text else ("b\nabab", "length"))
+
+
+def test_a_continued_message_keeps_the_space_before_its_next_word(kit):
+    assert "".join(stream(kit, kit[2][" a"], chat=True, continues=True)[0]) == " a"
