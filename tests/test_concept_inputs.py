@@ -222,3 +222,62 @@ def test_matches_end_where_they_do_in_the_text_as_written():
     text = "Straße, _GOAL_, goals, cafe\u0301 and kicked"
     ends = WordMatcher(["strasse", "goal", "café", "kick*"]).ends(text)
     assert [text[:end][-4:] for end in ends] == ["raße", "GOAL", "afe\u0301", "kick"]
+
+
+def class_label_file(names, labels=(0, 1)):
+    """A Parquet file as Hugging Face datasets writes it. Each text is the number of its class."""
+    info = {"info": {"features": {"Label": {"names": names, "_type": "ClassLabel"}}}}
+    table = pa.table({"text": list(map(str, labels)), "Label": labels})
+    pq.write_table(table.replace_schema_metadata({"huggingface": json.dumps(info)}), "a.parquet")
+    return "a.parquet"
+
+
+@pytest.mark.parametrize(
+    ("names", "asked", "positive"),
+    [
+        (["positive", "negative"], None, "0"),
+        (["positive", "negative"], "positive", "0"),
+        (["positive", "negative"], 1, "1"),
+        (["neg", "pos"], None, "1"),
+        (["spam", "ham"], "Spam", "0"),
+        (["spam", "ham"], "0", "0"),
+        (["1", "0"], 1, "0"),
+    ],
+)
+def test_parquet_classes_go_by_their_names(names, asked, positive):
+    assert load_concept(class_label_file(names), positive_label=asked).positives == (positive,)
+
+
+def test_parquet_classes_that_leave_the_positives_open_are_refused():
+    with pytest.raises(SelfcondError, match=r"unknown label 'spam'.*--positive-label"):
+        load_concept(class_label_file(["spam", "ham"]))
+    with pytest.raises(SelfcondError, match="row 3: the label is missing"):
+        load_concept(class_label_file(["spam", "ham"], (0, 1, -1)), positive_label="ham")
+
+
+class Frame(list):
+    """Like a pandas DataFrame, it gives the names of its columns when iterated."""
+
+    columns = ("text",)
+
+
+@pytest.mark.parametrize("whole", [{"text": ["a"]}, Frame(["text"]), pa.table({"text": ["a"]})])
+def test_a_whole_table_is_never_taken_for_its_column_names(whole, model, tokenizer, experts):
+    for call in (
+        lambda: selfcond.score(model, tokenizer, experts, whole),
+        lambda: selfcond.generate(model, tokenizer, whole),
+        lambda: selfcond.evaluate(model, tokenizer, experts.top(3), words=["a"], prompts=whole),
+        lambda: selfcond.evaluate(model, tokenizer, experts.top(3), words=whole),
+        lambda: Concept("a", whole, ["b"]),
+        lambda: word_list(whole),
+    ):
+        with pytest.raises(SelfcondError, match="given as a whole"):
+            call()
+
+
+def test_columns_are_lists_and_sets_have_no_order(model, tokenizer, experts):
+    assert Concept("a", pa.table({"text": ["y", "x"]})["text"], {"c", "a", "b"}).sentences == tuple("yxabc")
+    with pytest.raises(SelfcondError, match="no order"):
+        selfcond.score(model, tokenizer, experts, {"a", "b"})
+    with pytest.raises(SelfcondError, match="no order"):
+        selfcond.generate(model, tokenizer, {"a", "b"})

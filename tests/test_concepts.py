@@ -13,7 +13,7 @@ from selfcond.concepts import Concept, concept_sources, formats, load_concept, t
 from selfcond.concepts.concept import MAX_SENTENCES
 from selfcond.errors import SelfcondError, SelfcondWarning
 
-pytestmark = pytest.mark.filterwarnings("ignore:the concept .* is small", "ignore:.* is not UTF-8")
+pytestmark = pytest.mark.filterwarnings("ignore:the concept .* is small")
 
 POSITIVES = (" Leading space.", '"Goal!" she cried; the café shook, twice.', "NA", "NA")
 NEGATIVES = ('A 12" record.', "null", "0")

@@ -24,7 +24,7 @@ def add_parser(commands: options.Commands) -> None:
     given = parser.add_mutually_exclusive_group(required=True)
     given.add_argument("--text", action="append", help="may be repeated")
     given.add_argument("--texts", type=Path, metavar="FILE", help="a text on each line, or a table")
-    add("--text-column", default="text", metavar="NAME", help="of that table (default: text)")
+    add("--text-column", metavar="NAME", help="of that table (default: text)")
     add("-k", type=options.whole(1), default=READERS, help=f"experts that read (default: {READERS})")
     add("--tokens", action="store_true", help="also score each token")
     add("--json", action="store_true", help="print a JSON object for each text")

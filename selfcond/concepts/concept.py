@@ -2,10 +2,10 @@
 
 import os
 import re
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 from selfcond.errors import SelfcondError
+from selfcond.io.lists import as_list
 from selfcond.io.reading import excerpt
 
 MAX_SENTENCES = 1_000_000
@@ -96,9 +96,9 @@ def _check_count(count: int) -> None:
 
 
 def _checked(given: object, kind: str) -> tuple[str, ...]:
-    if isinstance(given, str | bytes | dict) or not isinstance(given, Iterable):
+    if isinstance(given, str | bytes | None):
         raise SelfcondError(f"the {kind} sentences are {excerpt(given)}; give a list of sentences")
-    sentences = tuple(given)
+    sentences = tuple(as_list(given, f"{kind} sentences", ordered=False))
     if not sentences:
         raise SelfcondError(f"there are no {kind} sentences; a concept needs at least one of each class")
     _check_count(len(sentences))

@@ -12,7 +12,7 @@ from selfcond.concepts.concept import MAX_SENTENCES, Concept, safe_name
 from selfcond.concepts.labels import pick_class, plain_label, split_classes
 from selfcond.concepts.tables import MAX_FILE_BYTES, Records, load_json, read_records
 from selfcond.errors import SelfcondError, SelfcondWarning
-from selfcond.io.delimited import MissingColumnError
+from selfcond.io.delimited import MissingColumnError, normalise_header
 from selfcond.io.reading import excerpt, read_lines, suffix_of, unpacked_name
 
 VERSION_KEY, VERSION = "selfcond_format", 1
@@ -102,7 +102,11 @@ def _from_records(path: Path, records: Records, columns: Columns) -> Concept:
     name = unpacked_name(path).stem
     if columns.positive is None:
         return _concept(path, name, *split_classes(path, records.rows, records.unit))
-    positives, negatives, classes = pick_class(path, records.rows, records.unit, columns.positive)
+    # Where the file names its classes, a class may be given by its name or by its number.
+    names, positive = records.class_names.get(normalise_header(columns.label), []), columns.positive
+    if (wanted := plain_label(str(positive))) not in map(plain_label, names):
+        positive = {str(number): own for number, own in enumerate(names)}.get(wanted, positive)
+    positives, negatives, classes = pick_class(path, records.rows, records.unit, positive)
     if classes > 2:  # the file holds a concept for each, and their tables should not share a name
         name = safe_name(f"{name}-{plain_label(str(columns.positive))}")
     return _concept(path, name, positives, negatives)

@@ -3,8 +3,8 @@
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +32,7 @@ _JSON_LINES = re.compile(r"\s*+\{.*\}[^\S\n]*+\n\s*+\{")  # one object ends a li
 class Records:
     rows: Iterable[tuple[Any, ...]]  # (number, a cell for each column asked for)
     unit: str  # what the numbers count
+    class_names: dict[str, list[str]] = field(default_factory=dict)  # of columns that store class numbers
 
 
 def read_records(path: Path, columns: Sequence[str]) -> Records:
@@ -107,7 +108,22 @@ def _read_parquet(path: Path, columns: Sequence[str]) -> Records:
                 column += batch[name].to_pylist()
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
         raise SelfcondError(f"{path} is empty, cut short, damaged or not Parquet; write it again") from error
-    return Records(zip(range(1, len(cells[0]) + 1), *cells, strict=True), "row")
+    class_names = {}
+    for wanted, name, column in zip(columns, names, cells, strict=True):
+        if classes := _class_names(file.schema_arrow.metadata, name):
+            class_names[wanted] = classes
+            named: dict[object, object] = {-1: None, **dict(enumerate(classes))}  # -1 means unlabelled
+            column[:] = [named.get(cell, cell) if isinstance(cell, int) else cell for cell in column]
+    return Records(zip(range(1, len(cells[0]) + 1), *cells, strict=True), "row", class_names)
+
+
+def _class_names(metadata: dict[bytes, bytes] | None, column: str) -> list[str]:
+    """Hugging Face datasets stores a `ClassLabel` as a number, and lists the names in the file's metadata."""
+    with suppress(KeyError, TypeError, ValueError):
+        feature = json.loads((metadata or {})[b"huggingface"])["info"]["features"][column]
+        if feature["_type"] == "ClassLabel":
+            return list(map(str, feature["names"]))
+    return []
 
 
 def _parquet_column(path: Path, names: list[str], wanted: str, columns: Sequence[str]) -> str:

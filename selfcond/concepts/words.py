@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from selfcond.errors import SelfcondError
-from selfcond.io.lists import check_word
+from selfcond.io.lists import as_list, check_word
 
 LONG_TEXT = 100_000  # characters. A longer text is not split at once: its words take 20 times its memory.
 _LETTER = r"[^\W_]"  # or digit
@@ -33,7 +33,7 @@ class WordMatcher:
     """Finds any of some words or phrases. A * at either end of one leaves that end open."""
 
     def __init__(self, phrases: Iterable[str]) -> None:
-        phrases = [phrases] if isinstance(phrases, str) else list(phrases)
+        phrases = as_list(phrases, "words", ordered=False)
         if not phrases or not all(phrase.replace("*", "").strip() for phrase in phrases):
             raise SelfcondError("the word list is empty, or holds a blank word; give the concept's words")
         self._pattern = re.compile("|".join(map(_pattern, phrases)))

@@ -14,6 +14,7 @@ from selfcond.generation.opening import default_rows, open_engine
 from selfcond.generation.pages import pages_for
 from selfcond.generation.request import Request, Sampling
 from selfcond.generation.text import Prompt
+from selfcond.io.lists import as_list
 from selfcond.io.progress import progress_bar
 from selfcond.model.anatomy import Tokenizer, unwrap
 from selfcond.model.runner import TOKENS_PER_PASS
@@ -85,7 +86,7 @@ def generate(
     Example:
         selfcond.generate(model, tokenizer, ["Once upon a time"] * 2, [None, experts.top(30)], top_k=10)
     """
-    prompts = [prompts] if isinstance(prompts, str) else list(prompts)
+    prompts = as_list(prompts, "prompts")
 
     def each(name: str, value: Any) -> list[Any]:
         values = list(value) if isinstance(value, Sequence) else [value] * len(prompts)

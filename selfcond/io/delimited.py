@@ -23,6 +23,7 @@ from selfcond.io.workbook import Sheet, read_sheets
 MAX_TITLE_LINES = 50
 DELIMITERS = ",\t;|"
 _LINE = re.compile(r".*\n|.+")  # as in reading.py, only a line feed ends one
+_DECLARED = re.compile(r'(?i)"?sep=(.)')  # Excel's hint at the delimiter
 _QUOTED_CELL = re.compile(r'(?<![^\t\n])"(?:[^"]++|"")*+"(?![^\t\n])')
 
 
@@ -41,16 +42,30 @@ class Table:
 
 
 def read_rows(
-    path: PathLike, required: Sequence[str], *, max_bytes: int = MAX_BYTES, max_rows: int = MAX_ROWS
+    path: PathLike,
+    required: Sequence[str],
+    *,
+    max_bytes: int = MAX_BYTES,
+    max_rows: int = MAX_ROWS,
+    text: str | None = None,
 ) -> Table:
-    """The table under the first line that names every column in `required`, less its blank rows."""
+    """The table under the first line that names every column in `required`, less its blank rows.
+
+    A caller that has read the file already gives its `text`, because a pipe can be read only once.
+    """
     if suffix_of(path) == ".xlsx":
         header, preamble, rows = _open_workbook(path, required, max_bytes, max_rows)
     else:
-        text = read_text(path, max_bytes=max_bytes)
+        text = text or read_text(path, max_bytes=max_bytes)
         header = _find_header(path, _text_headers(text), required)
         preamble = text[: header.end].split("\n")[: header.number - 1]
         rows = _rows(path, text[header.end :], header)
+    above = [line for line in preamble if line.strip() and not _DECLARED.match(line)]
+    if above and len(required) == 1 and not header.is_unlike_prose:
+        raise SelfcondError(
+            f"{path}, line {header.number}: {excerpt(header.line)} may be the header or just another row; "
+            f"make the header, with the column {required[0]}, the first line"
+        )
     for name in required:
         if header.names.count(name) > 1:
             raise SelfcondError(f"{path}, line {header.number}: two columns are named {name}; rename one")
@@ -59,7 +74,8 @@ def read_rows(
     width = len(header.names)
     lines = []
     for number, row in rows:
-        if row == header.cells or not "".join(row).strip():  # joined files repeat the header
+        # Joined files repeat the header. In a single column, the same word may be one of the texts.
+        if (width > 1 and row == header.cells) or not "".join(row).strip():
             continue
         if len(row) < width:
             raise SelfcondError(
@@ -89,6 +105,15 @@ def has_header(path: PathLike, required: Sequence[str]) -> bool:
     return True
 
 
+def starts_as_table(text: str, column: str) -> bool:
+    """Whether the first line is plainly a header with this column, and the next line has cells too."""
+    first, second, *_ = *text.lstrip("\n").split("\n", 2), ""
+    return any(
+        column in header.names and header.is_unlike_prose and header.delimiter in second
+        for header in _text_headers(first)
+    )
+
+
 def normalise_header(name: str) -> str:
     """`" On Mean"` and `"on-mean"` are both `"on_mean"`."""
     return re.sub(r"[\s_-]+", "_", name.strip().lower())
@@ -110,6 +135,11 @@ class _Header:
             names.pop()
         return names
 
+    @property
+    def is_unlike_prose(self) -> bool:
+        """Whether the line has several cells, without the space that follows a comma in a sentence."""
+        return len(self.cells) > 1 and (self.delimiter == "\t" or self.delimiter + " " not in self.line)
+
 
 def _find_header(path: PathLike, candidates: Iterable[_Header], required: Sequence[str]) -> _Header:
     """The first that has every column. Failing that, the message shows the one most like a header."""
@@ -129,7 +159,7 @@ def _find_header(path: PathLike, candidates: Iterable[_Header], required: Sequen
 
 def _text_headers(text: str) -> Iterator[_Header]:
     """The header settles the delimiter, since rows of sentences are full of commas and semicolons."""
-    declared = re.match(r'(?i)"?sep=(.)', text)  # Excel's hint
+    declared = _DECLARED.match(text)
     delimiters = (declared.group(1).strip('"') if declared else "") + DELIMITERS
     for number, found in enumerate(islice(_LINE.finditer(text), MAX_TITLE_LINES + 1), 1):
         line = found.group().rstrip("\n")
@@ -171,7 +201,8 @@ def _rows(path: PathLike, body: str, header: _Header) -> Iterator[tuple[int, lis
     literal = header.delimiter == "\t" and '"' not in header.line and _quotes_are_literal(body)
     reader = csv.reader(
         (found.group() for found in _LINE.finditer(body)),
-        delimiter=header.delimiter,
+        # A single column has no delimiter, so its commas need no quotes. No text holds a NUL.
+        delimiter=header.delimiter if len(header.cells) > 1 else "\0",
         quoting=csv.QUOTE_NONE if literal else csv.QUOTE_MINIMAL,
         # A space after the delimiter belongs to the sentence, unless the header is spaced that way too.
         skipinitialspace=header.line.count(header.delimiter + " ") >= max(len(header.names) - 1, 1),

@@ -5,15 +5,13 @@ import io
 import os
 import re
 import unicodedata
-import warnings
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
-from selfcond.errors import SelfcondError, SelfcondWarning
+from selfcond.errors import SelfcondError
 from selfcond.io.files import format_size
 
 PathLike = str | os.PathLike[str]
@@ -22,14 +20,11 @@ MAX_BYTES = 500_000_000
 MAX_ROWS = 10_000_000
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet", *JSON_SUFFIXES)
-UNSURE = 0.2  # below this confidence, chardet leaves a guess out of its own list
-NEAR = 0.5  # of an unsure guess's confidence; Windows-1252, by far the commonest code page, wins from there
-MAX_PIECES = 2000
+SAMPLE_LINES = 2000
 
 # Only a line feed ends a line: str.splitlines would also cut a sentence at U+0085, U+2028 or a form feed.
 _FILLED_LINE = re.compile(r"^[^\S\n]*+\S.*", re.MULTILINE)
-_PIECE = re.compile(rb"[^\r\n]{1,80}\S*")  # of a line; no code page has a space inside a character
-_GARBLED = re.compile("â€|Ã[¡-¿]")  # UTF-8's punctuation and accents, as Windows-1252 shows them
+_BYTE_LINE = re.compile(rb"[^\r\n]+")
 # How files start that are not sentences, whatever their names. All but the last are valid text.
 _NOT_PLAIN = {
     "rich text (RTF)": rb"\{\\rtf\d",
@@ -82,39 +77,30 @@ def _decode(path: PathLike, data: bytes) -> str:
         with suppress(UnicodeDecodeError):
             return data.decode()
         # ASCII says nothing of a code page, and English lines would outvote a few Czech or Russian ones.
-        pieces = (found.group() for found in _PIECE.finditer(data))
-        sample = b"\n".join(islice((piece for piece in pieces if not piece.isascii()), MAX_PIECES))
-    guess = _guess(sample)
-    if not guess["encoding"]:
+        lines = (found.group() for found in _BYTE_LINE.finditer(data))
+        sample = b"\n".join(islice((line for line in lines if not line.isascii()), SAMPLE_LINES))
+        _check_not_mixed(path, data)
+    import chardet  # It is slow to import, and UTF-8 does not need it.
+
+    if not (encoding := chardet.detect(sample, prefer_superset=True)["encoding"]):
         raise SelfcondError(f"{path} is binary, or text in an unknown encoding; save it as UTF-8 text")
     try:
-        text = data.decode(guess["encoding"])
+        return data.decode(encoding)
     except (UnicodeError, LookupError) as error:
         where = f" at byte {error.start:,}" if isinstance(error, UnicodeDecodeError) else ""
         raise SelfcondError(f"{path} is cut or damaged{where}; save it again as UTF-8 text") from error
-    if garbled := _GARBLED.search(text):
-        line = text.count("\n", 0, garbled.start()) + 1
+
+
+def _check_not_mixed(path: PathLike, data: bytes) -> None:
+    """A few stray bytes must not make a whole file of UTF-8 pass for a code page."""
+    text = data.decode(errors="replace")
+    stray, not_ascii = text.count("\ufffd"), len(text) - len(text.encode("ascii", "ignore"))
+    if not_ascii > 2 * stray:
+        line = text.count("\n", 0, text.index("\ufffd")) + 1
         raise SelfcondError(
-            f"{path}, line {line}: this is UTF-8, but other bytes are not, so the file is cut or mixes two "
-            "encodings; mend its accents and save it as UTF-8 text"
+            f"{path}, line {line}: the file is UTF-8 except for a few bytes, so it is cut or mixes two "
+            "encodings; fix its accents and save it as UTF-8 text"
         )
-    if guess["confidence"] < UNSURE and (word := re.search(r"\S{0,20}[^\0-\x7f]\S{0,20}", text)):
-        doubt = f"{path} is not UTF-8, and was read as {guess['encoding']}, which gives {word.group()!r}"
-        if sum(byte > 127 for byte in sample) <= 2 and text != data.decode("cp1252", "replace"):
-            raise SelfcondError(f"{doubt}, but it has too few accents to tell; save it as UTF-8 text")
-        warnings.warn(f"{doubt}; if that is wrong, save it as UTF-8", SelfcondWarning, stacklevel=1)
-    return text
-
-
-def _guess(sample: bytes) -> Mapping[str, Any]:
-    import chardet
-
-    best = chardet.detect(sample, max_bytes=len(sample) + 1)
-    if best["encoding"] and best["confidence"] < UNSURE:  # one or two accents fit dozens of code pages
-        for guess in chardet.detect_all(sample, ignore_threshold=True, max_bytes=len(sample) + 1):
-            if guess["encoding"] == "Windows-1252" and guess["confidence"] >= NEAR * best["confidence"]:
-                return guess
-    return best
 
 
 def read_bytes(path: PathLike, *, max_bytes: int = MAX_BYTES) -> bytes:

@@ -19,7 +19,7 @@ from selfcond.concepts.sets import ConceptSet
 from selfcond.concepts.sources import SMALL_CLASS
 from selfcond.concepts.tables import naming_options
 from selfcond.errors import SelfcondWarning
-from selfcond.io.lists import read_list
+from selfcond.io.lists import as_list, read_list
 from selfcond.io.reading import PathLike, some
 
 Corpus = PathLike | Sequence[PathLike]
@@ -58,7 +58,8 @@ def build_senses(
     def build(paths: list[Path], source: str) -> Built:
         with naming_options("text", "lemma", "sense"):
             tagged = read_tagged(paths, [text_column, lemma_column, sense_column], verbatim)
-        return (homograph_concepts if homographs else sense_concepts)(tagged, chosen, _several(only), source)
+        lemmas = as_list(only, "lemmas", ordered=False)
+        return (homograph_concepts if homographs else sense_concepts)(tagged, chosen, lemmas, source)
 
     return _build(build, corpus, out, chosen, replace)
 
@@ -85,7 +86,9 @@ def build_keywords(
     Example:
         >>> built = build_keywords("wiki.txt", "set", ["woman,women", "new york"])
     """
-    wanted = read_list(keywords) if isinstance(keywords, Path) else _several(keywords)
+    wanted = (
+        read_list(keywords) if isinstance(keywords, Path) else as_list(keywords, "keywords", ordered=False)
+    )
 
     def build(paths: list[Path], source: str) -> Built:
         with naming_options("text"):
@@ -126,7 +129,9 @@ def build_classes(
 
     def build(paths: list[Path], source: str) -> Built:
         rows = read_classes(paths, names, class_columns, text_column, label_column)
-        return abstract_concepts(rows, plan, _several(only), source, prefix, verbatim)
+        return abstract_concepts(
+            rows, plan, as_list(only, "classes", ordered=False), source, prefix, verbatim
+        )
 
     return _build(build, corpus, out, plan, replace)
 
@@ -159,10 +164,6 @@ def build_samples(
         return built
 
     return _build(build, concepts, out, plan, replace)
-
-
-def _several(given: Collection[str]) -> list[str]:
-    return [given] if isinstance(given, str) else list(given)
 
 
 def _build(

@@ -10,8 +10,9 @@ from selfcond.concepts.building.inputs import read_cells
 from selfcond.concepts.tables import naming_options
 from selfcond.conditions.recipe import Recipe
 from selfcond.errors import SelfcondError
-from selfcond.io.delimited import has_header
-from selfcond.io.reading import TABLE_SUFFIXES, PathLike, read_lines, suffix_of
+from selfcond.io.delimited import read_rows, starts_as_table
+from selfcond.io.lists import as_list
+from selfcond.io.reading import TABLE_SUFFIXES, PathLike, numbered_lines, read_text, suffix_of
 from selfcond.model.checkpoint import Checkpoint
 from selfcond.steering.sources import Sources
 
@@ -25,7 +26,7 @@ def score_texts(
     experts: Sequence[PathLike],
     texts: Sequence[str] | Path,
     *,
-    text_column: str = "text",
+    text_column: str | None = None,
     any_model: bool = False,
     **settings: Any,
 ) -> Scores:
@@ -35,7 +36,7 @@ def score_texts(
         checkpoint: The model that reads.
         experts: Files of tables.
         texts: The texts, or the `Path` of a file with one on each line, or of a table of them.
-        text_column: That table's column.
+        text_column: That table's column, by default "text". Naming one makes any file a table.
         any_model: Accept tables that were made on another model with the same layers.
         settings: As for `selfcond.score`.
 
@@ -43,7 +44,8 @@ def score_texts(
         score_texts(Checkpoint("openai-community/gpt2"), ["football.parquet"], Path("news.txt"))
     """
     if isinstance(texts, Path):
-        texts = _read_texts(texts.expanduser(), text_column)
+        texts = read_texts(texts.expanduser(), text_column)
+    texts = as_list(texts, "texts")
     tables = cast("list[Experts]", Sources(experts=experts, any_model=any_model).read(Recipe()))
 
     from selfcond.steering.detector.scoring import score
@@ -51,13 +53,19 @@ def score_texts(
     return score(*checkpoint.load(), tables, texts, **settings)
 
 
-def _read_texts(path: Path, column: str) -> list[str]:
-    # Spreadsheets save tab-delimited tables as .txt.
-    if column != "text" or suffix_of(path) in TABLE_SUFFIXES or has_header(path, [column]):
+def read_texts(path: Path, column: str | None = None) -> list[str]:
+    """Every line of a text file that is not blank, or one column of a table."""
+    if column is not None or suffix_of(path) in TABLE_SUFFIXES:
         with naming_options("text"):
-            texts = [text for (text,) in read_cells(path, [column])]
+            texts = [text for (text,) in read_cells(path, [column or "text"])]
+    elif starts_as_table(content := read_text(path), "text"):  # Spreadsheets also save tables as .txt.
+        cells = read_rows(path, ["text"], text=content)
+        texts = cells.columns["text"]
+        for number, text in zip(cells.lines, texts, strict=True):
+            if not text.strip():
+                raise SelfcondError(f"{path}, line {number}: the text is blank; fill it in or remove the row")
     else:
-        texts = read_lines(path)
+        texts = [line for _, line in numbered_lines(path, content)]
     if not texts:
         raise SelfcondError(f"{path} holds no texts; give one on each line")
     return texts

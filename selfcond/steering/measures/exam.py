@@ -10,7 +10,7 @@ from selfcond.concepts import Concept
 from selfcond.concepts.bundled import load_bundled
 from selfcond.concepts.words import WordMatcher
 from selfcond.errors import SelfcondError
-from selfcond.io.lists import split_commas
+from selfcond.io.lists import as_list, split_commas
 from selfcond.io.reading import excerpt
 from selfcond.steering.prompts import MESSAGES, OPENINGS
 
@@ -58,12 +58,12 @@ def make_exam(
     """The caller's prompts and questions, or else the bundled ones. `invite` is a concept to suppress."""
     if prompts is None:
         prompts = _inviting(invite) if invite else bundled_prompts(chat)
-    prompts = [prompts] if isinstance(prompts, str) else list(prompts)
+    prompts = as_list(prompts, "prompts", ordered=False)
     if not prompts:
         raise SelfcondError("there are no prompts; give some, or leave them out for the default ones")
     if questions is None:
         questions = _bundled("questions") if chat else []
-    asked = list(map(_question, [questions] if isinstance(questions, str) else questions))
+    asked = list(map(_question, as_list(questions, "questions", ordered=False)))
     return Exam(prompts, asked, _ordinary() if ordinary else (), seed)
 
 

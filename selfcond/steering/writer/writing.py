@@ -14,6 +14,7 @@ from selfcond.concepts.plan import PLANS, Plan
 from selfcond.concepts.sources import warn_if_small
 from selfcond.concepts.words import words
 from selfcond.errors import SelfcondError, check_whole
+from selfcond.io.lists import as_list
 from selfcond.io.reading import PathLike, excerpt, plain_spelling
 from selfcond.model.checkpoint import Checkpoint
 from selfcond.steering.writer.briefs import briefs, other_subjects
@@ -100,7 +101,7 @@ def build_about(
     Example:
         build_about(Checkpoint("HuggingFaceTB/SmolLM2-135M-Instruct"), ["cooking"], "set")
     """
-    checked = [check_phrase(about, plan) for about in ([phrases] if isinstance(phrases, str) else phrases)]
+    checked = [check_phrase(about, plan) for about in as_list(phrases, "phrases", ordered=False)]
     check_names(folder := Path(out).expanduser(), list(map(safe_name, checked)), replace)
     model, tokenizer = checkpoint.load()
     built = Built()
