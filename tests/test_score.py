@@ -3,6 +3,7 @@
 import json
 import pickle
 from dataclasses import replace
+from statistics import NormalDist
 from xml.etree import ElementTree
 
 import numpy as np
@@ -10,9 +11,10 @@ import pytest
 
 import selfcond
 from selfcond import Request, Sampling, SelfcondError
+from selfcond.steering.detector.passages import text_score
 from tests.models import PETS, snapshot, tiny_model, tiny_tokenizer
 
-TEXTS = ["The cat is here.", "H", " naïve 足球 <b>", "7 of them, and a dog that sleeps all day long"]
+TEXTS = ["The cat is here.", "H", " naïve 足球 <b>", "7 of them, and a dog"]
 
 
 def by_hooks(model, tokenizer, experts, text, k=30):
@@ -48,6 +50,50 @@ def test_scores_of_many_concepts_are_those_of_plain_hooks(family, tokenizer):
         if text.isascii():
             np.testing.assert_allclose(reading.values[:, 0], peak.clip(0).mean(1), atol=2e-3)
             np.testing.assert_allclose(reading.values[:, 1], mean.mean(1), atol=2e-3)
+
+
+def by_the_documented_rule(passages, k):
+    """The text's score, from its passages' scaled responses [passages, 30 experts]."""
+    scores, n = passages[:, :k].mean(1), len(passages)
+    error = np.median(passages.std(1)) * (0.15 / 0.85 + 1 / k) ** 0.5
+    lead = scores.max() - scores.mean()
+    chance = 1.4 * error * NormalDist().inv_cdf((n - 3 / 8) / (n + 1 / 4))
+    return scores.mean() + np.clip(2 * (lead - chance), 0, lead)
+
+
+@pytest.mark.parametrize(("k", "pool"), [(30, "max"), (4, "max"), (30, "mean")])
+def test_a_long_text_is_scored_by_its_sentences_and_their_windows(k, pool, model, tokenizer):
+    experts = selfcond.find_experts(model, tokenizer, PETS, pool=pool)
+    long = "Seven of them and a dog that sleeps all the day long."  # 53 tokens
+    sentences = [" It rained.", PETS.positives[0], long, "So on ..."]
+    text = f"{sentences[0]}  {sentences[1]}\n\n{sentences[2]} {sentences[3]}"
+    first, second, third, last = outputs = [by_hooks(model, tokenizer, experts, own) for own in sentences]
+    windows = [first, second, third[:24], third[14:38], third[29:], last]
+    expected = by_the_documented_rule(np.array([getattr(own, pool)(0) for own in windows]), k)
+    _, (total, pieces, values), _ = selfcond.score(
+        model, tokenizer, experts, ["A. B", text, "H"], k=k
+    ).readings
+    assert total == pytest.approx(expected, abs=2e-3) and "".join(pieces) == text
+    tokens = np.concatenate(outputs)[:, :k].clip(0 if pool == "max" else -np.inf)
+    np.testing.assert_allclose(values, tokens.mean(1), atol=2e-3)
+
+
+@pytest.mark.parametrize("count", [2, 4, 16, 200])
+def test_noise_stays_low_and_one_passage_that_stands_out_is_found(count):
+    scores = np.random.default_rng(0).normal(0, 0.15, (count, 500))
+    errors = np.full_like(scores, 0.15)
+    assert text_score(scores, errors).mean() == pytest.approx(0, abs=0.06)
+    scores[0] += 1
+    assert text_score(scores, errors).mean() > 0.75
+
+
+@pytest.mark.filterwarnings("ignore:.*were cut")
+def test_a_cut_text_scores_as_its_start(model, tokenizer, experts):
+    text = "It rained. A cat naps. " * 500
+    [cut] = selfcond.score(model, tokenizer, experts, text, truncate=True).readings
+    start = "".join(cut.pieces)
+    assert text.startswith(start) and 50 < len(start) < len(text)
+    assert cut.total == pytest.approx(selfcond.score(model, tokenizer, experts, start)[0], abs=1e-3)
 
 
 def test_a_concept_scores_1_on_its_positives_and_0_on_its_negatives(model, tokenizer, experts):

@@ -3,26 +3,38 @@
 import re
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
-from typing import Any
+from itertools import count, pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from transformers import PreTrainedModel
 
 from selfcond.conditions.fit import Fit
 from selfcond.errors import SelfcondError, check_whole
 from selfcond.experts.table import Experts
 from selfcond.generation.engine import Engine
+from selfcond.io.lists import as_list
 from selfcond.io.progress import progress_bar
 from selfcond.io.reading import excerpt
-from selfcond.model.anatomy import Tokenizer, input_device, unwrap
+from selfcond.model.anatomy import Tokenizer, input_device, longest_text, unwrap
 from selfcond.model.runner import Runner
-from selfcond.responses.sentences import tokenise
+from selfcond.responses.sentences import Sentence, tokenise
 from selfcond.responses.tokens import spell_tokens
 from selfcond.steering.detector import READERS
-from selfcond.steering.detector.readers import Readers
+from selfcond.steering.detector.passages import sentence_spans, text_score
+from selfcond.steering.detector.readers import Readers, SentenceScores
 from selfcond.steering.detector.scores import Reading, Scores
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+class _Part(NamedTuple):
+    """One sentence of a text."""
+
+    gap: str  # the white space between the sentence before and this one
+    text: str
+    sentence: Sentence
 
 
 def score(
@@ -38,13 +50,15 @@ def score(
 ) -> Scores:
     """A number for each text: about 0 on the concept's negatives and 1 on its positives, with no bounds.
 
-    The plain model reads each text once for all concepts, and only as far as the deepest expert.
+    The plain model reads each sentence alone, once for all concepts, and only as far as the deepest expert.
+    A text gets the mean score of its sentences, or up to that of the best one if that stands out by more
+    than chance. So the score does not grow with length, and one sentence among many is still found.
 
     Args:
         model: A causal language model, or an open engine, between its steps and on its thread.
         tokenizer: The model's.
         experts: A table, for a result [texts]; or several, for [texts, concepts].
-        texts: They are tokenised verbatim, as a concept's sentences are.
+        texts: One string, or a list of them. A set, a dict or a whole table is refused.
         k: How many of each table's best experts read.
         by_token: Whether to keep each token's score, in the result's `readings`.
         truncate: Whether to cut a text that is past the context length, which is otherwise refused.
@@ -54,8 +68,10 @@ def score(
         selfcond.score(model, tokenizer, experts, ["He scored from a corner.", "It rained."])
     """
     check_whole("k", k, 1)
-    tables = _listed(experts, Experts, "tables from find_experts or load_experts")
-    texts = _listed(texts, str, "strings as texts")
+    tables = as_list(experts, "tables")
+    texts = as_list(texts, "texts")
+    _check_kind(tables, Experts, "tables from find_experts or load_experts")
+    _check_kind(texts, str, "strings as texts")
     if broken := next(filter(_SURROGATE.search, texts), None):
         raise SelfcondError(f"{excerpt(broken)} holds bytes that are not text; give it as valid Unicode")
     if not tables:
@@ -63,28 +79,57 @@ def score(
     inner = model.model if isinstance(model, Engine) else unwrap(model)
     device = input_device(inner)
     readers = Readers(model.fit if isinstance(model, Engine) else Fit(inner), tables, k, device)
-    sentences = tokenise(inner, tokenizer, texts, truncate)
+    split = _split(inner, tokenizer, texts, truncate)
+    sentences = [part.sentence for parts in split for part in parts]
     running: AbstractContextManager[Runner] = (
         model.plain() if isinstance(model, Engine) else Runner(inner, "score", lean=device.type == "cpu")
     )
-    shown = 0 if isinstance(experts, Experts) else slice(None)
-    totals, readings = np.empty((len(texts), len(tables))), {}
-    with running as runner, progress_bar("score", len(texts), "text", progress) as bar:
+    read: dict[int, SentenceScores] = {}
+    with running as runner, progress_bar("score", len(sentences), "sentence", progress) as bar:
         for rows, ids in runner.batches([sentence.ids for sentence in sentences]):
-            totals[rows], values = readers.read(runner, [sentences[row] for row in rows], ids, by_token)
-            for row, own in zip(rows.tolist(), values, strict=True) if values is not None else ():
-                sentence = sentences[row]
-                own = own[sentence.start : len(sentence.ids), shown]
-                spelt = spell_tokens(tokenizer, texts[row], sentence, own)
-                readings[row] = Reading(totals[row, shown].copy(), *spelt)
+            batch = readers.read(runner, [sentences[row] for row in rows], ids, by_token)
+            read.update(zip(rows.tolist(), batch, strict=True))
             bar.update(len(rows))
-    names = [table.concept for table in tables]
-    return Scores.of(totals[:, shown], texts, names, [readings[row] for row in sorted(readings)])
+    shown = 0 if isinstance(experts, Experts) else slice(None)
+    totals, readings, numbers = np.empty((len(texts), len(tables))), [], count()
+    for total, parts in zip(totals, split, strict=True):
+        passages, errors, tokens = zip(*(read.pop(next(numbers)) for _ in parts), strict=True)
+        total[:] = text_score(np.concatenate(passages), np.concatenate(errors))
+        if by_token:
+            pieces, values = _spell(tokenizer, parts, tokens)
+            readings.append(Reading(total[shown].copy(), pieces, values[:, shown]))
+    return Scores.of(totals[:, shown], texts, [table.concept for table in tables], readings)
 
 
-def _listed(given: Any, kind: type, wanted: str) -> list[Any]:
-    items = list(given) if isinstance(given, Iterable) and not isinstance(given, str | bytes) else [given]
+def _check_kind(items: list[Any], kind: type, wanted: str) -> None:
     for item in items:
         if not isinstance(item, kind):
             raise SelfcondError(f"score takes {wanted}, and was given {excerpt(item)}")
-    return items
+
+
+def _split(
+    model: PreTrainedModel, tokenizer: Tokenizer, texts: list[str], truncate: bool
+) -> list[list[_Part]]:
+    """Each text's sentences. Each is tokenised alone, so that it scores as it would by itself."""
+    split, limit = [], longest_text(model)
+    for text, whole in zip(texts, tokenise(model, tokenizer, texts, truncate), strict=True):
+        if truncate and len(whole.ids) == limit:
+            text = "".join(spell_tokens(tokenizer, text, whole, whole.ids[whole.start :])[0])
+        spans = sentence_spans(text)
+        own = [text[start:end] for start, end in spans]
+        gaps = ["", *(text[end:start] for (_, end), (start, _) in pairwise(spans))]
+        sentences = tokenise(model, tokenizer, own, truncate) if len(own) > 1 else [whole]
+        split.append(list(map(_Part, gaps, own, sentences)))
+    return split
+
+
+def _spell(
+    tokenizer: Tokenizer, parts: list[_Part], tokens: Iterable[np.ndarray]
+) -> tuple[list[str], np.ndarray]:
+    """The pieces of a whole text and their values. The space before a sentence joins its first piece."""
+    pieces, values = [], []
+    for (gap, text, sentence), own in zip(parts, tokens, strict=True):
+        (first, *rest), peaks = spell_tokens(tokenizer, text, sentence, own)
+        pieces += [gap + first, *rest]
+        values.append(peaks)
+    return pieces, np.concatenate(values)
