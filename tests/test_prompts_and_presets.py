@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from transformers import WatermarkingConfig
 
 import selfcond
 from selfcond import SelfcondError, generate
@@ -57,6 +58,16 @@ def test_the_caller_overrides_a_preset_and_sampling_keeps_its_defaults(tokenizer
     model.generation_config.update(do_sample=True, temperature=0.1, top_k=2, repetition_penalty=3.0)
     assert generate(model, tokenizer, PROMPTS, repetition_penalty=1) == sampled
     assert ours(model, tokenizer, repetition_penalty=[1, None]) == [greedy[0], stock(model, tokenizer)[1]]
+
+
+@pytest.mark.parametrize(
+    "preset", [{"num_beams": 3}, {"guidance_scale": 2.0}, {"watermarking_config": WatermarkingConfig()}]
+)
+def test_a_setting_that_is_not_applied_is_named(preset, tokenizer):
+    model = tiny_model()
+    model.generation_config.update(**{"num_beams": 1, "guidance_scale": 1.0} | preset)
+    with pytest.warns(selfcond.SelfcondWarning, match=f"sets {min(preset)}, which selfcond does not"):
+        generate(model, tokenizer, "A cat", None, 1)
 
 
 def test_a_checkpoints_stop_string_ends_the_text(tokenizer):

@@ -27,12 +27,15 @@ ABSENT, IDLE, FORCING = "no plugin", "idle", "forcing"
 def measure_in_vllm(
     checkpoint: Checkpoint, plan: Plan, source: Source, options: Mapping[str, Any], progress: bool | None
 ) -> Results:
-    model = Skeleton(checkpoint.name, trust_remote_code=checkpoint.trust_remote_code).model
+    model = Skeleton(
+        checkpoint.name, revision=checkpoint.revision, trust_remote_code=checkpoint.trust_remote_code
+    ).model
     points = plan.points(possible_ks(model, source))
     plain = [Point(batch, 0, 0) for batch in dict.fromkeys(point.batch for point in points)]
     options = {
         "model": checkpoint.name,
         "dtype": str(DTYPES.get(checkpoint.dtype or "", "auto")).removeprefix("torch."),
+        "revision": checkpoint.revision,
         "trust_remote_code": checkpoint.trust_remote_code,
         "max_num_seqs": max(plan.batch),
         **options,

@@ -8,6 +8,7 @@ import signal
 import sys
 import warnings
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
 from selfcond.cli import (
@@ -46,6 +47,11 @@ YOUNG_OBJECTS = 100_000
 
 
 class _Parser(argparse.ArgumentParser):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        # A shell leaves `~` as it is inside quotes, and in `--out=~/x`.
+        self.register("type", Path, lambda text: Path(os.path.expanduser(text)))
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"selfcond: error: {message}; see `{self.prog} --help`\n")
 

@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 from selfcond.errors import SelfcondError
 from selfcond.export.mixtures import has_expert_bias
 from selfcond.model.anatomy import text_config
+from selfcond.model.probing import token_sites
 from selfcond.model.sites import Layout, Site
 
 Shapes = dict[str, torch.Size]  # by the name of a weight
@@ -70,6 +71,10 @@ def _bias_flags(model: PreTrainedModel) -> dict[str, Shapes]:
 
 
 def _refusal(model: PreTrainedModel, layout: Layout, unable: list[str], able: list[str]) -> str:
+    # A vision tower's sites can hold biases too, but they never run on a text's tokens.
+    on_tokens = token_sites(model, layout)
+    layout = Layout({name: site for name, site in layout.sites.items() if name in on_tokens})
+    able = [name for name in able if name in on_tokens]
     cause = f"{type(model).__name__} cannot hold a bias at {', '.join(_globs(layout, unable))}"
     suppress = "export a det0 or aura condition, which needs none"
     if not able:

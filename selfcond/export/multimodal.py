@@ -2,15 +2,26 @@
 
 import copy
 import shutil
+import warnings
 from pathlib import Path
 from typing import Any
 
+import torch
+from huggingface_hub import constants
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForImageTextToText, PreTrainedModel
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+)
 from transformers.utils import cached_file
 
-from selfcond.errors import SelfcondError
+from selfcond.errors import SelfcondError, SelfcondWarning
+from selfcond.model.files import ModelFiles
+from selfcond.model.loading import loaded_from
+from selfcond.model.skeleton import Skeleton
 
+COMPARED_ROWS = 8  # of each matrix, to tell one revision from another
 PROCESSOR_FILES = (
     "processor_config.json",
     "preprocessor_config.json",
@@ -20,26 +31,81 @@ PROCESSOR_FILES = (
 )
 
 
+def multimodal_source(model: PreTrainedModel) -> Path | None:
+    """The folder of the multimodal checkpoint that the model came from, or None if it came from none."""
+    if not (name := str(model.name_or_path)):
+        return None
+    if known := loaded_from(model) or (Path(name) if Path(name).is_dir() else None):
+        folders = [known]
+    else:  # transformers keeps no record of the revision that it loaded.
+        cache = Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}", "snapshots")
+        folders = sorted(cache.glob("*"))
+    folders = [folder for folder in folders if (folder / "config.json").is_file()]
+    holding = [folder for folder in folders if _is_whole(model) or _holds_as_part(folder, model)]
+    if not holding and (folders or not (_is_whole(model) or _may_be_part(model))):
+        return None
+    found = holding if known else _with_same_weights(model, holding)
+    if not found or (len(found) > 1 and len({_contents(name, folder) for folder in found}) > 1):
+        raise SelfcondError(
+            f"cannot tell which files of {name!r} the model was loaded from, and an export takes the vision "
+            "tower and the processor's files from there; put that folder back, or load the model with "
+            'selfcond.load_model; to export only what is loaded, set model.name_or_path = ""'
+        )
+    return found[0]
+
+
+def _is_whole(model: PreTrainedModel) -> bool:
+    return model.config.get_text_config() is not model.config
+
+
+def _may_be_part(model: PreTrainedModel) -> bool:
+    """Whether AutoModelForCausalLM makes a model of this class from a multimodal checkpoint."""
+    classes = map(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES)
+    return type(model).__name__ in classes
+
+
+def _holds_as_part(folder: Path, model: PreTrainedModel) -> bool:
+    try:
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except (OSError, ValueError):  # It needs code of its own, so it is none of transformers' wrappers.
+        return False
+    return type(getattr(config, "text_config", None)) is type(model.config)
+
+
+def _with_same_weights(model: PreTrainedModel, folders: list[Path]) -> list[Path]:
+    """The folders that share the most matrices with the model, which may have been trained since."""
+    own, counts = dict(model.named_parameters()), {}
+    for folder in folders:
+        stored = Skeleton(str(folder), list(map(str, folder.glob("*.safetensors")))).model
+        counts[folder] = sum(
+            torch.equal(weight[:COMPARED_ROWS].to(own[name]), own[name][:COMPARED_ROWS])
+            for name, weight in stored.named_parameters()
+            if name in own and not weight.is_meta
+        )
+    return [folder for folder in folders if counts[folder] == max(*counts.values(), 1)]
+
+
+def _contents(name: str, folder: Path) -> object:
+    """Equal for revisions that give the same export. The hub's cache links equal files to one place."""
+    files = [folder / "config.json", *folder.glob("*.safetensors"), *_processor_files(name, folder)]
+    return frozenset((file.name, file.resolve()) for file in files)
+
+
 def whole_model(
-    model: PreTrainedModel, biases: dict[str, Tensor]
+    model: PreTrainedModel, biases: dict[str, Tensor], source: Path | None
 ) -> tuple[PreTrainedModel, dict[str, Tensor]]:
     """The model inside the rest of its checkpoint, if it was loaded without that; and `biases` renamed."""
-    name = str(model.name_or_path)
-    try:
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False, **_source(model)) if name else None
-    except (OSError, ValueError):  # it was not loaded from a checkpoint that is still there
-        config = None
-    if type(getattr(config, "text_config", None)) is not type(model.config):
+    if source is None or _is_whole(model):
         return model, biases
-    try:
-        whole: Any = AutoModelForImageTextToText.from_pretrained(
-            name, dtype=model.dtype, use_safetensors=True, trust_remote_code=False, **_source(model)
+    with ModelFiles(str(source)).loading("weights"):
+        loaded: Any = AutoModelForImageTextToText.from_pretrained(
+            source, dtype=model.dtype, use_safetensors=True, trust_remote_code=False, output_loading_info=True
         )
-    except (OSError, ValueError, RuntimeError, ImportError) as error:
-        raise SelfcondError(
-            f"the model is the language part of {name!r}, whose other parts do not load "
-            f"({str(error).strip().splitlines()[0]}); mend that, so that the export can keep them"
-        ) from error
+    whole, info = loaded
+    if missing := info["missing_keys"]:  # transformers has filled them with random numbers.
+        message = f"{model.name_or_path} lacks weights such as {min(missing)}"
+        warnings.warn(f"{message}, so only its language model is exported", SelfcondWarning, stacklevel=3)
+        return model, biases
     blocks = model.get_decoder()
     old, new = (
         next(n for n, m in owner.named_modules() if type(m) is type(blocks)) for owner in (model, whole)
@@ -50,24 +116,20 @@ def whole_model(
     return whole, {new + name.removeprefix(old): bias for name, bias in biases.items()}
 
 
-def copy_processor(model: PreTrainedModel, folder: Path) -> None:
+def copy_processor(name: str, source: Path, folder: Path) -> None:
     """The files are copied, since loading a processor needs packages that text does not."""
-    name = str(model.name_or_path)
-    if not name or model.config.get_text_config() is model.config:
-        return
-    for file in PROCESSOR_FILES:
-        try:  # loading a model from the hub has not fetched these
-            found = cached_file(
-                name, file, revision=_source(model)["revision"], _raise_exceptions_for_missing_entries=False
-            )
-        except OSError as error:
-            raise SelfcondError(
-                f"cannot read the processor's files from {name!r}, where the model came from; put that "
-                "folder back, or check the network"
-            ) from error
-        if found:
-            shutil.copyfile(found, folder / file)
+    for file in _processor_files(name, source):
+        shutil.copyfile(file, folder / file.name)
 
 
-def _source(model: PreTrainedModel) -> dict[str, Any]:
-    return {"revision": getattr(model.config, "_commit_hash", None), "local_files_only": True}
+def _processor_files(name: str, source: Path) -> list[Path]:
+    if source.parent.name == "snapshots" and not Path(name).is_dir():
+        for file in PROCESSOR_FILES:  # Loading a model from the hub has not fetched these.
+            try:
+                cached_file(name, file, revision=source.name, _raise_exceptions_for_missing_entries=False)
+            except OSError as error:
+                raise SelfcondError(
+                    f"cannot fetch the processor's files from {name!r}, where the model came from; check "
+                    "the network"
+                ) from error
+    return [source / file for file in PROCESSOR_FILES if (source / file).is_file()]

@@ -54,6 +54,7 @@ def export_checkpoint(
 
     from selfcond.conditions.condition import combine
     from selfcond.export.writing import export
+    from selfcond.model.chat_ids import can_chat
     from selfcond.steering.resolving import Resolver
 
     as_written = replace(checkpoint, dtype=checkpoint.dtype or "auto")
@@ -64,7 +65,7 @@ def export_checkpoint(
         del model
         model, tokenizer = checkpoint.load()
     settings = [Setting(recipe)]
-    if tokenizer.chat_template and not plain_completion:  # this k was tried just as the export will run
+    if can_chat(tokenizer) and not plain_completion:  # this k was tried just as the export will run
         settings.insert(0, Setting(replace(recipe, positions="all"), chat=True))
     made = Resolver(model, tokenizer, sources, read).conditions([recipe], settings)
     condition = combine(*(part for (part,) in made))

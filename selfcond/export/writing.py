@@ -18,9 +18,10 @@ from selfcond.export.biases import stock_shapes
 from selfcond.export.chat import check_chat
 from selfcond.export.folder import check_folder
 from selfcond.export.folding import Folding
-from selfcond.export.multimodal import copy_processor, whole_model
+from selfcond.export.multimodal import copy_processor, multimodal_source, whole_model
 from selfcond.io.files import atomic_write
 from selfcond.model.anatomy import Tokenizer, embedding_weight, input_device
+from selfcond.model.chat_ids import can_chat
 from selfcond.model.gate import Gate
 from selfcond.model.patching import claim_of, claimed, patch
 from selfcond.model.runner import Runner
@@ -51,11 +52,12 @@ def export(
     Example:
         export(model, tokenizer, experts.top(30), "gpt2-football")
     """
-    folder = Path(folder)
+    folder = Path(folder).expanduser()
     folding = Folding(model, condition)
     model = folding.model
     check_folder(folder, sum(weight.nbytes for weight in model.parameters()))
-    if tokenizer.chat_template and not plain_completion:
+    name, source = str(model.name_or_path), multimodal_source(model)
+    if can_chat(tokenizer) and not plain_completion:
         check_chat(model, tokenizer, condition)
     with conditioned(model, condition):
         hooked = _probe(model)
@@ -64,14 +66,15 @@ def export(
         biases = folding.apply(undo)
         _check_logits(model, _probe(model), hooked)
         _check_loadable(model, biases)
-        model, biases = whole_model(model, biases)
+        model, biases = whole_model(model, biases, source)
         with atomic_write(folder) as partial:
             try:
                 _save_model(model, biases, partial)
             except SafetensorError as error:
                 raise SelfcondError(f"cannot write {folder}: {error}; mend that or choose another") from error
             _save_tokenizer(tokenizer, partial)
-            copy_processor(model, partial)
+            if source and model.config.get_text_config() is not model.config:
+                copy_processor(name, source, partial)
 
 
 def _probe(model: PreTrainedModel) -> Tensor:

@@ -1,12 +1,41 @@
 """The rules that few generation configs hold. They run a row at a time, in transformers' own code."""
 
+import warnings
 from typing import Any
 
 import torch
 import transformers as tf
 
-from selfcond.errors import SelfcondError
+from selfcond.errors import SelfcondError, SelfcondWarning
 from selfcond.generation.request import Request
+
+# These change the text of `model.generate`, and selfcond has nothing like them. Each has its value for "off".
+UNSUPPORTED = {
+    "num_beams": 1,
+    "constraints": None,
+    "force_words_ids": None,
+    "penalty_alpha": 0,
+    "dola_layers": None,
+    "guidance_scale": 1,
+    "watermarking_config": None,
+    "token_healing": False,
+    "max_time": None,
+    "top_h": None,
+    "typical_p": 1,
+    "epsilon_cutoff": 0,
+    "eta_cutoff": 0,
+}
+
+
+def warn_of_unsupported(config: Any) -> None:
+    if names := [name for name, off in UNSUPPORTED.items() if getattr(config, name, None) not in (None, off)]:
+        warnings.warn(
+            f"the model's generation config sets {', '.join(names)}, which selfcond does not apply, so the "
+            "text can differ from that of model.generate; for such settings, call model.generate inside "
+            "selfcond.conditioned",
+            SelfcondWarning,
+            stacklevel=2,
+        )
 
 
 def rare_rules(config: Any, request: Request, device: torch.device | str) -> tf.LogitsProcessorList:
@@ -23,6 +52,7 @@ def rare_rules(config: Any, request: Request, device: torch.device | str) -> tf.
         ("min_length", tf.MinLengthLogitsProcessor, (ends, device)),
         ("forced_bos_token_id", tf.ForcedBOSTokenLogitsProcessor, ()),
         ("forced_eos_token_id", _forced_end, (length + request.max_new_tokens, device)),
+        ("remove_invalid_values", lambda _: tf.InfNanRemoveLogitsProcessor(), ()),
         ("exponential_decay_length_penalty", tf.ExponentialDecayLengthPenalty, (ends, length)),
         ("begin_suppress_tokens", tf.SuppressTokensAtBeginLogitsProcessor, (length + forces_first, device)),
     ]

@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel
 
 from selfcond.generation.logprobs import log_softmax, pick_logprobs
-from selfcond.generation.presets import rare_rules
+from selfcond.generation.presets import rare_rules, warn_of_unsupported
 from selfcond.generation.request import Request
 from selfcond.model.anatomy import embedding_weight
 from selfcond_kernels.sampling import sample
@@ -22,6 +22,7 @@ class Sampler:
 
     def __init__(self, model: PreTrainedModel) -> None:
         self._config = getattr(model, "generation_config", None) or GenerationConfig()
+        warn_of_unsupported(self._config)
         self._penalty = self._config.repetition_penalty or 1.0
         known = range(len(embedding_weight(model)))
         self._suppressed = torch.tensor([t for t in self._config.suppress_tokens or () if t in known]).long()

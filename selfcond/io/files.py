@@ -23,7 +23,7 @@ _PARTIAL_OR_LOCK = re.compile(rf"(\.[0-9a-f]{{32}}\{PARTIAL})(?:\{LOCK})?")
 def cache_folder() -> Path:
     """Where the command line keeps what it can compute again."""
     if chosen := os.environ.get("SELFCOND_CACHE"):
-        return Path(chosen)
+        return Path(chosen).expanduser()
     from platformdirs import user_cache_path  # here, so that `make gpu-check` runs without it
 
     return user_cache_path("selfcond")

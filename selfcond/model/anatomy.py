@@ -41,11 +41,41 @@ def text_config(model: PreTrainedModel) -> Any:
     return model.config.get_text_config(decoder=True)
 
 
+def check_adapters(model: PreTrainedModel) -> None:
+    """Refuse an adapter that acts only when PEFT's own wrapper calls the model, since we call it directly."""
+    for name, config in getattr(model, "peft_config", {}).items():
+        if getattr(config, "alora_invocation_tokens", None) and _is_active(model, name):
+            kind = "an activated LoRA"
+        elif getattr(config, "peft_type", None) == "XLORA":
+            kind = "an X-LoRA"
+        else:
+            continue
+        raise SelfcondError(
+            f"the adapter {name!r} is {kind}, which acts only when a PeftModel calls the model; use an "
+            "ordinary LoRA, or call the PeftModel's own generate inside selfcond.conditioned"
+        )
+
+
+def _is_active(model: Any, adapter: str) -> bool:
+    layers = (layer for layer in model.modules() if adapter in getattr(layer, "lora_A", ()))
+    return any(adapter in layer.active_adapters and not layer.disable_adapters for layer in layers)
+
+
 def context_length(model: PreTrainedModel) -> int | None:
     """The most tokens the model takes, or None where it states no limit."""
     config = text_config(model)
     length = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
-    return length if length and length > 0 else None
+    if not length or length < 0:
+        return None
+    return min((_scaled_length(length, rope) for rope in _rope_parameters(model)), default=length)
+
+
+def _scaled_length(length: int, rope: dict[str, Any]) -> int:
+    """Scaled RoPE stretches the context by its factor, which a config's stated length may leave out."""
+    if rope["rope_type"] not in ("linear", "dynamic", "yarn"):
+        return length
+    original = rope.get("original_max_position_embeddings") if rope["rope_type"] == "yarn" else None
+    return max(length, int((original or length) * (rope.get("factor") or 1)))
 
 
 def longest_text(model: PreTrainedModel) -> int:
@@ -53,13 +83,22 @@ def longest_text(model: PreTrainedModel) -> int:
     return context_length(model) or DEFAULT_CONTEXT
 
 
-def rope_switch(model: PreTrainedModel) -> int | None:
-    """The length past which long RoPE turns a whole text by other angles, if the model has it."""
+def _rope_parameters(model: PreTrainedModel) -> list[dict[str, Any]]:
+    """One set for the whole model, or one for each type of layer."""
     rope = getattr(text_config(model), "rope_parameters", None) or {}
-    kinds = [kind for kind in (rope, *rope.values()) if isinstance(kind, dict)]  # it may differ by layer
-    return next(
-        (k["original_max_position_embeddings"] for k in kinds if k.get("rope_type") == "longrope"), None
-    )
+    return [kind for kind in (rope, *rope.values()) if isinstance(kind, dict) and "rope_type" in kind]
+
+
+def has_dynamic_rope(model: PreTrainedModel) -> bool:
+    return any(rope["rope_type"] == "dynamic" for rope in _rope_parameters(model))
+
+
+def rope_switch(model: PreTrainedModel) -> int | None:
+    """The length past which a text's length changes its angles, as it does under long and dynamic RoPE."""
+    if has_dynamic_rope(model):
+        return text_config(model).max_position_embeddings
+    long = (rope for rope in _rope_parameters(model) if rope["rope_type"] == "longrope")
+    return next((rope["original_max_position_embeddings"] for rope in long), None)
 
 
 def describe_limit(model: PreTrainedModel) -> str:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+import os
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Self
 
 if TYPE_CHECKING:
     import torch
@@ -16,7 +17,7 @@ class Checkpoint:
     """A model for a call to load once it has checked all else.
 
     Args:
-        name, device, dtype, device_map, trust_remote_code: As for `load_model`.
+        name, device, dtype, device_map, trust_remote_code, revision: As for `load_model`.
 
     Example:
         selfcond.Checkpoint("openai-community/gpt2", device="cpu")
@@ -27,6 +28,14 @@ class Checkpoint:
     dtype: str | None = None
     device_map: str | None = None
     trust_remote_code: bool = False
+    revision: str | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "name", os.path.expanduser(self.name))
+
+    def with_name(self, name: str) -> Self:
+        """Another model, loaded in the same way. A revision belongs to one repository, so it is dropped."""
+        return self if name == self.name else replace(self, name=name, revision=None)
 
     def load(self) -> tuple[torch.nn.Module, Tokenizer]:
         from selfcond.model.loading import load_model

@@ -1,32 +1,34 @@
 """Loading a causal language model and its tokenizer by hub name or folder."""
 
-from functools import partial
+import os
+import warnings
+from collections.abc import Collection
 from importlib.util import find_spec
-from json import JSONDecodeError
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
-from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
-from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
 )
 
-from selfcond.errors import SelfcondError, check_choice
-from selfcond.model.anatomy import Tokenizer, unwrap
-from selfcond.model.chat_ids import remember_tokenizer
-from selfcond.model.memory import enough_memory
+from selfcond.errors import SelfcondError, SelfcondWarning, check_choice
+from selfcond.model.anatomy import Tokenizer, check_adapters, unwrap
+from selfcond.model.chat_ids import can_chat, remember_tokenizer
+from selfcond.model.files import NO_SAFETENSORS, NO_TOKENIZER, ModelFiles
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
-NO_TOKENIZER = "it has no tokenizer.json; save its tokenizer there with tokenizer.save_pretrained"
+TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tekken.json")
+_folders: WeakKeyDictionary[torch.nn.Module, Path] = WeakKeyDictionary()
 
 
 def load_model(
-    name: str,
+    name: str | os.PathLike[str],
     *,
+    revision: str | None = None,
     device: str | None = None,
     dtype: str | None = None,
     device_map: str | None = None,
@@ -35,7 +37,8 @@ def load_model(
     """Load a causal language model's safetensors weights, and its tokenizer.
 
     Args:
-        name: A Hugging Face name or a folder.
+        name: A Hugging Face name or a folder, of a model or of a PEFT adapter that names its base model.
+        revision: A branch, tag or commit of a repository on the hub; by default its main branch.
         device: Such as "cpu" or "cuda:1"; by default CUDA if there is one.
         dtype: "fp32", "fp16", "bf16", or "auto" for the checkpoint's. By default fp32 on a CPU, else "auto".
         device_map: Such as "auto", to spread a large model over devices. Give no `device` with it.
@@ -51,33 +54,91 @@ def load_model(
         raise SelfcondError("a device map needs accelerate; install selfcond with the extra `large`")
     target = choose_device(device)
     dtype = dtype or ("fp32" if target.type == "cpu" else "auto")
-    fitting = partial(enough_memory, f"the model {name!r}", "free some, raise the limit, or use --dtype bf16")
-    try:
-        with fitting():
-            tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
-            config = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
-            loaded: Any = auto_class(config.model_type).from_pretrained(
-                name,
-                dtype=DTYPES.get(dtype, dtype),
-                device_map=device_map,
-                trust_remote_code=trust_remote_code,
-                use_safetensors=True,  # the other checkpoint format is a pickle
-                output_loading_info=True,
-            )
-    except (OSError, ValueError, RuntimeError, ImportError, SafetensorError) as error:
-        raise SelfcondError(f"cannot load model {name!r}: {_cause(name, error)}") from error
-    model, info = loaded
-    if missing := sorted(info["missing_keys"]):  # transformers would fill them with random numbers
-        raise SelfcondError(
-            f"{name!r} lacks {len(missing)} of its weights, such as {missing[0]}; use a whole causal "
-            "language model"
+    given = ModelFiles(os.path.expanduser(name), revision)
+    if revision and os.path.isdir(given.name):
+        message = f"{given.name} is a folder, which has no revisions, so revision {revision!r} has no effect"
+        warnings.warn(message, SelfcondWarning, stacklevel=2)
+    base, adapter = _base_and_adapter(given)
+    with base.loading("config"):
+        source: dict[str, Any] = {"revision": base.revision, "trust_remote_code": trust_remote_code}
+        config = AutoConfig.from_pretrained(base.name, **source)
+        config_file = base.find("config.json")
+    if config_file is None:
+        raise base.refusal("it has no config.json; give a folder written by save_pretrained")
+    has_own_tokenizer = adapter and any(map(given.find, TOKENIZER_FILES))
+    tokenizer = _load_tokenizer(
+        given if has_own_tokenizer else base.at_commit_of(config_file), trust_remote_code
+    )
+    with base.loading("weights"):
+        model, info = auto_class(config.model_type).from_pretrained(
+            base.name,
+            dtype=DTYPES.get(dtype, dtype),
+            device_map=device_map,
+            use_safetensors=True,  # the other checkpoint format is a pickle
+            output_loading_info=True,
+            **source,
         )
-    unwrap(model)  # refuses an encoder
-    if not tokenizer.get_vocab().keys() - set(tokenizer.all_special_tokens):  # made up, for want of files
-        raise SelfcondError(f"cannot load model {name!r}: {NO_TOKENIZER}")
+    _check_whole(base, info["missing_keys"], "causal language model")
+    if adapter and base is not given:  # transformers has loaded an adapter that lies beside its base model.
+        with given.loading("adapter"):
+            info = model.load_adapter(str(adapter))
+        _check_whole(given, info.missing_keys, "adapter")
+        model.name_or_path = given.name
+    check_adapters(unwrap(model))  # `unwrap` refuses an encoder.
     remember_tokenizer(model, tokenizer)
-    with fitting():
+    _folders[model] = config_file.parent.absolute()
+    with base.loading("weights"):
         return (model if device_map else model.to(target)), tokenizer
+
+
+def loaded_from(model: torch.nn.Module) -> Path | None:
+    """The folder, perhaps in the hub's cache, from which `load_model` read this model's config."""
+    return _folders.get(model)
+
+
+def _base_and_adapter(given: ModelFiles) -> tuple[ModelFiles, Path | None]:
+    """The files of the model itself, and the folder of an adapter if `given` holds one.
+
+    transformers can do this too, but it would ask the base model's repository for the adapter's revision,
+    drop the adapter where PEFT is missing, and load pickled weights.
+    """
+    with given.loading("config"):
+        config_file = given.find("config.json")
+    files = given.at_commit_of(config_file) if config_file else given
+    with given.loading("adapter"):
+        if (settings := files.read_json("adapter_config.json")) is None:
+            return given, None
+        if find_spec("peft") is None:
+            raise given.refusal("it is an adapter, which needs PEFT; run `pip install peft`")
+        if (weights := files.find("adapter_model.safetensors")) is None:
+            raise given.refusal(NO_SAFETENSORS.replace("it has", "its adapter has"))
+        if config_file and os.path.isdir(given.name):
+            return given, weights.parent
+        if not (name := settings.get("base_model_name_or_path")):
+            raise given.refusal("it is an adapter; set base_model_name_or_path in its adapter_config.json")
+    base = ModelFiles(os.path.expanduser(name), settings.get("revision"), needed_by=given.name)
+    return base, weights.parent
+
+
+def _load_tokenizer(files: ModelFiles, trust_remote_code: bool) -> Tokenizer:
+    with files.loading("tokenizer"):
+        tokenizer: Any = AutoTokenizer.from_pretrained(
+            files.name, revision=files.revision, trust_remote_code=trust_remote_code
+        )
+        if not tokenizer.get_vocab().keys() - set(tokenizer.all_special_tokens):  # made up, for want of files
+            raise files.refusal(NO_TOKENIZER)
+        # Older multimodal checkpoints keep the template in a file that only their processor reads.
+        if not can_chat(tokenizer) and (legacy := files.read_json("chat_template.json")):
+            tokenizer.chat_template = legacy["chat_template"]
+    return tokenizer
+
+
+def _check_whole(files: ModelFiles, missing: Collection[str], kind: str) -> None:
+    """transformers fills missing weights with random numbers."""
+    if missing:
+        raise SelfcondError(
+            f"{files.name!r} lacks {len(missing)} of its weights, such as {min(missing)}; use a whole {kind}"
+        )
 
 
 def auto_class(kind: str) -> Any:
@@ -95,25 +156,3 @@ def choose_device(name: str | None) -> torch.device:
     except (RuntimeError, AssertionError, ImportError) as error:
         raise SelfcondError(f"device {name!r} is not available here; use cpu, or cuda with a GPU") from error
     return device
-
-
-def _cause(name: str, error: Exception) -> str:
-    text = str(error).strip()
-    if Path(name).is_file():
-        return "it is a file; give the model's folder"
-    if Path(name).is_dir() and not (Path(name) / "config.json").exists():
-        return "the folder has no config.json; give a folder written by save_pretrained"
-    if "Unrecognized configuration class" in text:
-        return "it is not a causal language model; use one such as GPT-2 or Llama"
-    if "instantiate the backend tokenizer" in text:
-        return NO_TOKENIZER
-    if isinstance(error, SafetensorError | JSONDecodeError):
-        return f"one of its files is cut or damaged ({text}); download or save it again"
-    if "trust_remote_code" in text:
-        return "it runs code of its own; pass --trust-remote-code if you trust that code"
-    if "model.safetensors" in text and isinstance(error, OSError):
-        return "it has no safetensors weights, and pickled ones are never loaded; convert it first"
-    unserved = HfHubHTTPError | LocalEntryNotFoundError | ValueError
-    if isinstance(error, OSError) and isinstance(error.__cause__, unserved):
-        return "no such folder, and the hub did not serve it; check the name, your login and the network"
-    return text.splitlines()[0] if text else type(error).__name__

@@ -10,13 +10,13 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import PreTrainedModel
 from transformers.activations import FastGELUActivation, NewGELUActivation
 
 from selfcond.errors import SelfcondError
-from selfcond.model.anatomy import input_device
+from selfcond.model.anatomy import has_dynamic_rope, input_device
 from selfcond_kernels.activation import gelu_tanh
 
 # Not cuDNN's, which builds a plan for every new shape; nearly each of our batches has its own.
@@ -127,11 +127,30 @@ def _eager() -> Iterator[None]:
 
 
 def prepare_inference(stack: ExitStack, model: PreTrainedModel) -> None:
-    """No dropout, and no compiled graphs that would miss our patches."""
+    """No dropout, no compiled graphs that would miss our patches, and no trace of earlier calls."""
     stack.enter_context(_eager())
     for module in model.modules():
         if module.training:
             patch(stack, module, "training", False)
+    for module in rotary_modules(model, "dynamic") if has_dynamic_rope(model) else ():
+        wrap_method(stack, module, "forward", partial(_without_history, module.original_max_seq_len))
+
+
+def rotary_modules(model: PreTrainedModel, rope_type: str) -> list[Any]:
+    return [module for module in model.modules() if rope_type in str(vars(module).get("rope_type"))]
+
+
+def _without_history(
+    switch: int, forward: Callable[..., Any], x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any
+) -> Any:
+    """Dynamic RoPE keeps the angles of the longest text that it has seen, until a short text resets them."""
+    if position_ids.max() + 1 < switch:
+        return forward(x, position_ids, *args, **kwargs)
+    reset = partial(forward, x, torch.zeros_like(position_ids[..., :1]), *args, **kwargs)
+    reset()
+    angles = forward(x, position_ids, *args, **kwargs)
+    reset()
+    return angles
 
 
 def use_fast_ops(stack: ExitStack, model: PreTrainedModel, linears: Mapping[nn.Module, Any]) -> None:

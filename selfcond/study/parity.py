@@ -66,7 +66,7 @@ def run_parity(
     if (k := design.largest_k) > (units := count_units(model, sites)):
         raise SelfcondError(f"k goes up to {k:,}, but the model has {units:,} units; give a smaller --grid")
     # The judge is small, and its perplexities should not depend on how the steered model is held.
-    judging = replace(checkpoint, name=judge, dtype="fp32", device_map=None).load()
+    judging = replace(checkpoint.with_name(judge), dtype="fp32", device_map=None).load()
     with open_journal(out / JOURNAL_NAME, progress) as journal:
         instruments = Instruments((model, tokenizer), judging, design, journal, max_rows)
         baselines = Baselines(model, tokenizer, lines, predictor_cache(keep_predictors), progress)

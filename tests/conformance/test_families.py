@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 import selfcond
 from selfcond import Capacity, Condition, Request, Sampling
 from selfcond.export.writing import export
-from selfcond.model.anatomy import rope_switch
+from selfcond.model.anatomy import has_dynamic_rope, rope_switch
 from tests.conformance import plain
 from tests.conformance.families import FAMILIES
 from tests.models import PETS, snapshot
@@ -117,7 +117,9 @@ def test_each_row_gets_its_own_logits_a_token_a_step(family, model, rows):
 
 
 def test_a_padded_batch_in_model_generate(family, model, rows):
-    if rope_switch(model):  # transformers chooses for a whole batch by its longest row
+    if rope_switch(model) and not has_dynamic_rope(
+        model
+    ):  # transformers chooses for a whole batch by its longest row
         rows = [row for row in rows if len(row[0]) > rope_switch(model)]
     if family.startswith("Llama 4"):  # and it counts padding towards this attention temperature
         rows = [(prompt(21), condition, min(first, 1) * 20) for _, condition, first in rows]

@@ -17,7 +17,7 @@ CONCEPT = json_output("a concept", lambda data: data.keys() >= {VERSION_KEY, "se
 def check_folder(folder: Path, inputs: Sequence[PathLike] = ()) -> None:
     """Refuse a folder that could not be written, or not be read back as the set."""
     check_writable(folder, folder=True)
-    for given in (Path(path).resolve() for path in inputs):
+    for given in (Path(path).expanduser().resolve() for path in inputs):
         beside = given.parent == folder.resolve() and suffix_of(given) in READERS
         if beside or folder.resolve().is_relative_to(given):
             raise SelfcondError(f"{folder} would mix the concepts with their corpus; choose another --out")
@@ -47,7 +47,7 @@ def check_names(folder: Path, names: Sequence[str], replace: bool) -> None:
 
 def write_concepts(concepts: Sequence[Concept], folder: PathLike, replace: bool = False) -> None:
     """Add concepts to a folder. Nothing is written if one would change a file, unless `replace` is set."""
-    folder = Path(folder)
+    folder = Path(folder).expanduser()
     check_folder(folder)
     pending, size = [], 0
     for concept, path in zip(concepts, _paths(folder, [c.name for c in concepts]), strict=True):
