@@ -1,6 +1,7 @@
 """The perplexity of each of many texts under a causal language model."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -41,14 +42,25 @@ def perplexities(
     Example:
         perplexities(model, [tokenizer.encode("The match ended in a draw.")], condition=experts.top(30))
     """
-    runner = Runner(model, "perplexities")
+    with Runner(model, "perplexities") as runner:
+        return read_perplexities(runner, token_id_lists, first_scored, condition, progress)
+
+
+def read_perplexities(
+    runner: Runner,
+    token_id_lists: Sequence[Sequence[int]],
+    first_scored: int | Sequence[int],
+    condition: Condition | None,
+    progress: bool | None = False,
+) -> np.ndarray:
+    """`perplexities` on a runner that is already open, such as an engine's."""
     lengths = np.array([len(ids) for ids in token_id_lists], int)
     firsts = _firsts(first_scored, len(lengths))
     scored = np.flatnonzero(lengths > firsts)
     _check_texts(runner.model, [token_id_lists[i] for i in scored.tolist()])
     result = np.full(len(lengths), np.nan)
-    with runner, progress_bar("perplexity", len(scored), "text", progress) as bar:
-        scorer = _Scorer(runner, condition)
+    with ExitStack() as stack, progress_bar("perplexity", len(scored), "text", progress) as bar:
+        scorer = _Scorer(stack, runner, condition)
         for batch, ids in runner.batches([token_id_lists[i] for i in scored.tolist()]):
             rows = scored[batch]
             result[rows] = scorer.mean_losses(ids, *map(torch.from_numpy, (firsts[rows], lengths[rows])))
@@ -79,37 +91,38 @@ def _check_texts(model: PreTrainedModel, texts: Sequence[Sequence[int]]) -> None
 class _Scorer:
     """Lets the LM head see only the positions that are scored, and a bounded number of them at a time."""
 
-    def __init__(self, runner: Runner, condition: Condition | None) -> None:
+    def __init__(self, stack: ExitStack, runner: Runner, condition: Condition | None) -> None:
         self.runner, model = runner, runner.model
         self.head = model.get_output_embeddings()
         if self.head is None:
             raise SelfcondError(f"{type(model).__name__} has no LM head; load it with AutoModelForCausalLM")
         self.chunk = max(1, MAX_LOGITS // len(embedding_weight(model)))
-        self.slot, self.slots = UNFORCED, torch.empty(0)
-        self.condition = condition
+        self.condition, self.slots = condition, torch.empty(0)
         if condition is not None:
-            bank = Bank(model, 1)
-            self.slot = bank.acquire(condition)
-            Forcing(runner.stack, bank, lambda rows: self.slots, None).refresh()
+            self.bank = Bank(model, 1)
+            self.forcing = Forcing(stack, self.bank, lambda rows: self.slots, None)
+            self.bank.declare([condition])
 
     def mean_losses(self, ids: Tensor, firsts: Tensor, lengths: Tensor) -> np.ndarray:
         """ids [rows, width] -> [rows]."""
         predicted = torch.arange(1, ids.shape[1])  # the index of the token that each position predicts
         scored = (predicted >= firsts[:, None]) & (predicted < lengths[:, None])
-        forced = torch.zeros_like(scored)
-        for row, first in enumerate(firsts.tolist()):
-            span = self.condition.forced(first) if self.condition else range(0)
-            forced[row, span.start : span.stop] = True
+        slots = torch.full(scored.shape, UNFORCED, dtype=torch.int32)
+        if self.condition is not None:
+            for row, first in enumerate(firsts.tolist()):
+                for span, condition in self.condition.stages(first):
+                    slots[row, span.start : span.stop] = self.bank.acquire(condition)
+            self.forcing.refresh()
         targets = ids[:, 1:][scored].long().split(self.chunk)
         losses = [
             torch.nn.functional.cross_entropy(logits.float(), wanted.to(logits.device), reduction="none")
-            for logits, wanted in zip(self._logits(ids[:, :-1], scored, forced), targets, strict=True)
+            for logits, wanted in zip(self._logits(ids[:, :-1], scored, slots), targets, strict=True)
         ]
         by_position = torch.zeros(scored.shape, dtype=torch.float64)
         by_position[scored] = torch.cat(losses).cpu().double()
         return (by_position.sum(1) / scored.sum(1)).numpy()
 
-    def _logits(self, ids: Tensor, scored: Tensor, forced: Tensor) -> Iterator[Tensor]:
+    def _logits(self, ids: Tensor, scored: Tensor, slots: Tensor) -> Iterator[Tensor]:
         """Yield [at most `chunk`, vocabulary] for the scored positions, in order."""
         pending: list[Tensor] = []
 
@@ -121,10 +134,10 @@ class _Scorer:
         # Some models cap or scale what their head returns. So later chunks also go through the model's
         # own forward, in place of the hidden state of a single token.
         with self.head.register_forward_pre_hook(next_chunk):
-            yield self._run(ids, forced)
+            yield self._run(ids, slots)
             while pending:
-                yield self._run(ids[:1, :1], forced[:1, :1])
+                yield self._run(ids[:1, :1], slots[:1, :1])
 
-    def _run(self, ids: Tensor, forced: Tensor) -> Tensor:
-        self.slots = torch.where(forced, self.slot, UNFORCED).int().flatten().to(self.runner.device)
+    def _run(self, ids: Tensor, slots: Tensor) -> Tensor:
+        self.slots = slots.flatten().to(self.runner.device)
         return self.runner.logits(ids)[0]

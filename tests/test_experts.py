@@ -173,8 +173,22 @@ def test_combining_takes_the_mean_where_units_are_shared():
     assert entries(both) == {("a", 1): (0, 4), ("b", 2): (0.25, 3), ("b", 3): (0, 7)}
     assert entries(both) == entries(selfcond.combine(second, first))
     assert (both.name, both.positions) == ("x+y", "reply")
-    with pytest.raises(SelfcondError, match="cannot be combined"):
-        selfcond.combine(first.with_positions("all"), second)
+
+
+def test_combining_adds_shifts_and_transport_in_full(tmp_path):
+    def one(scale, shift, **facts):
+        return Condition.from_entries(["a"], [1], [scale], [shift], **facts)
+
+    one(1.5, 1, is_additive=True).save(tmp_path / "transport.parquet")
+    transport = selfcond.load_condition(tmp_path / "transport.parquet")
+    for parts, expected in [
+        ([one(1, 2), one(1, 3)], (1, 5)),
+        ([one(1, 2), one(0, 4), one(0, 6), one(1, 3)], (0, 10)),
+        ([transport, one(1, 2), transport.with_strength(2)], (2.5, 5)),
+        ([transport, one(0, 4)], (0, 7)),
+        ([one(0.5, 2), one(0.5, 4)], (0.5, 3)),
+    ]:
+        assert entries(selfcond.combine(*parts)) == {("a", 1): expected}
 
 
 def test_conditions_for_different_models_do_not_combine(experts, tokenizer):

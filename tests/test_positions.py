@@ -1,6 +1,8 @@
 """Every way to force a condition forces the same positions."""
 
 import json
+from contextlib import ExitStack
+from dataclasses import replace
 
 import pyarrow.parquet as pq
 import pytest
@@ -82,10 +84,51 @@ def test_calls_that_cannot_be_followed_are_refused():
     for condition in conditions[1:]:
         with pytest.raises(SelfcondError, match="cannot be folded"):
             selfcond.fold(model, condition)
-    with pytest.raises(SelfcondError, match="different forced_tokens"):
-        selfcond.combine(conditions[0], conditions[4])
+    with pytest.raises(SelfcondError, match="cannot be added"):
+        conditions[0] + conditions[4]
     with pytest.raises(SelfcondError, match="leave forced_tokens out"):
         Recipe(positions="prompt", forced_tokens=3)
+
+
+# Limits of conditions that are combined, and what each then forces after a prompt of five tokens.
+MIXES = [
+    {("all", 2): range(7), ("all", None): range(ENDLESS)},
+    {("reply", 1): range(4, 6), ("prompt", None): range(5), (None, 3): range(8)},
+    {("all", None): range(ENDLESS), ("reply", None): range(4, ENDLESS)},
+]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("family", ["llama", "mamba"])
+@pytest.mark.parametrize("mix", MIXES)
+@torch.no_grad()
+def test_combined_conditions_keep_their_own_positions(mix, family, tmp_path):
+    model, shift = (model := tiny_model(family)), placed(model)[0]
+    torch.manual_seed(0)
+    parts = [
+        replace(shift, shift=4 * torch.randn(32).numpy()).with_positions(p, forced_tokens=n) for p, n in mix
+    ]
+    selfcond.combine(*parts).with_strength(2).save(tmp_path / "both.parquet")
+    both = follow(Recipe(strength=0.5), selfcond.load_condition(tmp_path / "both.parquet"))
+    with ExitStack() as stack:
+        for part, span in zip(parts, mix.values(), strict=True):
+            stack.enter_context(plain_hooks(model, part, span.start, span.stop))
+        expected = plain_greedy(model, PROMPT, 7)
+        text = torch.tensor([PROMPT + expected])
+        logits = model(text, use_cache=False).logits
+    requests = [Request(PROMPT, 7, c, Sampling(temperature=0, logprobs=True)) for c in (both, None, both)]
+    complete(model, requests, max_rows=2)
+    assert requests[0].tokens == requests[2].tokens == expected != requests[1].tokens
+    losses = torch.nn.functional.cross_entropy(logits[0, 4:-1], text[0, 5:], reduction="none")
+    assert [-each.logprob for each in requests[2].logprobs] == pytest.approx(losses.tolist(), abs=1e-3)
+    found = selfcond.perplexities(model, text.tolist(), first_scored=5, condition=both)
+    assert found[0] == pytest.approx(losses.mean().exp().item(), rel=1e-3)
+    with conditioned(model, [both, None], reply_start=5):
+        rows = model(text.expand(2, -1), use_cache=False).logits
+        new = model.generate(text[:, :5].expand(2, -1), max_new_tokens=7, do_sample=False)
+    torch.testing.assert_close(rows[:1], logits, atol=1e-4, rtol=1e-4)
+    assert new[:, 5:].tolist() == [expected, requests[1].tokens]
+    assert not both.is_everywhere and both.with_positions("all").is_everywhere
 
 
 def test_only_files_that_use_something_new_have_the_new_version(tmp_path):

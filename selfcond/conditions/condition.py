@@ -3,8 +3,10 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -16,15 +18,32 @@ from selfcond.errors import SelfcondError, check_number
 from selfcond.io.parquet import read_parquet, write_parquet
 from selfcond.model.identity import Identity
 
-VERSION = 2  # a file says 1 unless it holds positions `prompt` or one of ADDED_FACTS
-ADDED_FACTS = {"forced_tokens": None, "skip_first": False, "measures": None}  # with what their absence means
+VERSION = 3  # a file states the oldest version that can hold it
+# The facts that came after version 1: what their absence means, and the version that added them.
+ADDED_FACTS = {
+    "forced_tokens": (None, 2),
+    "skip_first": (False, 2),
+    "measures": (None, 2),
+    "is_additive": (False, 3),
+    "parts": ([], 3),
+}
+PART_FACTS = ("positions", "forced_tokens", "is_additive")  # in which the parts of a condition may differ
 ENDLESS = 2**31 - 1  # the end of a range of positions that has none
 
 
 def number_layers(layers: Any) -> tuple[list[str], np.ndarray]:
     """The distinct names in the order of first use, and each item's index among them."""
-    encoded = pc.dictionary_encode(pa.chunked_array([layers]).cast(pa.string()).combine_chunks())
+    # Given a chunked array, `chunked_array` would make a Python object of each item.
+    column = layers if isinstance(layers, pa.ChunkedArray) else pa.chunked_array([layers])
+    encoded = pc.dictionary_encode(column.cast(pa.string()).combine_chunks())
     return encoded.dictionary.to_pylist(), encoded.indices.to_numpy()
+
+
+class Stage(NamedTuple):
+    """A range of positions, and the entries that are forced throughout it."""
+
+    span: range
+    condition: "Condition"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -51,6 +70,10 @@ class Condition:
     forced_tokens: int | None = None  # how many of the new tokens; None is all
     skip_first: bool = False  # whether a text's first token is left alone
     measures: Mapping[str, Any] | None = None  # what `steer` measured; any change to the condition drops them
+    is_additive: bool = False  # true of transport, which `combine` adds although its scales are not 1
+    # Set where conditions for different positions were combined. The entries above are then those of all
+    # parts together, the positions cover those of every part, and `stages` tells what is forced where.
+    parts: tuple["Condition", ...] = ()
 
     @classmethod
     def from_entries(cls, layers: Any, units: Any, scale: Any, shift: Any, **facts: Any) -> "Condition":
@@ -90,8 +113,7 @@ class Condition:
         **facts: Any,
     ) -> "Condition":
         """`from_entries` for arrays of the fields' types, where entry i lies in the layer names[site[i]]."""
-        if not (np.isfinite(scale).all() and np.isfinite(shift).all()):
-            raise SelfcondError("a condition's scales and shifts must be finite; lower its strength")
+        _check_finite(scale, shift)
         keys = site.astype(np.int64) << 32 | units
         order = np.argsort(keys)
         if (units < 0).any() or (np.diff(keys[order]) == 0).any():
@@ -111,8 +133,14 @@ class Condition:
         return True  # with no units it is still a condition, not None
 
     def __add__(self, other: "Condition") -> "Condition":
-        """Both at once. A shared unit gets the sum of their changes, where `combine` takes the mean."""
-        return _join([self, other], "sum") if isinstance(other, Condition) else NotImplemented
+        """Both at once. A shared unit gets the sum of their changes, even if both overwrite it."""
+        if not isinstance(other, Condition):
+            return NotImplemented
+        parts = _placed_parts([self, other])
+        if _differ_in_positions(parts):
+            raise SelfcondError("conditions for different positions cannot be added; use selfcond.combine")
+        facts = _shared_facts([self, other]) | {"name": "+".join(dict.fromkeys([self.name, other.name]))}
+        return _join(parts, facts, average=False)
 
     def __repr__(self) -> str:
         return f"Condition({self.name!r}, {len(self):,} units in {len(self.layers)} sites)"
@@ -139,20 +167,51 @@ class Condition:
         start = max(prompt_length - 1 if positions == "reply" else 0, int(self.skip_first))
         return range(start, ENDLESS if new is None else prompt_length + new)
 
+    def stages(self, prompt_length: int, chat: bool = False) -> list[Stage]:
+        """`forced`, cut wherever a part starts or ends. The stages follow each other with no gap."""
+        if not self.parts:
+            return [Stage(span, self)] if (span := self.forced(prompt_length, chat)) else []
+        spans = [part.forced(prompt_length, chat) for part in self.parts]
+        stages = []
+        for start, stop in pairwise(
+            sorted({end for span in spans if span for end in (span.start, span.stop)})
+        ):
+            active = tuple(number for number, span in enumerate(spans) if start in span)
+            if active not in self._stages:
+                joined = _join([self.parts[number] for number in active], _shared_facts([self]))
+                self._stages.setdefault(active, joined.with_positions("all"))
+            stages.append(Stage(range(start, stop), self._stages[active]))
+        return stages
+
+    @cached_property
+    def _stages(self) -> dict[tuple[int, ...], "Condition"]:
+        """By the numbers of their parts. Rows that get the same object share a slot in the batch."""
+        return {}
+
+    @property
+    def is_for_chat(self) -> bool:
+        """Whether `steer` measured it on a chat model's replies."""
+        return bool(self.measures and self.measures.get("chat"))
+
     @property
     def is_everywhere(self) -> bool:
         """Whether it forces every position of a text that is no chat, as folded weights do."""
-        return self.forced(2) == range(ENDLESS)
+        return all(part.forced(2) == range(ENDLESS) for part in self.parts or [self])
 
     def with_strength(self, strength: float) -> "Condition":
         """Go this share of the way from the plain output to the forced one: 0 is the plain model."""
         check_number("strength", strength)
         if strength == 1:
             return self
-        table = self.table if strength else self.table.slice(0, 0)
-        scale, shift = (table[name].to_numpy().astype(np.float64) for name in ("scale", "shift"))
-        scale, shift = 1 + strength * (scale - 1), strength * shift
-        return Condition.from_entries(table["layer"], table["unit"], scale, shift, **self._facts)
+        if not strength:
+            return Condition.from_entries([], [], [], [], **self._facts)
+        if self.parts:
+            return _join([part.with_strength(strength) for part in self.parts], _shared_facts([self]))
+        with np.errstate(over="ignore"):
+            scale = (1 + strength * (self.scale.astype(np.float64) - 1)).astype(np.float32)
+            shift = (strength * self.shift.astype(np.float64)).astype(np.float32)
+        _check_finite(scale, shift)
+        return replace(self, scale=scale, shift=shift, measures=None)
 
     def with_positions(
         self, positions: str | None, *, forced_tokens: int | None = None, skip_first: bool = False
@@ -167,11 +226,11 @@ class Condition:
         Example:
             condition = experts.top(50).with_positions("all", forced_tokens=8)
         """
-        if (positions, forced_tokens, skip_first) == (self.positions, self.forced_tokens, self.skip_first):
+        own = self.positions, self.forced_tokens, self.skip_first
+        if (positions, forced_tokens, skip_first) == own and not self.parts:
             return self
-        return replace(
-            self, positions=positions, forced_tokens=forced_tokens, skip_first=skip_first, measures=None
-        )
+        limits: dict[str, Any] = {"forced_tokens": forced_tokens, "skip_first": skip_first}
+        return replace(self, positions=positions, **limits, measures=None, parts=())
 
     def any_model(self) -> "Condition":
         """The same condition for any model with the same layers, such as a fine-tune."""
@@ -183,13 +242,21 @@ class Condition:
         if facts.pop("extents"):
             facts["extents"] = [asdict(extent) for extent in self.extents]
         facts["measures"] = self.measures
-        facts = {name: fact for name, fact in facts.items() if (name, fact) not in ADDED_FACTS.items()}
-        version = VERSION if self.positions == "prompt" or facts.keys() & ADDED_FACTS else 1
-        write_parquet(Path(path).expanduser(), self.table, "condition", version, facts)
+        facts["parts"] = [
+            {"rows": len(part)} | {name: getattr(part, name) for name in PART_FACTS} for part in self.parts
+        ]
+        version = 2 if self.positions == "prompt" else 1
+        for name, (absent, since) in ADDED_FACTS.items():
+            if facts[name] == absent:
+                del facts[name]
+            else:
+                version = max(version, since)
+        table = pa.concat_tables([part.table for part in self.parts or [self]])
+        write_parquet(Path(path).expanduser(), table, "condition", version, facts)
 
     @property
     def _facts(self) -> dict[str, Any]:
-        names = "name", "identity", "positions", "extents", "forced_tokens", "skip_first"
+        names = "name", "identity", "extents", "skip_first", *PART_FACTS
         return {name: getattr(self, name) for name in names}
 
 
@@ -213,57 +280,109 @@ def load_condition(path: str | os.PathLike[str]) -> Condition:
             Extent(tuple((str(n), int(rows), int(end)) for n, rows, end in e["layers"]), bool(e["needs_all"]))
             for e in facts.get("extents", ())
         )
-        return Condition.from_entries(*(table[name] for name in ("layer", "unit", "scale", "shift")), **facts)
-    except (AssertionError, KeyError, TypeError, ValueError) as error:
+        table = table.select(["layer", "unit", "scale", "shift"])
+        parts, first = [], 0
+        for own in facts.pop("parts", ()):
+            rows = table.slice(first, own.pop("rows"))
+            parts.append(Condition.from_entries(*rows.columns, **facts | own))
+            first += len(rows)
+        condition = _join(parts, facts) if parts else Condition.from_entries(*table.columns, **facts)
+        # In version 2, `steer` recorded these two facts in the measures alone.
+        if condition.is_for_chat and condition.positions is None:
+            condition = replace(condition, positions="reply")
+        if str((condition.measures or {}).get("way")).startswith("transport"):
+            condition = replace(condition, is_additive=True)
+        return condition
+    except (AssertionError, AttributeError, KeyError, TypeError, ValueError) as error:
         raise SelfcondError(f"{path} is not a condition; give a file written by Condition.save") from error
 
 
 def combine(*conditions: Condition) -> Condition:
-    """Force several conditions at once. A unit that they share gets the mean of what each would make it.
+    """Force several conditions at once, each at its own positions.
+
+    Where several overwrite one unit, fully or in part, it gets the mean of what each would make it. Shifts
+    and transport are then added to that in full.
 
     Args:
-        conditions: For one model, with the same `positions` where they name any, and the same
-            `forced_tokens`. If one leaves the first token alone, the result does.
+        conditions: They must be for one model. If all that name `positions` agree, the others follow them.
+            If one leaves the first token alone, the result does.
 
     Example:
         selfcond.generate(model, tokenizer, "Once upon a time", combine(football.top(30), woman.top(30)))
     """
     if not conditions or not all(isinstance(condition, Condition) for condition in conditions):
         raise SelfcondError("combine takes one or more conditions, each as an argument of its own")
-    return _join(conditions, "mean")
+    return _join(_placed_parts(conditions), _shared_facts(conditions))
 
 
-def _join(conditions: Sequence[Condition], way: str) -> Condition:
-    positions = {condition.positions for condition in conditions} - {None}
-    if len(positions) > 1:
-        one, other, *_ = sorted(map(str, positions))
-        raise SelfcondError(
-            f"conditions for `{one}` and for `{other}` cannot be combined; give them the same"
-        )
-    if len({condition.forced_tokens for condition in conditions}) > 1:
-        raise SelfcondError("conditions with different forced_tokens cannot be combined; give them the same")
+def _shared_facts(conditions: Sequence[Condition]) -> dict[str, Any]:
+    """The facts of these conditions together, but for `PART_FACTS`. It refuses those of different models."""
     known = [condition for condition in conditions if condition.identity is not None]
     strictest = max((c.identity for c in known if c.identity), key=lambda i: len(i.signs), default=None)
     for condition in known:
         assert condition.identity and strictest
         condition.identity.check(strictest, f"the condition {condition.name}")
-    entries = pa.concat_tables([condition.table for condition in conditions])
-    joined = entries.group_by(["layer", "unit"], use_threads=False).aggregate(
-        [("scale", way), ("shift", way), ("scale", "count")]
-    )
-    names = [condition.name for condition in conditions]
-    scale = joined[f"scale_{way}"].to_numpy()
-    if way == "sum":
-        scale, names = scale - (joined["scale_count"].to_numpy() - 1), list(dict.fromkeys(names))
-    return Condition.from_entries(
-        *(joined["layer"], joined["unit"], scale, joined[f"shift_{way}"]),
-        name="+".join(names),
-        identity=strictest,
-        positions=positions.pop() if positions else None,
-        forced_tokens=conditions[0].forced_tokens,
-        skip_first=any(condition.skip_first for condition in conditions),
-        extents=tuple(dict.fromkeys(extent for condition in conditions for extent in condition.extents)),
-    )
+    return {
+        "name": "+".join(condition.name for condition in conditions),
+        "identity": strictest,
+        "skip_first": any(condition.skip_first for condition in conditions),
+        "extents": tuple(dict.fromkeys(extent for condition in conditions for extent in condition.extents)),
+    }
+
+
+def _placed_parts(conditions: Sequence[Condition]) -> list[Condition]:
+    """Their parts. One that names no positions takes those of the others, if the others agree."""
+    parts = [part for condition in conditions for part in condition.parts or [condition]]
+    named = {part.positions for part in parts} - {None}
+    shared = named.pop() if len(named) == 1 else None
+    return [
+        part
+        if part.positions or (shared == "prompt" and part.forced_tokens is not None)
+        else replace(part, positions=shared)
+        for part in parts
+    ]
+
+
+def _differ_in_positions(parts: Sequence[Condition]) -> bool:
+    return len({(part.positions, part.forced_tokens) for part in parts}) > 1
+
+
+def _join(parts: Sequence[Condition], facts: dict[str, Any], average: bool = True) -> Condition:
+    """One condition from several that have no parts themselves. Without `average`, every change is added."""
+    names = list(dict.fromkeys(layer for part in parts for layer in part.layers))
+    numbers = {name: number for number, name in enumerate(names)}
+    sites = [np.repeat(np.array([numbers[n] for n in p.layers], np.int64), np.diff(p.offsets)) for p in parts]
+    keys = np.concatenate(sites) << 32 | np.concatenate([part.units for part in parts])
+    keys, place = np.unique(keys, return_inverse=True)
+    scale = np.concatenate([part.scale for part in parts], dtype=np.float64)
+    shift = np.concatenate([part.shift for part in parts], dtype=np.float64)
+    adds = np.concatenate([(part.scale == 1) | part.is_additive for part in parts])
+    averaged = ~adds & average
+
+    def total(values: np.ndarray) -> np.ndarray:
+        return np.bincount(place, values, len(keys))
+
+    count = total(averaged)
+    mean_scale = np.where(count > 0, total(scale * averaged) / count.clip(1), 1)
+    mean_shift = total(shift * averaged) / count.clip(1)
+    added_scale = total(scale * ~averaged) + (1 - total(~averaged))
+    with np.errstate(over="ignore"):
+        joined = added_scale * mean_scale, added_scale * mean_shift + total(shift * ~averaged)
+        scale, shift = (values.astype(np.float32) for values in joined)
+    facts = facts | {"positions": parts[0].positions, "forced_tokens": parts[0].forced_tokens}
+    facts["is_additive"] = any(part.is_additive for part in parts) and bool(adds.all())
+    if _differ_in_positions(parts):
+        named = {"all" if part.positions == "prompt" else part.positions for part in parts}
+        facts["positions"] = next(positions for positions in ("all", None, "reply") if positions in named)
+        ends = [0 if part.positions == "prompt" else part.forced_tokens for part in parts]
+        facts["forced_tokens"] = None if None in ends else max(end or 0 for end in ends)
+        facts["parts"] = tuple(replace(part, skip_first=facts.get("skip_first", False)) for part in parts)
+    return Condition.from_numbered(names, keys >> 32, keys.astype(np.int32), scale, shift, **facts)
+
+
+def _check_finite(scale: np.ndarray, shift: np.ndarray) -> None:
+    if not (np.isfinite(scale).all() and np.isfinite(shift).all()):
+        raise SelfcondError("a condition's scales and shifts must be finite; lower its strength")
 
 
 def per_row(conditions: Conditions) -> list[Condition | None] | None:

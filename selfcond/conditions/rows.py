@@ -60,6 +60,10 @@ class Rows:
         # With a capacity, one compiled graph has to serve all positions alike.
         self.by_position = self._is_limited = capacity is not None
         self._needs_prompt = self._counts = self._any_limit = False
+        self._acquired: list[Condition] = []
+        # Only where a condition has parts: int64 [rows, (plain, chat), stages, (start, slot)]. A stage's
+        # start counts from the last prompt token.
+        self._stages: Tensor | None = None
         self._start: Tensor | str | None = None
         # In older transformers a recurrent cache does not know its length.
         self._recurrent = getattr(model, "_is_stateful", False)
@@ -72,18 +76,37 @@ class Rows:
         given = [condition for condition in rows if condition is not None]
         for condition in dict.fromkeys(given):  # a bad one leaves the old ones in force
             self.bank.fit.check(condition)
-        for condition in self.held:
+        for condition in self._acquired:
             self.bank.release(condition)
-        self.bank.reserve(given)
         self.held = rows
-        self.slots.copy_(torch.tensor([self.bank.acquire(condition) for condition in rows]))
-        bounds = list(map(Bounds.of, rows))
-        self._bounds.copy_(torch.tensor(bounds))
+        self._acquire(rows)
+        self._bounds.copy_(torch.tensor(list(map(Bounds.of, rows))))
+        bounds = [Bounds.of(part) for row in rows for part in (row and row.parts) or [row]]
         self._needs_prompt = any(row.code == 2 or row.ends for row in bounds)
         self._counts = any(row.ends and row.new_tokens for row in bounds)
         self._any_limit = any(row.ends or row.skip_first for row in bounds)
         self._is_limited |= self._any_limit
         self.by_position |= self._is_limited or any(row.code + bool(self._openings) >= 2 for row in bounds)
+        self.by_position |= self._stages is not None
+
+    def _acquire(self, rows: Sequence[Condition | None]) -> None:
+        """Give a slot to each row's condition, or to each stage of one that has parts."""
+        if not any(row and row.parts for row in rows):
+            self._acquired, self._stages = [row for row in rows if row], None
+            self.bank.reserve(self._acquired)
+            self.slots.copy_(torch.tensor([self.bank.acquire(row) for row in rows]))
+            return
+        staged = [row.stages(PROBE, chat) if row else [] for row in rows for chat in (False, True)]
+        self._acquired = [stage.condition for stages in staged for stage in stages]
+        self.bank.reserve(self._acquired)
+        table = np.full((len(staged), max(map(len, staged)), 2), ENDLESS)
+        table[:, 0] = -ENDLESS, UNFORCED
+        for own, stages in zip(table, staged, strict=True):
+            for number, (span, condition) in enumerate(stages):
+                own[number] = span.start - (PROBE - 1) if number else -ENDLESS, self.bank.acquire(condition)
+        with torch.inference_mode(False):
+            self._stages = torch.tensor(table, device=self.device).unflatten(0, (len(rows), 2))
+        self.slots.zero_()  # `token_slots` puts a stage's slot wherever it leaves a token forced
 
     def start_reply(self, start: ReplyStart) -> None:
         if start is None or (isinstance(start, str) and start == "end"):
@@ -143,8 +166,18 @@ class Rows:
             if self._is_limited:
                 is_first = (columns == 0 if real is None else real.cumsum(1) == 1) & (past == 0)
                 spared = spared | (columns > start + new_tokens) | (is_first & (skips > 0))
+            if self._stages is not None:
+                slots = torch.where(slots == UNFORCED, slots, self._stage_slots(rows, columns - start, ends))
             slots = torch.where(spared, UNFORCED, slots)
         return slots.clone(memory_format=torch.contiguous_format)  # `update` must not reach it
+
+    def _stage_slots(self, rows: int, offsets: Tensor, ends: Tensor | None) -> Tensor:
+        """int32 [rows, length], for tokens at `offsets` [rows or 1, length] from the last prompt token."""
+        assert self._stages is not None
+        plain, chat = _spread(self._stages, rows).unbind(1)
+        own = plain if ends is None else torch.where(_spread(ends >= 0, rows)[..., None], chat, plain)
+        starts, slots = own.expand(rows, -1, -1).unbind(-1)
+        return slots.gather(1, (offsets[..., None] >= starts[:, None]).sum(-1) - 1).int()
 
     def _reply_column(
         self, rows: int, last: Tensor, past: Tensor, ends: Tensor | None, labels: Any, may_score: bool
@@ -178,7 +211,10 @@ class Rows:
 
     def _lacks_opening(self, ends: Tensor) -> bool:
         codes, new_tokens, _ = self._bounds.T
-        return bool(((ends[:, 0] < 0) & ((codes == 2) | (new_tokens != Bounds().new_tokens))).any())
+        needs_prompt = (codes == 2) | (new_tokens != Bounds().new_tokens)
+        if self._stages is not None:
+            needs_prompt = needs_prompt | ((self._stages[:, 0, 1:, 0] != ENDLESS).any(-1))
+        return bool(((ends[:, 0] < 0) & needs_prompt).any())
 
 
 def _recurrent_past(length: int, cache: Cache | None, call: Call, none: Tensor) -> Tensor:

@@ -1,7 +1,8 @@
 """How a concept's positives differ from its negatives inside a model, and the conditions made from that."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -49,7 +50,9 @@ class Contrast:
 
     def spread(self, block: int) -> float:
         """How far a typical sentence lies from the middle of all, at a block's output."""
-        return float(np.median(_distances(self.stream[:, block])))
+        if block not in self._spreads:
+            self._spreads[block] = float(np.median(_distances(self.stream[:, block])))
+        return self._spreads[block]
 
     def separation(self) -> float:
         """By how many standard errors the classes differ, each sentence scored by the others' means."""
@@ -101,18 +104,31 @@ class Contrast:
             raise SelfcondError("transport needs at least one block; leave `blocks` out to take them all")
         for block in blocks:
             check_whole("block", block, 0, len(self.writers) - 1)
-        classes = (
-            self.written[:, blocks][self.labels == suppress],
-            self.written[:, blocks][self.labels != suppress],
-        )
-        source, target = (np.quantile(means, QUANTILES, axis=0) for means in classes)
-        a, b = source - source.mean(0), target - target.mean(0)
-        # Least squares between sorted samples. A unit that does not vary is only shifted.
-        spread = (a * a).sum(0)
-        scale = np.divide((a * b).sum(0), spread, out=np.ones_like(spread), where=spread > 1e-12)
-        return self._at(blocks, scale, classes[1].mean(0) - scale * classes[0].mean(0)).with_strength(
-            strength
-        )
+        scale, shift = np.stack([self._fit(block)[bool(suppress)] for block in blocks], 1)
+        return replace(self._at(blocks, scale, shift), is_additive=True).with_strength(strength)
+
+    def _fit(self, block: int) -> dict[bool, np.ndarray]:
+        """Transport's [(scale, shift), width] at one block, by `suppress`."""
+        if block not in self._fits:
+            classes = [self.written[self.labels == label, block] for label in (False, True)]
+            means = [outputs.mean(0) for outputs in classes]
+            quantiles = [_quantiles(outputs, QUANTILES) for outputs in classes]
+            centred = [own - own.mean(0) for own in quantiles]
+            self._fits[block] = {}
+            for source, target in (0, 1), (1, 0):
+                # Least squares between sorted samples. A unit that does not vary is only shifted.
+                spread, product = ((centred[source] * centred[i]).sum(0) for i in (source, target))
+                scale = np.divide(product, spread, out=np.ones_like(spread), where=spread > 1e-12)
+                self._fits[block][bool(source)] = np.stack([scale, means[target] - scale * means[source]])
+        return self._fits[block]
+
+    @cached_property
+    def _fits(self) -> dict[int, dict[bool, np.ndarray]]:
+        return {}
+
+    @cached_property
+    def _spreads(self) -> dict[int, float]:
+        return {}
 
     def _at(self, blocks: Sequence[int], scale: np.ndarray, shift: np.ndarray) -> Condition:
         site, unit = np.indices((len(blocks), self.stream.shape[2]), np.int32).reshape(2, -1)
@@ -155,9 +171,9 @@ def find_contrast(
         np.array([len(corpus.sentences[i].ids) > 1 for i in indices]) & np.isfinite(means).all(1)[indices]
     )
     blocks = recorder.blocks
-    stream, written = means[indices].reshape(len(indices), 2, len(blocks), -1).swapaxes(0, 1)
+    stream, written = means.reshape(len(means), 2, len(blocks), -1).swapaxes(0, 1)
     if usable.any():  # now and then a later token has outputs as huge as a first one's
-        distances = _distances(stream[usable])
+        distances = np.stack([_distances(stream[indices[usable], i]) for i in range(len(blocks))], 1)
         usable[usable] = (distances <= OUTLYING * np.median(distances, 0)).all(1)
     if len(set(labels[usable])) < 2:
         raise SelfcondError(
@@ -165,12 +181,24 @@ def find_contrast(
             "longer sentences, and if the model runs in fp16, try bf16 or fp32"
         )
     writers, gains = tuple(block.writer.name for block in blocks), tuple(block.gain for block in blocks)
-    return Contrast(experts, writers, gains, labels[usable], stream[usable], written[usable])
+    return Contrast(
+        experts, writers, gains, labels[usable], stream[indices[usable]], written[indices[usable]]
+    )
 
 
 def _distances(outputs: np.ndarray) -> np.ndarray:
-    """[sentences, ..., width] -> [sentences, ...]: from their median."""
-    return np.linalg.norm(outputs - np.median(outputs, 0), axis=-1)
+    """[sentences, width] -> [sentences]: from their median."""
+    apart = outputs - _quantiles(outputs, np.array([0.5])).astype(outputs.dtype)
+    return np.sqrt(np.einsum("ij,ij->i", apart, apart))
+
+
+def _quantiles(outputs: np.ndarray, shares: np.ndarray) -> np.ndarray:
+    """`np.quantile` along the first axis. One vectorised sort is many times faster than its selections."""
+    ordered = outputs.T.copy()
+    ordered.sort()
+    places = shares * (len(outputs) - 1)
+    low, high = (ordered.take(rounded(places).astype(int), 1) for rounded in (np.floor, np.ceil))
+    return (low + (high - low) * (places % 1)).T
 
 
 def _whole(responses: Responses) -> np.ndarray:

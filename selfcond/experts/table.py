@@ -16,6 +16,8 @@ from selfcond.errors import SelfcondError
 from selfcond.experts.writing import write_table
 from selfcond.model.identity import Identity
 
+HEAD = 1 << 14  # rows; `top` with a k up to this reads no others
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Experts:
@@ -158,18 +160,33 @@ class Experts:
                 f"{recipe.kind} needs every unit, and the table for {self.concept} was cut to {len(self):,}; "
                 "find the experts again without --top"
             )
-        rows = self._choose(recipe)
-        zeros = np.zeros(len(rows))
-        scale = 2 - 2 * self._column("auroc")[rows] if recipe.kind == "aura" else zeros
-        shift = self._column(recipe.value or self._default_value)[rows] if recipe.forces_value else zeros
-        names, site, units = self._places
-        entries = site[rows], units[rows], scale.astype(np.float32), shift.astype(np.float32)
-        condition = Condition.from_numbered(
-            names, *entries, name=self.concept, identity=self.identity
-        ).with_positions(recipe.positions, forced_tokens=recipe.forced_tokens, skip_first=recipe.skip_first)
+        source = self._head if recipe.kind == "top" and (recipe.k or 0) <= HEAD < len(self) else self
+        condition = (self._aura if recipe.kind == "aura" else source._overwriting(recipe)).with_positions(
+            recipe.positions, forced_tokens=recipe.forced_tokens, skip_first=recipe.skip_first
+        )
         if self.identity is None:  # then all its rows are checked against the model
             condition = replace(condition, extents=(replace(self.extent, needs_all=recipe.kind != "top"),))
         return condition.with_strength(recipe.strength)
+
+    def _overwriting(self, recipe: Recipe) -> Condition:
+        rows = self._choose(recipe)
+        zeros = np.zeros(len(rows))
+        shift = self._column(recipe.value or self._default_value)[rows] if recipe.forces_value else zeros
+        return self._at(rows, zeros, shift)
+
+    @cached_property
+    def _aura(self) -> Condition:
+        rows = np.flatnonzero(self._column("auroc") > 0.5)
+        return self._at(rows, 2 - 2 * self._column("auroc")[rows], np.zeros(len(rows)))
+
+    def _at(self, rows: np.ndarray, scale: np.ndarray, shift: np.ndarray) -> Condition:
+        names, site, units = self._places
+        entries = site[rows], units[rows], scale.astype(np.float32), shift.astype(np.float32)
+        return Condition.from_numbered(names, *entries, name=self.concept, identity=self.identity)
+
+    @cached_property
+    def _head(self) -> "Experts":
+        return replace(self, table=self.table.slice(0, HEAD))
 
     @cached_property
     def extent(self) -> Extent:
@@ -192,9 +209,7 @@ class Experts:
         return "on_mean" if "on_mean" in self.table.column_names else "on_p50"
 
     def _choose(self, recipe: Recipe) -> np.ndarray:
-        kind, k = recipe.kind, recipe.k
-        if k is None:  # aura
-            return np.flatnonzero(self._column("auroc") > 0.5)
+        kind, k = recipe.kind, recipe.k or 0
         if k > len(self):
             raise SelfcondError(
                 f"k is {k:,}, but the table for {self.concept} holds {len(self):,} units; give a smaller k"
@@ -202,7 +217,9 @@ class Experts:
         if kind == "random":
             return np.random.default_rng(recipe.seed).permutation(len(self))[:k]
         if kind == "det0":
-            return np.argsort(-self._column("auroc"), kind="stable")[:k]
+            auroc = self._column("auroc")
+            rows = np.flatnonzero(auroc >= np.partition(auroc, -max(k, 1))[-max(k, 1)])  # with every tie
+            return rows[np.argsort(-auroc[rows], kind="stable")[:k]]
         return np.arange(k) if kind == "top" else np.arange(len(self) - k, len(self))
 
     def _column(self, name: str) -> np.ndarray:

@@ -8,6 +8,7 @@ from collections import Counter, deque
 from dataclasses import dataclass
 
 from selfcond.conditions.bank import Bank
+from selfcond.conditions.condition import ENDLESS, Condition
 from selfcond.generation.pages import Pages, pages_for
 from selfcond.generation.request import Request
 from selfcond.model.steps import UNFORCED
@@ -19,7 +20,9 @@ class Row:
     base: int  # its first address in the cache
     forced: range  # the positions that its condition acts on
     cached: int = 0  # tokens; they serve no row but those of its stem
-    slot: int = UNFORCED  # of its condition
+    held: Condition | None = None  # its condition, or the present stage of one that has parts
+    slot: int = UNFORCED  # of `held`
+    next_stage: int = ENDLESS  # the position from which it has to hold another
     turn: int = 0  # the last step in which it read some of its prompt
 
 
@@ -52,14 +55,28 @@ class Schedule:
             self.waiting.remove(request)
             self.rows[request] = row = self._parked.pop(request, None) or self._open(request)
             self.pages.grow(row.base, request.length)
-            row.slot = self.bank.acquire(request.condition)
+            self._hold(row, None if request.condition and request.condition.parts else request.condition)
             if self.pages.lacking(row.base, request.cache_tokens):
                 growing.add(request)
+
+    def follow(self, request: Request, row: Row) -> int:
+        """Give a row the stage that its next token is in. Returns how many tokens it may read under that."""
+        condition = request.condition
+        if condition and condition.parts and (stages := condition.stages(len(request.prompt), request.chat)):
+            stage = next((stage for stage in stages if row.cached < stage.span.stop), stages[-1])
+            row.forced, row.next_stage = stage.span, ENDLESS if stage is stages[-1] else stage.span.stop
+            self._hold(row, stage.condition)
+        return row.next_stage - row.cached
+
+    def _hold(self, row: Row, condition: Condition | None) -> None:
+        if condition is not row.held:
+            self.bank.release(row.held)
+            row.held, row.slot = condition, self.bank.acquire(condition)
 
     def release(self, request: Request) -> None:
         """Free what an ended request holds. The last row to hold a stem's prompt hands it to the next."""
         if request in self.rows:
-            self.bank.release(request.condition)
+            self._hold(self.rows[request], None)
         if not (row := self.rows.pop(request, None) or self._parked.pop(request, None)):
             return
         if request.stem is not None and row.cached >= shared_tokens(request) and not self._source(request):
@@ -126,5 +143,5 @@ class Schedule:
 
     def _park(self, request: Request) -> None:
         self._parked[request] = self.rows.pop(request)
-        self.bank.release(request.condition)
+        self._hold(self._parked[request], None)
         self.waiting.appendleft(request)

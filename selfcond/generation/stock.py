@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from selfcond.conditions.bank import Bank
+from selfcond.conditions.condition import Stage
 from selfcond.conditions.forcing import Forcing
 from selfcond.generation.batch import Batch, kept_in_layers
 from selfcond.generation.echo import score_prompt, unscored
@@ -44,7 +45,7 @@ class StockEngine(Engine):
         self.prefill_tokens = PREFILL_TOKENS.get(runner.device.type, PREFILL_TOKENS["cpu"])
         self._forcing = Forcing(runner.stack, bank, self._slots_for, backend)
         self._groups: list[_Group] = []
-        self._slots: dict[Request, int] = {}  # of those that run
+        self._slots: dict[Request, dict[Stage, int]] = {}  # of those that run
         self._token_slots: Callable[[int], Tensor] | None = None  # during a pass
         runner.stack.callback(self._groups.clear)
 
@@ -73,8 +74,8 @@ class StockEngine(Engine):
             return [request for group in list(self._groups) for request in self._advance(group)]
 
     def _leave(self, request: Request) -> None:
-        del self._slots[request]
-        self.bank.release(request.condition)
+        for stage in self._slots.pop(request):
+            self.bank.release(stage.condition)
         self._groups[:] = [g for g in self._groups if not self._slots.keys().isdisjoint(g.requests)]
 
     def _admit(self) -> list[Request]:
@@ -102,7 +103,8 @@ class StockEngine(Engine):
         self._groups.append(_Group(requests, Batch(self.model, [request.prompt for request in requests])))
         for request in requests:
             self.waiting.remove(request)
-            self._slots[request] = self.bank.acquire(request.condition)
+            stages = request.condition.stages(len(request.prompt), request.chat) if request.condition else []
+            self._slots[request] = {stage: self.bank.acquire(stage.condition) for stage in stages}
         return requests
 
     def _echo(self, request: Request) -> None:
@@ -138,14 +140,14 @@ class StockEngine(Engine):
     @contextmanager
     def _forced(self, requests: list[Request], lengths: np.ndarray) -> Iterator[None]:
         """For a pass over rows that have these lengths, without their padding."""
-        spans = [(self._slots.get(r, UNFORCED), (span := r.forced).start, span.stop) for r in requests]
-        slot, start, stop = np.array(spans).T[:, :, None]
 
         @cache
         def token_slots(tokens: int) -> Tensor:
             """int32 [tokens], for a site that sees an equal number of each row's last tokens."""
-            positions = lengths[:, None] + np.arange(-(tokens // len(requests)), 0)
-            slots = np.where((start <= positions) & (positions < stop), slot, UNFORCED).astype(np.int32)
+            slots = np.full((len(requests), tokens // len(requests)), UNFORCED, np.int32)
+            for row, request, first in zip(slots, requests, (lengths - slots.shape[1]).tolist(), strict=True):
+                for (span, _), slot in self._slots.get(request, {}).items():
+                    row[max(span.start - first, 0) : max(span.stop - first, 0)] = slot
             return torch.from_numpy(slots.ravel()).to(self._runner.device, non_blocking=True)
 
         with ExitStack() as stack:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from selfcond.conditions.condition import Condition, load_condition
+from selfcond.conditions.condition import Condition, combine, load_condition
 from selfcond.conditions.recipe import Recipe
 from selfcond.experts.files import load_experts
 from selfcond.experts.table import Experts
@@ -23,6 +23,12 @@ def follow(recipe: Recipe, saved: Saved) -> Condition:
     if isinstance(saved, Experts):
         return saved.make(recipe)
     recipe.check_for_saved(saved.name)
+    if not (recipe.positions or recipe.skip_first) and recipe.forced_tokens is None:
+        return saved.with_strength(recipe.strength)
+    if saved.parts:  # each part keeps whatever the recipe does not replace
+        return replace(
+            combine(*(follow(recipe, part) for part in saved.parts)), name=saved.name, identity=saved.identity
+        )
     own = recipe if recipe.positions else saved  # positions that are given replace the saved limits too
     placed = saved.with_positions(
         own.positions,

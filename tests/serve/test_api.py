@@ -225,7 +225,6 @@ def test_what_real_clients_send_changes_nothing(server, library):
         ({"condition": PETS_20 | {"positions": "some"}}, "all, reply"),
         ({"condition": PETS_20 | {"strength": 1e300}}, "strength"),
         ({"condition": PETS_20 | {"strenght": 2}}, "'strenght' is not a field"),
-        ({"condition": [PETS_20 | {"positions": p} for p in ("all", "reply")]}, "cannot be combined"),
     ],
 )
 def test_a_bad_request_is_refused_before_it_joins(server, change, says):
