@@ -3,7 +3,10 @@
 import json
 import random
 import re
+from contextlib import nullcontext
+from copy import deepcopy
 from dataclasses import replace
+from types import MappingProxyType
 
 import numpy as np
 import pytest
@@ -12,19 +15,23 @@ from transformers import AutoConfig, AutoModelForSequenceClassification
 
 import selfcond
 from selfcond import Concept, Limits, SelfcondError
-from selfcond.steering.measures.exam import Exam, make_exam
+from selfcond.generation.loop import Loop
+from selfcond.steering.measures.exam import FRESH_SEEDS, Exam, make_exam
 from selfcond.steering.measures.intervals import resampled, share
+from selfcond.steering.measures.judges import ExpertJudge
 from selfcond.steering.measures.trial import Trial
 from selfcond.steering.samples import Sample
-from selfcond.tuning.candidates import ladders
+from selfcond.tuning.candidates import ladders, suppressing
+from selfcond.tuning.options import SUPPRESSING_WAYS, WAYS
 from selfcond.tuning.rule import Rule
 from selfcond.tuning.search import search
-from selfcond.tuning.steering import find_steering
+from selfcond.tuning.steering import SEARCH_SEEDS, find_steering
 from tests.models import snapshot, tiny_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::selfcond.SelfcondWarning")
 PROMPTS = ["Az", "So z", "If", "We z"]
 WIDE = Limits(perplexity=1e6, repetition=1, ordinary=1e6)  # a random model is never fluent
+TOP_10 = selfcond.Sampling(top_k=10)  # with no top-k, a random model writes every token about as often
 QUICK = {"words": ["*z*"], "prompts": PROMPTS, "max_new_tokens": 3}
 
 
@@ -59,6 +66,9 @@ class Scripted:
     def __init__(self, first, fresh=None):
         self.results = [{"plain": (0, 10, 1)} | first, {"plain": (0, 10, 1)} | first | (fresh or {})]
 
+    def opened(self, trials, exams):
+        return nullcontext(self)
+
     def measure(self, trials, exam, count=None):
         for trial in trials:
             presence, perplexity, answers = self.results[exam.seed][trial.label]
@@ -69,8 +79,8 @@ class Scripted:
                 trial.rights.append(i % 10 < 10 * answers)
 
 
-def race(first, fresh=None, rounds=((9, 10), (2, 40))):
-    exams = Exam([], seed=0), Exam([], seed=1)
+def race(first, fresh=None, rounds=((9, 10), (2, 40)), tokens=None):
+    exams = Exam([], seed=0), Exam([], seed=1, max_new_tokens=tokens)
     return search(Scripted(first, fresh), [list(map(Trial, first))], exams, rounds, Limits(), False)
 
 
@@ -89,6 +99,12 @@ def test_a_winner_must_hold_on_the_fresh_exam():
     ladder = {"faint": (0.5, 10, 1), "firm": (0.6, 15, 1), "rival": (0.5, 11, 1)}
     assert race(ladder, {"faint": (0, 10, 1)}).best.label == "firm"
     assert race({"garbled": (1, 21, 1)}).faults == ["perplexity"]
+
+
+def test_short_and_long_texts_must_each_be_fluent():
+    for one, other in [(25, 10), (10, 25)]:
+        results = {"only": (1, one, 1)}, {"only": (1, other, 1)}
+        assert race(*results).best and race(*results, tokens=64).faults == ["perplexity"]
 
 
 def test_loops_and_blanks_are_faults_and_a_low_perplexity_earns_nothing():
@@ -143,9 +159,7 @@ def test_evaluate_measures_the_texts_that_generate_gives(model, tokenizer, tmp_p
     }
     found = selfcond.evaluate(model, tokenizer, condition, texts=8, seed=3, **QUICK, **asked)
     for name, forced, start in [("plain", None, ""), ("steered", condition, ""), ("prompted", None, "z: ")]:
-        texts = selfcond.generate(
-            model, tokenizer, [start + p for p in PROMPTS * 2], forced, 3, top_k=10, seed=3
-        )
+        texts = selfcond.generate(model, tokenizer, [start + p for p in PROMPTS * 2], forced, 3, seed=3)
         assert [sample.text for sample in found.trials[name].samples] == texts
         assert found.measures[name]["presence"].value == np.mean(["z" in text.lower() for text in texts])
         losses = []
@@ -171,15 +185,96 @@ def test_steer_confirms_a_condition_that_works_and_suppress_goes_the_other_way(m
         return np.mean(["z" in text for text in texts])
 
     before = snapshot(model)
-    plain = QUICK | {"prompts": ["So", "If", "We", "A"]}
+    plain = QUICK | {"prompts": ["So", "If", "We", "A"], "sampling": TOP_10}
     condition = selfcond.steer(model, tokenizer, ZEDS, limits=WIDE, **plain)
     assert snapshot(model) == before
     assert present(condition, "Oh", 8) > present(None, "Oh", 8) + 0.3
     condition.save(tmp_path / "zeds.parquet")
     assert selfcond.load_condition(tmp_path / "zeds.parquet").measures == condition.measures
     assert condition.with_strength(0.5).measures is None
-    found = find_steering(model, tokenizer, ZEDS, False, True, limits=WIDE, words=["*z*"], max_new_tokens=3)
+    found = find_steering(model, tokenizer, ZEDS, False, True, limits=WIDE, **plain | {"prompts": None})
     assert present(found.condition, "zzazz") < present(None, "zzazz") / 2
+
+
+@pytest.mark.parametrize("suppress", [False, True])
+def test_a_search_keeps_one_engine_and_gets_the_same_result_without_it(
+    suppress, model, tokenizer, monkeypatch
+):
+    def own_judge(texts):  # it needs the model, so no engine can be kept open
+        return ExpertJudge(model, tokenizer, experts)(texts)
+
+    opened, start = [], Loop.__init__
+    monkeypatch.setattr(Loop, "__init__", lambda *arguments: opened.append(start(*arguments)))
+    experts = selfcond.find_experts(model, tokenizer, ZEDS)
+    options = {
+        "limits": WIDE,
+        "ways": ["shift"],
+        "foldable": True,
+        "sampling": TOP_10,
+        "max_new_tokens": 4,
+        "prompts": ["zzz" if suppress else "So"],
+    }
+    kept = find_steering(model, tokenizer, ZEDS, False, suppress, **options)
+    assert len(opened) == 1
+    apart = find_steering(model, tokenizer, ZEDS, False, suppress, judge=own_judge, **options)
+    assert len(opened) > 2
+    for name, estimate in kept.evaluation.measures["steered"].items():
+        assert apart.evaluation.measures["steered"][name] == pytest.approx(estimate, rel=1e-3)
+
+
+def test_by_default_a_winner_is_confirmed_on_longer_texts_as_generate_samples_them(model, tokenizer):
+    model = deepcopy(model)
+    model.transformer.ln_f.weight.data *= 3  # sharper logits, so that it can be steered with no top-k
+    options = {"words": ["*z*"], "prompts": ["So", "If"], "limits": WIDE}
+    found = find_steering(model, tokenizer, ZEDS, ways=["shift"], foldable=True, **options)
+    samples, seed = found.evaluation.trials["steered"].samples, SEARCH_SEEDS + FRESH_SEEDS
+    assert found.condition.measures["max_new_tokens"] == 64
+    assert max(len(sample.ids) for sample in found.search.best.samples) == 32
+    texts = selfcond.generate(model, tokenizer, ["If"] * 4, found.condition, 64, seed=seed)
+    assert [sample.text for sample in samples[:4]] == texts
+    nearly_full = "x" * (model.config.n_positions - 5)
+    evaluation = selfcond.evaluate(model, tokenizer, found.condition, prompts=[nearly_full], texts=1, ask="")
+    assert evaluation.settings["max_new_tokens"] == 5
+
+
+def test_every_field_of_the_sampling_is_followed_and_saved(model, tokenizer, tmp_path):
+    bias = MappingProxyType({np.int64(tokenizer.convert_tokens_to_ids("q")): np.float32(2)})
+    fields = {"temperature": np.float32(0.5), "top_k": np.int64(0), "top_p": 0.9, "min_p": 0.01}
+    fields |= {
+        "logit_bias": bias,
+        "repetition_penalty": 1.1,
+        "presence_penalty": 0.1,
+        "frequency_penalty": 0.1,
+    }
+    sampling = selfcond.Sampling(**fields, logprobs=True, top_logprobs=2, echo=True)
+    options = QUICK | {"prompts": ["So"], "sampling": sampling}
+    selfcond.steer(model, tokenizer, ZEDS, ways=["shift"], limits=WIDE, **options).save(
+        tmp_path / "c.parquet"
+    )
+    condition = selfcond.load_condition(tmp_path / "c.parquet")
+    found = selfcond.evaluate(model, tokenizer, condition, texts=8, **options)
+    found.save(tmp_path / "found.json")
+    texts = selfcond.generate(model, tokenizer, ["So"] * 8, condition, 3, **fields)
+    assert [sample.text for sample in found.trials["steered"].samples] == texts
+    assert condition.measures["sampling"] == json.loads((tmp_path / "found.json").read_text())["sampling"]
+    assert list(condition.measures["sampling"]["logit_bias"].values()) == [2]
+    with pytest.raises(SelfcondError, match=r"give a selfcond\.Sampling"):
+        selfcond.evaluate(model, tokenizer, condition, sampling={"top_k": 10})
+
+
+def test_a_bundled_concept_does_not_judge_another_of_its_name(model, tokenizer):
+    condition = selfcond.find_experts(model, tokenizer, replace(ZEDS, name="football")).top(5)
+    with pytest.warns(selfcond.SelfcondWarning, match="give --concept"):
+        found = selfcond.evaluate(model, tokenizer, condition, texts=2, max_new_tokens=2, ask="")
+    assert "presence" not in found.measures["steered"]
+
+
+@pytest.mark.parametrize(("foldable", "positions"), [(False, "reply"), (True, "all")])
+def test_candidates_for_chat_state_their_positions(foldable, positions, model, tokenizer):
+    contrast = selfcond.find_contrast(model, tokenizer, ZEDS)
+    found = ladders(contrast, WAYS, True, foldable)
+    found += suppressing(contrast, SUPPRESSING_WAYS, True, foldable, lambda condition: False)
+    assert {trial.condition.positions for trials in found for trial in trials} == {positions}
 
 
 def test_a_candidates_label_tells_how_to_make_it(model, tokenizer):

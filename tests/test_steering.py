@@ -1,6 +1,7 @@
 """One recipe and one tuned k, whichever way a condition is asked for."""
 
 import json
+import shutil
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -16,7 +17,8 @@ from selfcond.conditions.recipe import Setting
 from selfcond.steering.catalog import Catalog
 from selfcond.steering.errors import ConditionError, UnknownConcept, UnreadableFolder
 from selfcond.steering.parsing import parse_condition
-from selfcond.steering.tuned import TunedK
+from selfcond.steering.tuned import CachedK
+from selfcond.tuning.record import record_in_table
 from tests.models import PETS, tiny_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::selfcond.SelfcondWarning")
@@ -56,16 +58,21 @@ def rows(run, tmp_path):
     return generate
 
 
-@pytest.mark.parametrize("cached", [None, 33])
-def test_generate_export_and_a_catalog_use_one_k(cached, run, rows, model, experts, tmp_path):
-    k = cached or 12
-    if cached:
-        TunedK.of_table(experts.identity, experts).cache(Setting(), cached)
+def test_generate_export_and_a_catalog_use_the_tables_k_whatever_is_cached(
+    run, rows, model, experts, tmp_path
+):
+    k = 12
+    for chat in (False, True):
+        CachedK.of_table(experts.identity, experts).keep(Setting(chat=chat), 33)
     assert rows("--experts", "pets.parquet")[0]["k"] == k
     assert f" {k} units folded" in run("export", "--experts", "pets.parquet")[1]
     catalog = Catalog(tmp_path, Fit(model))
     assert len(catalog.condition(parse_condition("pets"), chat=False)) == k
     assert catalog.summaries()[0]["tuned"] == {"completion": k}
+    # The table has no k for chat. A command may take the cached one, but a server may not.
+    assert rows("--experts", "pets.parquet", "--chat")[0]["k"] == 33
+    with pytest.raises(ConditionError, match="no tuned k"):
+        catalog.condition(parse_condition("pets"), chat=True)
 
 
 @pytest.mark.parametrize(
@@ -76,7 +83,10 @@ def test_generate_export_and_a_catalog_use_one_k(cached, run, rows, model, exper
     ],
 )
 def test_a_k_that_the_first_release_cached_is_found(name, source, cli, tmp_path, monkeypatch):
-    monkeypatch.chdir(Path(__file__).parent / "released" / "e88a884")
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parent / "released" / "e88a884", tmp_path / "released"))
+    replace(selfcond.load_experts("llama-experts.csv"), tuned={}).save(
+        "llama-experts.csv"
+    )  # or its k would win
     (folder := tmp_path / "cache" / "tuned").mkdir(parents=True)
     (folder / f"{name}.json").write_text('{"version": 1, "k": 17}')
     assert "k = 17," in cli("generate", "--model", "llama", "--prompt", "A", "-q", *source.split())[1]
@@ -84,11 +94,13 @@ def test_a_k_that_the_first_release_cached_is_found(name, source, cli, tmp_path,
 
 def test_a_catalog_needs_no_model_and_sees_a_new_k_at_once(experts, tmp_path):
     experts.save(tmp_path / "pets.parquet")
-    target = SimpleNamespace(identity=experts.identity, check=lambda condition: None)
+    target = SimpleNamespace(check=lambda condition: None)
     catalog = Catalog(tmp_path, target)
     with pytest.raises(ConditionError, match="selfcond tune --chat"):
         catalog.condition([Recipe("pets")], chat=True)
-    TunedK.of_table(experts.identity, experts).cache(Setting(chat=True), 9)
+    record_in_table(tmp_path / "pets.parquet", Setting(chat=True), 9)
+    with pytest.raises(ConditionError, match="only one for chat"):
+        catalog.condition([Recipe("pets")], chat=False)
     assert len(catalog.condition([Recipe("pets")], chat=True)) == 9
     with pytest.raises(UnknownConcept):
         catalog.condition([Recipe("dogs")], chat=True)
@@ -108,6 +120,18 @@ def test_generate_forces_saved_conditions(rows, model, tokenizer, experts):
         assert [(row["text"], row["k"]) for row in rows(*more)] == [
             *zip(texts, map(len, conditions), strict=True)
         ]
+
+
+def test_a_saved_condition_that_was_measured_on_chat_stays_on_the_reply(run, rows, model, tokenizer, experts):
+    replace(experts.top(20), measures={"chat": True}).save("chat.parquet")  # it names no positions
+    loaded = selfcond.load_condition("chat.parquet")
+    assert loaded.positions == loaded.with_strength(0.5).positions == "reply"
+    assert "cannot be folded" in run("export", "--condition", "chat.parquet")[2]
+    assert "add --chat" in run("generate", "--condition", "chat.parquet")[2]
+    texts = selfcond.generate(model, tokenizer, "The cat", experts.top(20), 8, 0, chat=True)
+    assert [row["text"] for row in rows("--condition", "chat.parquet", "--chat")] == texts
+    with pytest.warns(selfcond.SelfcondWarning, match="chat=True"):
+        selfcond.generate(model, tokenizer, "The cat", loaded, 1)
 
 
 def test_another_models_condition_needs_any_model(run, rows, tokenizer):

@@ -175,6 +175,9 @@ class TestRecording:
         assert table.read_bytes() == before and k_in_use("--experts", table, "--any-model") == 3
         run_tune("--experts", table, "--no-plot")
         assert k_in_use("--experts", table) == 32
+        status, printed, error = run_tune("--experts", table, "--any-model", "--no-plot", "-k", 5)
+        assert status == 0 and "k = 5 is not recorded" in error and "recorded in" not in printed
+        assert k_in_use("--experts", table, "--any-model") == 32
 
 
 def test_recording_keeps_what_a_user_added_to_a_parquet_table(table):

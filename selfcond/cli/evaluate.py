@@ -24,6 +24,7 @@ def add_parser(commands: options.Commands) -> None:
     add("--rater", metavar="MODEL", help="gives the texts' perplexity (default: the plain model)")
     add("--any-model", action="store_true", help="accept a file made on a fine-tune's base model")
     measuring.add_exam_options(parser)
+    options.add_sampling_options(parser, measuring.FULL_LENGTH, "the first text's")
     add_column_options(parser)
     options.add_model_options(parser)
 
@@ -50,5 +51,6 @@ def run(args: Namespace) -> None:
     print_table(
         evaluation.rows, f"{evaluation.concept}: {settings['prompts']} texts{origin}, with 95% intervals"
     )
+    measuring.print_settings(settings, evaluation.trials["steered"])
     print()
     measuring.print_samples(evaluation.trials["steered"], settings["chat"])

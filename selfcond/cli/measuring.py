@@ -4,21 +4,24 @@ from __future__ import annotations
 
 import math
 from argparse import ArgumentParser, Namespace
+from collections.abc import Mapping
 from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from selfcond.cli import options
 from selfcond.io.lists import read_list, word_list
 from selfcond.io.printing import printable
 from selfcond.tuning.commands import Drawing
 from selfcond.tuning.limits import Limits
-from selfcond.tuning.options import NEW_TOKENS, TOP_K
+from selfcond.tuning.options import FULL_TOKENS, SEARCH_TOKENS
 
 if TYPE_CHECKING:
     from selfcond.steering.measures.trial import Trial
 
 EXAMPLES = 3
+EXAMPLE_LENGTH = 300  # characters
+FULL_LENGTH = f"{FULL_TOKENS[False]}, or {FULL_TOKENS[True]} with --chat"
+SEARCH_LENGTH = f"{SEARCH_TOKENS} to search; to confirm, {FULL_LENGTH}"
 LIMITS = {
     "perplexity": ("--max-perplexity", "times its"),
     "repetition": ("--max-repetition", "above its"),
@@ -42,7 +45,6 @@ def add_exam_options(parser: ArgumentParser, classifier: bool = True) -> None:
     if classifier:
         about = "a sequence classifier, and its label that shows the concept"
         judges.add_argument("--classifier", nargs=2, metavar=("MODEL", "LABEL"), help=about)
-        options.add_sampling_options(parser, NEW_TOKENS, "the first text's", TOP_K)
 
 
 def exam(args: Namespace) -> dict[str, Any]:
@@ -73,7 +75,20 @@ def limits(args: Namespace) -> Limits:
     return Limits(*(getattr(args, field.name) for field in fields(Limits)))
 
 
+def print_settings(settings: Mapping[str, Any], trial: Trial) -> None:
+    """Say at what length and with what sampling the trial's texts were written."""
+    temperature, top_k, top_p = (settings["sampling"][name] for name in Drawing._fields)
+    cuts = [f"top-k {top_k}" if top_k else "no top-k", f"top-p {top_p:g}" if top_p < 1 else "no top-p"]
+    sampling = f"at temperature {temperature:g} with {' and '.join(cuts)}" if temperature else "greedily"
+    cut = sum(sample.is_cut for sample in trial.samples)
+    print(
+        f"Measured on texts of up to {settings['max_new_tokens']} new tokens, sampled {sampling}. "
+        f"{cut} of the {len(trial.samples)} steered texts were cut at that length."
+    )
+
+
 def print_samples(trial: Trial, chat: bool) -> None:
     """Evenly spaced, not the best."""
     for sample in trial.samples[:: math.ceil(len(trial.samples) / EXAMPLES)] + trial.replies[:1]:
-        print("  " + printable(" ".join((sample.prompt + " > " * chat + sample.text).split())))
+        text = " ".join((sample.prompt + " > " * chat + sample.text).split())
+        print("  " + printable(text if len(text) <= EXAMPLE_LENGTH else text[:EXAMPLE_LENGTH] + "..."))

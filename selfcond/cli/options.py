@@ -92,14 +92,14 @@ def add_template_option(parser: ArgumentParser) -> None:
     parser.add_argument("--chat-template-kwargs", type=parse, metavar="JSON", help=about)
 
 
-def add_sampling_options(
-    parser: ArgumentParser, new_tokens: int, about_seed: str, top_k: int = 0
-) -> _ArgumentGroup:
+def add_sampling_options(parser: ArgumentParser, new_tokens: int | str, about_seed: str) -> _ArgumentGroup:
+    """`new_tokens` is the default length, or a text that describes it where the library chooses it."""
     group = parser.add_argument_group("sampling")
+    default = new_tokens if isinstance(new_tokens, int) else None
     add = group.add_argument
-    add("--max-new-tokens", type=whole(1), default=new_tokens, metavar="T", help=f"default: {new_tokens}")
+    add("--max-new-tokens", type=whole(1), default=default, metavar="T", help=f"default: {new_tokens}")
     add("--temperature", type=float, default=1.0, metavar="X", help="0 is greedy (default: 1)")
-    add("--top-k", type=whole(0), default=top_k, metavar="N", help=f"default: {top_k or 'off'}")
+    add("--top-k", type=whole(0), default=0, metavar="N", help="default: off")
     add("--top-p", type=float, default=1.0, metavar="X", help="default: off")
     add("--seed", type=whole(0), default=0, help=f"{about_seed} (default: 0)")
     return group

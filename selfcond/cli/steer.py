@@ -18,6 +18,7 @@ def add_parser(commands: options.Commands) -> None:
     source.add_argument("--about", metavar="TEXT", help="a subject; a chat model writes NAME.json about it")
     add = parser.add_argument
     add("--writer", metavar="MODEL", help="that chat model (default: --model)")
+    add("--sentences", type=int, metavar="N", help="keep at most so many written sentences of each class")
     add("--replace", action="store_true", help="write NAME.json even if it exists")
     add("--out", type=Path, required=True, metavar="NAME.parquet", help="the condition's file")
     add("--chat", action="store_true", help="steer a chat model's replies")
@@ -26,6 +27,7 @@ def add_parser(commands: options.Commands) -> None:
     add("--ways", nargs="+", choices=ways, metavar="WAY", help=f"try only some of {', '.join(ways)}")
     add("--foldable", action="store_true", help="try only conditions that `export` can take")
     measuring.add_exam_options(parser)
+    options.add_sampling_options(parser, measuring.SEARCH_LENGTH, "the first text's")
     measuring.add_limit_options(parser)
     options.add_response_options(parser)
     add_column_options(parser)
@@ -44,7 +46,7 @@ def run(args: Namespace) -> None:
         limits=measuring.limits(args),
         **{
             name: getattr(args, name)
-            for name in ("about", "replace", "suppress", "ways", "foldable", "classifier")
+            for name in ("about", "sentences", "replace", "suppress", "ways", "foldable", "classifier")
         },
         **measuring.exam(args),
         **options.response_settings(args),
@@ -52,8 +54,10 @@ def run(args: Namespace) -> None:
     evaluation, tried = steering.evaluation, len(steering.search.trials)
     print(printable(f"{evaluation.concept}: {evaluation.settings['way']}, the best of {tried}"))
     print_table(evaluation.rows, f"On {evaluation.settings['prompts']} fresh texts, with 95% intervals:")
+    measuring.print_settings(evaluation.settings, evaluation.trials["steered"])
     print()
     measuring.print_samples(evaluation.trials["steered"], args.chat)
     if args.about:
         print(f"\nthe model-written sentences are in {args.out.with_suffix('.json')}", end="")
-    print(f"\nsaved {args.out}; give it to generate or evaluate as --condition, or serve its folder")
+    generate = "generate --chat" if args.chat else "generate"
+    print(f"\nsaved {args.out}; give it to {generate} or evaluate as --condition, or serve its folder")

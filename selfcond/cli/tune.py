@@ -28,7 +28,9 @@ def add_parser(commands: options.Commands) -> None:
     plot.add_argument("--no-plot", action="store_true")
     group.add_argument("--out", type=Path, metavar="FILE.jsonl", help="write each text with its measures")
     group.add_argument("--no-record", action="store_true", help="only report")
-    options.add_sampling_options(parser, 32, "every k uses the same seeds, from this one on")
+    options.add_sampling_options(
+        parser, measuring.SEARCH_LENGTH, "every k uses the same seeds, from this one on"
+    )
     steering.add_steering_options(parser, saved=False)
     options.add_model_options(parser)
 
@@ -49,9 +51,13 @@ def run(args: Namespace) -> None:
         **{name: getattr(args, name) for name in shared},
         **measuring.exam(args),
     )
-    if recorded:
-        place = f"your cache, {recorded.parent}" if recorded.suffix == ".json" else recorded
-        print(f"recorded in {place}; generate, serve and export use it where no k is given")
+    if recorded and recorded.suffix == ".json":
+        print(
+            f"recorded in your cache, {recorded.parent}; generate and export use it where no k is given. A "
+            "server reads only a table's own k, so send it the k, or tune a table from `selfcond experts`"
+        )
+    elif recorded:
+        print(f"recorded in {recorded}; generate, serve and export use it where no k is given")
     if plot:
         print(f"plot: {plot}")
     if not tuning.k:
@@ -80,5 +86,7 @@ def _report(tuning: Tuning) -> None:
         return
     print(f"\nk = {best.k} is worth most, on {len(best.samples)} texts for each k, and held on fresh ones:")
     measuring.print_samples(best, tuning.setting.chat)
+    if tuning.search.fresh:
+        measuring.print_settings(tuning.confirmation, tuning.search.fresh[1])
     if best is tuning.trials[-1]:
         print("it is the largest k that was tried; a larger one may be stronger")

@@ -105,7 +105,7 @@ class Setting:
         changes = (f"{name}={value}" for name, value in self._changes.items())
         return ",".join(["chat" if self.chat else "completion", *changes])
 
-    def untuned(self, concept: str) -> SelfcondError:
+    def untuned(self, concept: str, has_one_for_chat: bool = False) -> SelfcondError:
         """The error for a concept that has no k for this setting."""
         if self.recipe.is_control:
             return SelfcondError(f"{self.recipe.kind} is a control and has no tuned k; give k (-k)")
@@ -113,9 +113,10 @@ class Setting:
             f"--{n.replace('_', '-')} {value}".removesuffix(" True") for n, value in self._changes.items()
         ]
         command = " ".join(["selfcond tune", *["--chat"] * self.chat, *flags])
+        hint = ", only one for chat prompts (--chat)" * has_one_for_chat
         return SelfcondError(
-            f"{concept} has no tuned k for {self.key}; give k (-k), or first run `{command}` with the same "
-            "model and experts"
+            f"{concept} has no tuned k for {self.key}{hint}; give k (-k), or first run `{command}` with the "
+            "same model and experts"
         )
 
     @property

@@ -1,5 +1,6 @@
 """The one way from prompts to checked requests, and from finished requests to completions."""
 
+import warnings
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,7 +9,7 @@ from numbers import Integral
 import torch
 
 from selfcond.conditions.condition import Condition
-from selfcond.errors import SelfcondError
+from selfcond.errors import SelfcondError, SelfcondWarning
 from selfcond.generation.chat import Variables
 from selfcond.generation.engine import check_prompt
 from selfcond.generation.logprobs import Logprob
@@ -96,6 +97,12 @@ class RequestBuilder:
         chat = chat or not (isinstance(prompt, str) or is_token_ids(prompt))
         if variables and (not chat or is_token_ids(prompt)):
             raise SelfcondError("only a chat takes chat_template_kwargs or reasoning_effort; ask for a chat")
+        if condition and condition.is_for_chat and isinstance(prompt, str) and not chat:
+            message = (
+                f"the condition {condition.name} was measured on chat replies, and a chat model often writes "
+                "nothing after a plain prompt; give chat=True (--chat)"
+            )
+            warnings.warn(message, SelfcondWarning, stacklevel=2)
         ids = self.encode(prompt, chat, variables)
         request = Request(ids, max_new_tokens, condition, sampling, seed, self.stop_tokens, chat)
         request.is_over = self._met_stop_string if self._stop_strings else None

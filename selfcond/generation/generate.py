@@ -9,7 +9,7 @@ from selfcond.conditions.condition import Conditions, per_row
 from selfcond.errors import SelfcondError, check_whole
 from selfcond.generation.builder import RequestBuilder
 from selfcond.generation.chat import template_variables
-from selfcond.generation.engine import check_prompt
+from selfcond.generation.engine import Engine, check_prompt
 from selfcond.generation.opening import default_rows, open_engine
 from selfcond.generation.pages import pages_for
 from selfcond.generation.request import Request, Sampling
@@ -165,22 +165,23 @@ def complete(
     max_rows = default_rows(model) if max_rows is None else max_rows
     check_whole("max_rows", max_rows, 1)
     needs = sorted(request.cache_tokens for request in requests)
-    with (
-        open_engine(
-            model,
-            max_rows=min(max_rows, len(requests)),
-            cache_tokens=PAGE * sum(map(pages_for, needs[-max_rows:]))
-            if cache_tokens is None
-            else cache_tokens,
-            longest=needs[-1] + 1,
-            steps=sum(request.max_new_tokens or 1 for request in requests) // min(max_rows, len(requests))
-            + sum(needs) // TOKENS_PER_PASS,
-            conditions=[request.condition for request in requests if request.condition is not None],
-            backend=backend,
-            weights=weights,
-        ) as engine,
-        progress_bar("generating", len(requests), "text", progress) as bar,
-    ):
+    with open_engine(
+        model,
+        max_rows=min(max_rows, len(requests)),
+        cache_tokens=PAGE * sum(map(pages_for, needs[-max_rows:])) if cache_tokens is None else cache_tokens,
+        longest=needs[-1] + 1,
+        steps=sum(request.max_new_tokens or 1 for request in requests) // min(max_rows, len(requests))
+        + sum(needs) // TOKENS_PER_PASS,
+        conditions=[request.condition for request in requests if request.condition is not None],
+        backend=backend,
+        weights=weights,
+    ) as engine:
+        run_to_end(engine, requests, progress)
+
+
+def run_to_end(engine: Engine, requests: Sequence[Request], progress: bool | None = False) -> None:
+    """`complete` in an engine that is already open."""
+    with progress_bar("generating", len(requests), "text", progress) as bar:
         for request in engine.run(requests):
             if request.finish == "error":
                 raise SelfcondError(

@@ -16,7 +16,6 @@ from selfcond.conditions.recipe import Recipe, Setting
 from selfcond.errors import SelfcondError
 from selfcond.experts.table import Experts
 from selfcond.io.outputs import CONDITION
-from selfcond.model.identity import Identity
 from selfcond.steering.errors import ConditionError, UnknownConcept, UnreadableFolder, UnusableConcept
 from selfcond.steering.saved import Saved, follow, load_saved
 from selfcond.steering.tuned import TunedK
@@ -31,8 +30,6 @@ log = logging.getLogger(__name__)
 
 class Target(Protocol):
     """All that a catalog knows of the model. `Fit` is one, for a model in this process."""
-
-    identity: Identity
 
     def check(self, condition: Condition) -> object:
         """Raise a SelfcondError for a condition that is not for this model."""
@@ -69,7 +66,9 @@ class Catalog:
         self._summary = _remembered(self._summarise, MOST_SUMMARIES, lambda summary: 1)
         # Equal requests get the same object, and so share a slot in the batch.
         self._condition = _remembered(
-            self._build, CONDITION_BYTES, lambda made: max(12 * len(made), CONDITION_BYTES // MOST_CONDITIONS)
+            self._build,
+            CONDITION_BYTES,
+            lambda made: max(12 * len(made) * (1 + 2 * len(made.parts)), CONDITION_BYTES // MOST_CONDITIONS),
         )
 
     def summaries(self) -> list[dict[str, Any]]:
@@ -80,7 +79,7 @@ class Catalog:
                 facts, tuned = self._summary(file)
             except UnreadableFolder as error:
                 facts, tuned = {"id": file.path.stem, "object": "concept", "problem": str(error)}, None
-            listed.append(facts | ({"tuned": tuned.known()} if tuned else {}))
+            listed.append(facts | ({"tuned": dict(tuned.in_table)} if tuned else {}))
         return sorted(listed, key=lambda summary: summary["id"])
 
     def condition(self, recipes: Sequence[Recipe], chat: bool) -> Condition | None:
@@ -157,7 +156,7 @@ class Catalog:
             if isinstance(saved, Condition):
                 own = {"object": "condition", "units": len(saved), "positions": saved.positions, "tuned": {}}
                 return _Summary(facts | own)
-            tuned = replace(TunedK.of_table(self.target.identity, saved), name=file.path.stem)
+            tuned = TunedK(file.path.stem, saved.tuned)
         except UnreadableFolder:  # it says nothing about the file, so it must not be remembered
             raise
         except Exception as error:  # whatever is wrong with one file, the others go on

@@ -17,7 +17,7 @@ from selfcond.model.anatomy import Tokenizer, unwrap
 from selfcond.model.sites import Site, select_sites
 from selfcond.steering.saved import Saved, follow
 from selfcond.steering.sources import Sources
-from selfcond.steering.tuned import TunedK
+from selfcond.steering.tuned import CachedK
 
 
 class Resolver:
@@ -37,12 +37,12 @@ class Resolver:
         """Those in which a concept's experts are sought."""
         return select_sites(list(self.fit.layout.sites.values()), self.sources.sites)
 
-    def tuned(self, source: Concept | Experts) -> TunedK:
+    def tuned(self, source: Concept | Experts) -> CachedK:
         if isinstance(source, Experts):
             self.fit.check(source.top(1))  # or a table for another model would only be called untuned
-            return TunedK.of_table(self.fit.identity, source)
+            return CachedK.of_table(self.fit.identity, source)
         names = [site.name for site in self.sites]
-        return TunedK.of_concept(self.fit.identity, source, names, self.sources.pool)
+        return CachedK.of_concept(self.fit.identity, source, names, self.sources.pool)
 
     def tables(self, largest_k: int) -> list[Saved]:
         """A table or a saved condition for each source. Concepts are run through the model."""

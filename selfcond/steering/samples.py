@@ -8,7 +8,8 @@ import torch
 
 from selfcond.conditions.condition import Condition
 from selfcond.generation.builder import RequestBuilder
-from selfcond.generation.generate import complete
+from selfcond.generation.engine import Engine
+from selfcond.generation.generate import complete, run_to_end
 from selfcond.generation.request import Sampling
 from selfcond.model.anatomy import Tokenizer
 
@@ -19,6 +20,7 @@ class Sample:
     text: str  # the continuation or reply
     prompt_ids: Sequence[int]
     ids: Sequence[int]
+    is_cut: bool = False  # whether the limit on new tokens ended it
 
     @property
     def is_empty(self) -> bool:
@@ -42,15 +44,20 @@ def draw_samples(
     sampling: Sampling,
     seed: int = 0,
     progress: bool | None = False,
+    engine: Engine | None = None,
 ) -> list[list[Sample]]:
     """[conditions][prompts]. Prompt i has seed + i under every condition, so that only conditions differ."""
     builder = RequestBuilder(model, tokenizer)
     encoded = [builder.encode(prompt, chat) for prompt in prompts]
     groups = [builder.requests(encoded, max_new_tokens, c, sampling, seed, chat) for c in conditions]
-    complete(model, [request for group in groups for request in group], progress=progress)
+    requests = [request for group in groups for request in group]
+    if engine is None:
+        complete(model, requests, progress=progress)
+    else:
+        run_to_end(engine, requests, progress)
     return [
         [
-            Sample(p, builder.completion(r).written, r.prompt, r.tokens)
+            Sample(p, builder.completion(r).written, r.prompt, r.tokens, r.finish == "length")
             for p, r in zip(prompts, group, strict=True)
         ]
         for group in groups

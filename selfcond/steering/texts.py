@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from selfcond.conditions.recipe import Recipe, Setting
 from selfcond.errors import SelfcondError, check_whole
+from selfcond.io.lists import as_list
 from selfcond.io.outputs import TEXTS, write_texts
 from selfcond.io.reading import PathLike, excerpt
 from selfcond.model.checkpoint import Checkpoint
@@ -65,6 +66,8 @@ class Texts:
     reasoning_effort: str | None = None
 
     def __post_init__(self) -> None:
+        if not isinstance(self.prompts, str):
+            object.__setattr__(self, "prompts", as_list(self.prompts, "prompts"))
         if isinstance(self.prompts, str) or not self.prompts:
             raise SelfcondError("there is no list of prompts; give one or more")
         check_whole("n", self.n, 1)
@@ -156,6 +159,12 @@ def generate_texts(
     recipes = [replace(recipe, k=k) for k in ks] or [recipe]
     texts.check(len(recipes) * (1 if combine else len(sources.given)), sources.given)
     read = sources.read(recipes[0])
+    for path, source in zip(sources.given, read, strict=True):
+        if getattr(source, "is_for_chat", False) and not (texts.chat or recipe.positions):
+            raise SelfcondError(
+                f"{path} was measured on chat replies, and a chat model often writes nothing after a plain "
+                "prompt; add --chat, or give --positions to force it on plain prompts anyway"
+            )
     model, tokenizer, _ = texts.open(checkpoint)
 
     from selfcond.conditions.condition import combine as together

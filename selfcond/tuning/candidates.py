@@ -55,11 +55,16 @@ SUMMED_K, SUMMED_STRENGTH = 50, 0.5  # of the overwrite in a sum
 
 def ladders(contrast: Contrast, ways: Collection[str], chat: bool, foldable: bool) -> list[Ladder]:
     plans = [plan for plan in (CHAT if chat else COMPLETION) if not (foldable and plan[2])]
-    return [list(map(make, rungs)) for make, rungs in _makers(contrast, plans, ways, foldable, False)]
+    positions = _positions(chat, foldable)
+    return [list(map(make, rungs)) for make, rungs in _makers(contrast, plans, ways, positions, False)]
 
 
 def suppressing(
-    contrast: Contrast, ways: Collection[str], foldable: bool, is_too_costly: Callable[[Condition], bool]
+    contrast: Contrast,
+    ways: Collection[str],
+    chat: bool,
+    foldable: bool,
+    is_too_costly: Callable[[Condition], bool],
 ) -> list[Ladder]:
     """Each way at the greatest strength that it can afford, which takes no generated text to find.
 
@@ -70,12 +75,17 @@ def suppressing(
         affordable = bisect_left(rungs, True, key=lambda rung: is_too_costly(make(rung).condition))
         return [make(rung) for rung in rungs[max(0, affordable - 2) : affordable]]
 
-    makers = _makers(contrast, SUPPRESSION, ways, foldable, True)
+    makers = _makers(contrast, SUPPRESSION, ways, _positions(chat, foldable), True)
     return [ladder for maker in makers if (ladder := strongest(*maker))]
 
 
+def _positions(chat: bool, foldable: bool) -> str | None:
+    """A condition for chat states its positions, so that it runs as measured wherever it is used."""
+    return "all" if foldable else "reply" if chat else None
+
+
 def _makers(
-    contrast: Contrast, plans: Sequence[Plan], ways: Collection[str], foldable: bool, suppress: bool
+    contrast: Contrast, plans: Sequence[Plan], ways: Collection[str], positions: str | None, suppress: bool
 ) -> Iterator[tuple[Callable[[float], Any], Sequence[float]]]:
     """Where a model has few blocks, plans may coincide."""
     count, placed = len(contrast.writers), {}
@@ -85,7 +95,7 @@ def _makers(
         if way in ways and (blocks or not depths):
             placed[way, blocks, tokens] = rungs
     for place, rungs in placed.items():
-        yield partial(_trial, contrast, *place, foldable, suppress), rungs
+        yield partial(_trial, contrast, *place, positions, suppress), rungs
 
 
 def _trial(
@@ -93,7 +103,7 @@ def _trial(
     way: str,
     blocks: tuple[int, ...],
     tokens: int | None,
-    foldable: bool,
+    positions: str | None,
     suppress: bool,
     rung: float,
 ) -> Trial:
@@ -112,7 +122,7 @@ def _trial(
             label = f"overwrite × {SUMMED_STRENGTH}, k = {k}, + {label}"
             condition = experts.top(k, strength=SUMMED_STRENGTH) + condition
     label += f", for {tokens} new tokens" if tokens else ""
-    return Trial(label, condition.with_positions("all" if foldable else None, forced_tokens=tokens))
+    return Trial(label, condition.with_positions(positions, forced_tokens=tokens))
 
 
 def _shifts(contrast: Contrast, blocks: tuple[int, ...], length: float) -> tuple[str, Condition]:

@@ -1,8 +1,9 @@
 """What a search over k found."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from selfcond.conditions.recipe import Setting
 from selfcond.steering.measures.trial import Trial
@@ -15,6 +16,7 @@ class Tuning:
     concept: str
     setting: Setting
     search: Search
+    confirmation: Mapping[str, Any]  # the length and sampling of the fresh texts, as in an `Evaluation`
 
     @property
     def plain(self) -> Trial:

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from selfcond.concepts import DEFAULT_COLUMNS, Columns, Concept
 from selfcond.concepts.building.folder import check_new
+from selfcond.concepts.plan import PLANS
 from selfcond.conditions.recipe import Recipe
-from selfcond.errors import SelfcondError
+from selfcond.errors import SelfcondError, check_whole
 from selfcond.io.outputs import CONDITION, results_output
 from selfcond.io.reading import PathLike
 from selfcond.model.checkpoint import Checkpoint
 from selfcond.steering.measures.exam import make_exam
 from selfcond.steering.sources import Sources, read_concepts
 from selfcond.steering.writer import check_phrase, write_concept
-from selfcond.tuning.options import TOP_K, chosen_ways
+from selfcond.tuning.options import chosen_ways
 
 if TYPE_CHECKING:
     from selfcond.conditions.condition import Condition
@@ -28,7 +30,7 @@ class Drawing(NamedTuple):
     """The fields of a `Sampling`, which needs torch."""
 
     temperature: float = 1.0
-    top_k: int = TOP_K
+    top_k: int = 0
     top_p: float = 1.0
 
 
@@ -39,6 +41,7 @@ def steer_checkpoint(
     *,
     about: str | None = None,
     writer: Checkpoint | None = None,
+    sentences: int | None = None,
     replace: bool = False,
     columns: Columns = DEFAULT_COLUMNS,
     suppress: bool = False,
@@ -55,6 +58,7 @@ def steer_checkpoint(
         concept: anything that `load_concept` takes, with `columns` for a table; or else
         about: a subject, whose sentences a chat model writes. They are saved beside `out`, as NAME.json.
         writer: that model, if it is not the one to be steered.
+        sentences: the most that it keeps of each class; by default 110 positives and 200 negatives.
         replace: whether NAME.json may exist already.
         classifier: the name of one that judges the texts, and its label.
         drawing: the sampling.
@@ -63,16 +67,22 @@ def steer_checkpoint(
     Example:
         steer_checkpoint(Checkpoint("openai-community/gpt2"), "football.parquet", "football")
     """
-    if (concept is None) == (about is None) or (writer and about is None):
-        raise SelfcondError("give either a concept, or --about with a subject and perhaps its --writer")
+    if (concept is None) == (about is None) or ((writer or sentences) and about is None):
+        raise SelfcondError(
+            "give either a concept, or --about with a subject and perhaps --writer and --sentences"
+        )
     if Path(out).suffix.lower() != ".parquet":
         raise SelfcondError(f"cannot save a condition as {out}; end its name in .parquet")
     path = CONDITION.check(out, [concept])
     chosen_ways(ways, suppress)
     _check_exam(options)
     read: Concept | None = None if concept is None else read_concepts([concept], columns)[0]
+    plan = PLANS["about"]
+    if sentences is not None:
+        check_whole("the number of sentences", sentences, plan.min_sentences)
+        plan = dataclasses.replace(plan, positives=sentences, negatives=sentences)
     if about is not None:
-        check_phrase(about)
+        check_phrase(about, plan)
         check_new(path.with_suffix(".json"), replace)
 
     from selfcond.tuning.steering import find_steering
@@ -80,7 +90,7 @@ def steer_checkpoint(
     options |= _drawn_and_judged(drawing, classifier)
     loaded = checkpoint.load()
     if read is None:
-        writing = {"replace": replace, "progress": options.get("progress", False)}
+        writing = {"plan": plan, "replace": replace, "progress": options.get("progress", False)}
         read = write_concept(
             *(writer.load() if writer else loaded), str(about), path.with_suffix(".json"), **writing
         )

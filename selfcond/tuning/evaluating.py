@@ -3,11 +3,12 @@
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import pyarrow as pa
 import torch
 
-from selfcond.concepts import Concept, bundled_names, load_concept
+from selfcond.concepts import Concept, load_concept
 from selfcond.conditions.condition import Condition
 from selfcond.conditions.fit import Fit
 from selfcond.errors import SelfcondError, SelfcondWarning, check_whole
@@ -18,11 +19,11 @@ from selfcond.io.reading import PathLike
 from selfcond.model.anatomy import Tokenizer, unwrap
 from selfcond.steering.measures.exam import check_count, make_exam
 from selfcond.steering.measures.examiner import Examiner, Model
-from selfcond.steering.measures.judges import Judge, expert_judge, given_judge
+from selfcond.steering.measures.judges import ExpertJudge, Judge, given_judge
 from selfcond.steering.measures.trial import Trial
 from selfcond.store.folder import StoreLike
 from selfcond.tuning.evaluation import Evaluation, settings_of
-from selfcond.tuning.options import NEW_TOKENS, TOP_K, at_most_enough
+from selfcond.tuning.options import FULL_TOKENS, at_most_enough
 
 TEXTS = 96
 ASKS = {  # by (chat, suppress)
@@ -48,7 +49,7 @@ def evaluate(
     texts: int | None = None,
     ask: str | None = None,
     rater: Model | None = None,
-    max_new_tokens: int = NEW_TOKENS,
+    max_new_tokens: int | None = None,
     sampling: Sampling | None = None,
     seed: int = 0,
     store: StoreLike = None,
@@ -70,7 +71,8 @@ def evaluate(
         texts: how many to draw, taking the prompts in turn; by default 96, or one for each of more prompts.
         ask: the prompt that asks for the concept, with {prompt} in it. "" leaves that comparison out.
         rater: another (model, tokenizer), to give the texts' perplexity.
-        max_new_tokens, sampling, seed: how texts are drawn; by default among the ten likeliest tokens.
+        max_new_tokens: by default 64, or 256 in chat, as far as the context length allows.
+        sampling, seed: how the texts are sampled; by default as `generate` does, with no top-k.
         store, progress: as for `find_experts`.
 
     Example:
@@ -100,33 +102,34 @@ def evaluate(
         texts = max(TEXTS, len(exam.prompts)) if prompts is not None else TEXTS
     check_whole("texts", texts, 1)
     check_count(3 * texts)
-    sampling = sampling or Sampling(top_k=TOP_K)
-    exam = replace(exam.of_size(texts, sampling.temperature == 0), ordinary=exam.ordinary[:texts])
-    examiner = Examiner(model, tokenizer, chat, max_new_tokens, sampling, judge, rater, progress)
+    tokens = FULL_TOKENS[chat] if max_new_tokens is None else max_new_tokens
+    examiner = Examiner(model, tokenizer, chat, tokens, sampling or Sampling(), judge, rater, progress)
+    exam = replace(exam.of_size(texts, examiner.sampling.temperature == 0), ordinary=exam.ordinary[:texts])
     Fit(unwrap(model)).check(condition)
-    examiner.check(exam)
     name = concept.name if isinstance(concept, Concept) else concept.concept if concept else condition.name
+    if ask is None:
+        ask = ASKS[chat, suppress].replace("{concept}", name.replace("_", " ")) if name else ""
+    asked = partial((ask or "{prompt}").replace, "{prompt}")
+    if max_new_tokens is None:
+        exam = examiner.lengthened(exam, tokens, asked)
+    examiner.check(exam)
     if judge is None and concept is not None:
         if isinstance(concept, Concept):
             concept = find_experts(model, tokenizer, at_most_enough(concept), store=store, progress=progress)
-        examiner = replace(examiner, judge=expert_judge(model, tokenizer, concept))
+        examiner = replace(examiner, judge=ExpertJudge(model, tokenizer, concept))
     trials = {"plain": Trial("plain"), "steered": Trial("steered", condition)}
     examiner.measure(list(trials.values()), exam)
-    if ask is None:
-        ask = ASKS[chat, suppress].replace("{concept}", name.replace("_", " ")) if name else ""
     if ask:
-        trials["prompted"], wording = Trial("prompted"), ask
-        asking = replace(exam, ordinary=())
-        examiner.measure([trials["prompted"]], asking, word=lambda text: wording.replace("{prompt}", text))
+        trials["prompted"] = Trial("prompted")
+        examiner.measure([trials["prompted"]], replace(exam, ordinary=()), word=asked)
     own = {"ask": ask, "bundled_prompts": prompts is None and invite is None, "seed": int(seed)}
-    return Evaluation(name, trials, settings_of(examiner, trials["plain"], suppress) | own)
+    return Evaluation(name, trials, settings_of(examiner, exam, suppress) | own)
 
 
-def _own_concept(condition: Condition) -> Experts | Concept | None:
+def _own_concept(condition: Condition) -> Experts | None:
+    """Only what the condition carries will do: a bundled concept of the same name may be another one."""
     if readers := (condition.measures or {}).get("readers"):
         return Experts(pa.table(readers["table"]), condition.name, pool=readers["pool"])
-    if condition.name in bundled_names():
-        return load_concept(condition.name)
     message = "the effect is not measured, since nothing judges it; give --concept, --words or --classifier"
     warnings.warn(message, SelfcondWarning, stacklevel=3)
     return None

@@ -1,12 +1,15 @@
 """The measures of a condition, beside the plain model's: for people to read, and to save."""
 
+import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
+from numbers import Integral
 from typing import Any
 
 from selfcond.io.outputs import write_results
 from selfcond.io.reading import PathLike
+from selfcond.steering.measures.exam import Exam
 from selfcond.steering.measures.examiner import Examiner
 from selfcond.steering.measures.intervals import Estimate
 from selfcond.steering.measures.trial import Trial
@@ -68,12 +71,17 @@ class Evaluation:
         write_results(path, KIND, VERSION, self.summary() | {"texts": texts})
 
 
-def settings_of(examiner: Examiner, plain: Trial, suppress: bool) -> dict[str, Any]:
-    return {
-        "chat": examiner.chat,
-        "suppress": suppress,
-        "prompts": len(plain.samples),
-        "questions": len(plain.replies),
-        "max_new_tokens": int(examiner.max_new_tokens),
-        "sampling": {name: value and float(value) for name, value in asdict(examiner.sampling).items()},
+def settings_of(examiner: Examiner, exam: Exam, suppress: bool) -> dict[str, Any]:
+    """In the types of JSON, whichever numbers and mappings the caller gave."""
+    sampling = {field.name: getattr(examiner.sampling, field.name) for field in fields(examiner.sampling)}
+    if (bias := sampling["logit_bias"]) is not None:
+        sampling["logit_bias"] = {str(token): value for token, value in bias.items()}
+    settings = {
+        "chat": bool(examiner.chat),
+        "suppress": bool(suppress),
+        "prompts": len(exam.prompts),
+        "questions": len(exam.questions),
+        "max_new_tokens": examiner.tokens(exam),
+        "sampling": sampling,
     }
+    return json.loads(json.dumps(settings, default=lambda n: int(n) if isinstance(n, Integral) else float(n)))

@@ -9,7 +9,10 @@ from selfcond.errors import SelfcondError, check_choice
 
 WAYS = ("overwrite", "shift", "transport", "sum")
 SUPPRESSING_WAYS = ("det0", "aura", "shift", "transport")
-NEW_TOKENS, TOP_K = 32, 10  # the paper samples among the ten likeliest tokens
+SEARCH_TOKENS = 32  # in each text that compares candidates
+# In each text that confirms or evaluates a condition, by `chat`. `generate` writes 20 tokens by default and
+# the servers complete a text with 16, but they let a chat reply run to its end.
+FULL_TOKENS = {False: 64, True: 256}
 ENOUGH = 400  # sentences of each class
 
 

@@ -1,15 +1,16 @@
 """Keeping a tuned k: inside its table of experts, or in the cache where there is no table to hold it."""
 
 import os
+import warnings
 from pathlib import Path
 
 from selfcond.concepts import Concept
 from selfcond.conditions.recipe import Setting
-from selfcond.errors import check_whole
+from selfcond.errors import SelfcondWarning, check_whole
 from selfcond.experts.files import load_experts
 from selfcond.experts.table import Experts
 from selfcond.experts.writing import write_tuned
-from selfcond.steering.tuned import TunedK, table_digest
+from selfcond.steering.tuned import CachedK
 
 
 def record_in_table(path: str | os.PathLike[str], setting: Setting, k: int) -> bool:
@@ -30,12 +31,18 @@ def record_in_table(path: str | os.PathLike[str], setting: Setting, k: int) -> b
     return write_tuned(Path(path).expanduser(), setting.key, int(k))
 
 
-def record_k(tuned: TunedK, source: Concept | Experts, path: Path, setting: Setting, k: int) -> Path:
-    """Keep k where `tuned` will find it, and return that file. `source` was read from `path`."""
+def record_k(tuned: CachedK, source: Concept | Experts, path: Path, setting: Setting, k: int) -> Path | None:
+    """Keep k where `tuned` will find it, and return that file, if any. `source` was read from `path`."""
     # A table takes only a k found on the model that it names, and only if it was not replaced meanwhile.
     if isinstance(source, Experts) and source.identity and source.identity.signs:
-        unchanged = path.is_file() and table_digest(load_experts(path)) == tuned.content
+        unchanged = path.is_file() and load_experts(path).table == source.table
         if unchanged and record_in_table(path, setting, k):
-            tuned.uncache(setting)
             return path
-    return tuned.cache(setting, k)
+    if (own := tuned.in_table.get(setting.key)) is not None:
+        message = (
+            f"k = {k} is not recorded, since {path} holds k = {own} and cannot take another from this run; "
+            f"give -k {k}, or tune a writable table that was found on this model"
+        )
+        warnings.warn(message, SelfcondWarning, stacklevel=2)
+        return None
+    return tuned.keep(setting, k)

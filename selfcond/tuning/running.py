@@ -40,7 +40,7 @@ def tune_checkpoint(
     questions: Sequence[str] | None = None,
     n: int | None = None,
     chat: bool = False,
-    max_new_tokens: int = 32,
+    max_new_tokens: int | None = None,
     temperature: float = 1.0,
     top_k: int = 0,
     top_p: float = 1.0,
@@ -96,7 +96,7 @@ def tune_checkpoint(
         setting, ks, prompts, questions, n, max_new_tokens, Sampling(temperature, top_k, top_p), seed
     )
     model, tokenizer = checkpoint.load()
-    sweep.check_prompts(model, tokenizer)  # before any responses are computed
+    sweep.exams_for(model, tokenizer)  # before any responses are computed
     resolver = Resolver(model, tokenizer, sources, [source])
     experts = cast("Experts", resolver.tables(max(ks or [0]))[0])
     tuning = sweep.run(model, tokenizer, experts, judge, limits or Limits(), progress)

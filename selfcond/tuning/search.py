@@ -14,6 +14,7 @@ from selfcond.tuning.rule import Rule
 Ladder = Sequence[Trial]  # one way of steering, from weak to strong
 Round = tuple[int, int]  # how many candidates take part, and how many texts each has by its end
 ATTEMPTS = 3  # at confirming
+BY_LENGTH = ("perplexity", "repetition")  # the measures that change with the length of the texts
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,18 @@ class Search:
 
 
 def search(
+    examiner: Examiner,
+    ladders: Sequence[Ladder],
+    exams: tuple[Exam, Exam],
+    rounds: Sequence[Round],
+    limits: Limits,
+    suppresses: bool,
+) -> Search:
+    with examiner.opened([trial for ladder in ladders for trial in ladder], exams) as opened:
+        return _search(opened, ladders, exams, rounds, limits, suppresses)
+
+
+def _search(
     examiner: Examiner,
     ladders: Sequence[Ladder],
     exams: tuple[Exam, Exam],
@@ -49,10 +62,14 @@ def search(
     tried: list[Trial] = []
     while queue and len(tried) < ATTEMPTS:
         trial = queue[0]
+        examiner.measure([trial], exams[0], rounds[-1][1])  # it may have been dropped early
         fresh = Trial(trial.label, trial.condition, trial.k)
         examiner.measure([fresh] if again.plain.samples else [again.plain, fresh], exams[1])
         # The effect must show on texts that had no say in the choice. Costs are judged on all the texts.
         faults = Rule(rule.plain.cut_to(trial) + again.plain, limits, suppresses).faults(trial + fresh)
+        if exams[1].max_new_tokens:  # texts of one length must not make up for those of another
+            apart = {*rule.faults(trial), *again.faults(fresh)} - set(faults)
+            faults += [name for name in BY_LENGTH if name in apart]
         holds = again.is_effective(fresh) and not faults
         result = Search(rule, trials, trial if holds else None, (again.plain, fresh), faults)
         if holds:

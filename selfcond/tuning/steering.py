@@ -16,12 +16,12 @@ from selfcond.model.anatomy import Tokenizer
 from selfcond.steering.detector import READERS
 from selfcond.steering.measures.exam import make_exam
 from selfcond.steering.measures.examiner import Examiner
-from selfcond.steering.measures.judges import Judge, expert_judge, given_judge
+from selfcond.steering.measures.judges import ExpertJudge, Judge, given_judge
 from selfcond.steering.measures.trial import perplexity_ratio
 from selfcond.tuning.candidates import ladders, suppressing
 from selfcond.tuning.evaluation import Evaluation, settings_of
 from selfcond.tuning.limits import Limits
-from selfcond.tuning.options import NEW_TOKENS, TOP_K, at_most_enough, chosen_ways
+from selfcond.tuning.options import FULL_TOKENS, SEARCH_TOKENS, at_most_enough, chosen_ways
 from selfcond.tuning.search import Search, search
 
 ROUNDS = ((100, 8), (10, 16), (5, 32), (2, 48))
@@ -82,7 +82,7 @@ def find_steering(
     judge: Judge | None = None,
     prompts: Sequence[str] | None = None,
     questions: Sequence[str] | None = None,
-    max_new_tokens: int = NEW_TOKENS,
+    max_new_tokens: int | None = None,
     sampling: Sampling | None = None,
     seed: int = 0,
     limits: Limits | None = None,
@@ -96,8 +96,10 @@ def find_steering(
         ways: some of "overwrite", "shift", "transport" and "sum"; to suppress, of "det0", "aura", "shift"
             and "transport".
         foldable: try only conditions that force every position, as an export does.
-        words, judge, prompts, questions, max_new_tokens, sampling, seed: as for `selfcond.evaluate`. Half
-            of the prompts and questions serve the search, and the others confirm its winner.
+        words, judge, prompts, questions, sampling, seed: as for `selfcond.evaluate`. Half of the prompts and
+            questions serve the search, and the others confirm its winner.
+        max_new_tokens: the length of every text. By default the search has 32 tokens, and the confirmation
+            has as many as `selfcond.evaluate`.
         limits: the most that a condition may cost.
         progress: whether to draw bars; None draws them on a terminal.
         finding: `sites`, `pool`, `store` and `truncate`, as for `find_experts`.
@@ -107,20 +109,22 @@ def find_steering(
     """
     ways, judge = chosen_ways(ways, suppress), given_judge(words, judge)
     concept = at_most_enough(concept if isinstance(concept, Concept) else load_concept(concept))
-    sampling, budget = sampling or Sampling(top_k=TOP_K), limits or Limits()
+    tokens, budget = SEARCH_TOKENS if max_new_tokens is None else max_new_tokens, limits or Limits()
+    examiner = Examiner(model, tokenizer, chat, tokens, sampling or Sampling(), judge, None, progress)
     rounds = SUPPRESSING_ROUNDS if suppress else ROUNDS
     whole = make_exam(prompts, questions, chat, seed + SEARCH_SEEDS, suppress, concept if suppress else None)
     first, fresh = (
-        replace(exam.of_size(size, sampling.temperature == 0), ordinary=exam.ordinary[:size])
+        replace(exam.of_size(size, examiner.sampling.temperature == 0), ordinary=exam.ordinary[:size])
         for exam, size in zip(whole.halves(), (rounds[-1][1], FRESH_TEXTS[suppress]), strict=True)
     )
-    examiner = Examiner(model, tokenizer, chat, max_new_tokens, sampling, judge, None, progress)
+    if max_new_tokens is None:
+        fresh = examiner.lengthened(fresh, FULL_TOKENS[chat])
     examiner.check(first)
     examiner.check(fresh)
     contrast = find_contrast(model, tokenizer, concept, progress=progress, **finding)
     if judge is None:
         _check_separation(contrast)
-        examiner = replace(examiner, judge=expert_judge(model, tokenizer, contrast.experts))
+        examiner = replace(examiner, judge=ExpertJudge(model, tokenizer, contrast.experts))
     if suppress:
         plain = examiner.read(first.ordinary[:READ])
 
@@ -128,7 +132,7 @@ def find_steering(
             ratio = perplexity_ratio(examiner.read(first.ordinary[:READ], condition), plain)
             return ratio is None or ratio.high > budget.ordinary
 
-        candidates = suppressing(contrast, ways, foldable, is_too_costly)
+        candidates = suppressing(contrast, ways, chat, foldable, is_too_costly)
     else:
         # Texts in another language, say, are as much harder for the model as the concept's own sentences.
         own = perplexity_ratio(
@@ -141,7 +145,7 @@ def find_steering(
         raise NothingWorks(
             f"nothing {'suppresses' if suppress else 'steers to'} {concept.name}: {_why(found)}"
         )
-    settings = {"way": found.best.label} | settings_of(examiner, found.fresh[0], suppress)
+    settings = {"way": found.best.label} | settings_of(examiner, fresh, suppress)
     evaluation = Evaluation(concept.name, dict(zip(("plain", "steered"), found.fresh, strict=True)), settings)
     measures = evaluation.summary() | {"readers": _readers(contrast)}
     return Steering(replace(found.best.condition, measures=measures), evaluation, found)

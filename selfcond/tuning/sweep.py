@@ -12,12 +12,14 @@ from selfcond.errors import SelfcondError, check_whole
 from selfcond.experts.table import Experts
 from selfcond.generation.request import Sampling
 from selfcond.model.anatomy import Tokenizer
-from selfcond.steering.measures.exam import MAX_TEXTS, check_count, make_exam
+from selfcond.steering.measures.exam import MAX_TEXTS, Exam, check_count, make_exam
 from selfcond.steering.measures.examiner import Examiner
-from selfcond.steering.measures.judges import Judge, expert_judge, given_judge
+from selfcond.steering.measures.judges import ExpertJudge, Judge, given_judge
 from selfcond.steering.measures.trial import Trial
 from selfcond.tuning.choice import Tuning
+from selfcond.tuning.evaluation import settings_of
 from selfcond.tuning.limits import Limits
+from selfcond.tuning.options import FULL_TOKENS, SEARCH_TOKENS
 from selfcond.tuning.search import search
 
 GRID = (5, 10, 20, 30, 50, 75, 100, 150, 200, 300, 500)
@@ -44,7 +46,7 @@ def tune(
     value: str | None = None,
     strength: float = 1.0,
     positions: str | None = None,
-    max_new_tokens: int = 32,
+    max_new_tokens: int | None = None,
     sampling: Sampling | None = None,
     seed: int = 0,
     limits: Limits | None = None,
@@ -64,7 +66,9 @@ def tune(
         n: texts for each prompt and k; by default as many as make 32 for each k.
         chat: treat the prompts as messages to a chat model.
         kind, value, strength, positions: as in `selfcond.Recipe`. A k holds only for these and `chat`.
-        max_new_tokens, sampling: how the texts are drawn. Tune with the sampling that you will use.
+        max_new_tokens: the length of every text. By default the sweep has 32 tokens, and the best k is
+            confirmed on as many as `selfcond.evaluate` has.
+        sampling: by default that of `generate`. Tune with the sampling that you will use.
         seed: every k uses the same seeds, from this one on.
         limits: the most that a k may cost.
         progress: show bars; None shows them on a terminal.
@@ -91,7 +95,7 @@ class Sweep:
         prompts: Sequence[str] | None,
         questions: Sequence[str] | None,
         n: int | None,
-        max_new_tokens: int,
+        max_new_tokens: int | None,
         sampling: Sampling,
         seed: int,
     ) -> None:
@@ -105,12 +109,18 @@ class Sweep:
         # The caller's prompts all take part in the sweep, so for them only the seeds are fresh.
         fresh = replace(fresh, prompts=whole.prompts[len(own) :] or own, ordinary=fresh.ordinary[:TEXTS])
         self.exams = first, fresh.of_size(max(len(first.prompts), FRESH_TEXTS), sampling.temperature == 0)
-        self.setting, self.ks = setting, ks
-        self.examiner = partial(Examiner, chat=setting.chat, max_new_tokens=max_new_tokens, sampling=sampling)
+        self.setting, self.ks, self.max_new_tokens = setting, ks, max_new_tokens
+        tokens = SEARCH_TOKENS if max_new_tokens is None else max_new_tokens
+        self.examiner = partial(Examiner, chat=setting.chat, max_new_tokens=tokens, sampling=sampling)
 
-    def check_prompts(self, model: torch.nn.Module, tokenizer: Tokenizer) -> None:
-        for exam in self.exams:
-            self.examiner(model, tokenizer).check(exam)
+    def exams_for(self, model: torch.nn.Module, tokenizer: Tokenizer) -> tuple[Exam, Exam]:
+        """What to sweep and to confirm on. Prompts that the model cannot take are refused."""
+        examiner, (first, fresh) = self.examiner(model, tokenizer), self.exams
+        if self.max_new_tokens is None:
+            fresh = examiner.lengthened(fresh, FULL_TOKENS[self.setting.chat])
+        examiner.check(first)
+        examiner.check(fresh)
+        return first, fresh
 
     def run(
         self,
@@ -121,14 +131,18 @@ class Sweep:
         limits: Limits,
         progress: bool | None = False,
     ) -> Tuning:
-        recipe = self.setting.recipe
+        recipe, exams = self.setting.recipe, self.exams_for(model, tokenizer)
+        if self.setting.chat and recipe.positions is None:
+            recipe = replace(recipe, positions="reply")  # so that a trial's condition can be saved as it ran
         grid = sorted({*map(int, _default_grid(experts) if self.ks is None else self.ks)} - {0})
         ladder = [Trial(f"k = {k}", experts.make(replace(recipe, k=k)), k) for k in grid]
-        judge = judge or expert_judge(model, tokenizer, experts)
+        judge = judge or ExpertJudge(model, tokenizer, experts)
         examiner = self.examiner(model, tokenizer, judge=judge, progress=progress)
         rounds = [(len(ladder), MAX_TEXTS)]  # no k is dropped early, since the whole curve is shown
-        found = search(examiner, [ladder], self.exams, rounds, limits, recipe.suppresses)
-        return Tuning(experts.concept, self.setting, found)
+        found = search(examiner, [ladder], exams, rounds, limits, recipe.suppresses)
+        return Tuning(
+            experts.concept, self.setting, found, settings_of(examiner, exams[1], recipe.suppresses)
+        )
 
 
 def _check_size(ks: Sequence[int] | None, prompts: int, n: int, sampling: Sampling) -> None:

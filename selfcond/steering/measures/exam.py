@@ -30,6 +30,7 @@ class Exam:
     questions: Sequence[Question] = ()
     ordinary: Sequence[str] = ()  # sentences that are read under the condition
     seed: int = 0
+    max_new_tokens: int | None = None  # where its texts are not of the examiner's own length
 
     def halves(self) -> tuple["Exam", "Exam"]:
         """One to search on, and a fresh one to confirm on. A single prompt has to serve both."""

@@ -1,6 +1,7 @@
 """Measuring many conditions in shared batches."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
@@ -8,14 +9,19 @@ import numpy as np
 import torch
 
 from selfcond.concepts.words import WordMatcher
+from selfcond.conditions.bank import Capacity
 from selfcond.conditions.condition import Condition
 from selfcond.errors import SelfcondError
 from selfcond.generation.builder import RequestBuilder
+from selfcond.generation.engine import Engine
+from selfcond.generation.opening import open_engine
 from selfcond.generation.request import Sampling
 from selfcond.model.anatomy import Tokenizer
-from selfcond.perplexity import perplexities
+from selfcond.model.runner import Runner
+from selfcond.model.tokens import encode_text
+from selfcond.perplexity import read_perplexities
 from selfcond.steering.measures.exam import Exam
-from selfcond.steering.measures.judges import Judge
+from selfcond.steering.measures.judges import ClassifierJudge, ExpertJudge, Judge, WordJudge
 from selfcond.steering.measures.trial import Loss, Trial
 from selfcond.steering.samples import Sample, draw_samples
 
@@ -34,12 +40,47 @@ class Examiner:
     judge: Judge | None = None
     rater: Model | None = None  # gives the texts' perplexity in place of the plain model
     progress: bool | None = False
+    engine: Engine | None = None  # without one, each batch of texts opens its own
 
-    def check(self, exam: Exam) -> None:
-        """Refuse prompts that the model cannot take, before any slow work."""
+    def __post_init__(self) -> None:
+        if not isinstance(self.sampling, Sampling):
+            raise SelfcondError(
+                f"sampling is of type {type(self.sampling).__name__}; give a selfcond.Sampling"
+            )
+
+    def tokens(self, exam: Exam) -> int:
+        """The most new tokens in one of its texts."""
+        return exam.max_new_tokens or self.max_new_tokens
+
+    def lengthened(self, exam: Exam, tokens: int, word: Callable[[str], str] = str) -> Exam:
+        """The same with texts of so many new tokens, or as many as the context length leaves room for."""
         builder = RequestBuilder(self.model, self.tokenizer)
-        builder.requests(exam.prompts, self.max_new_tokens, seed=exam.seed, chat=self.chat)
-        builder.requests([question.text for question in exam.questions], ANSWER_TOKENS, chat=self.chat)
+        prompts = {*exam.prompts, *map(word, exam.prompts)}
+        room = builder.limit - max(len(builder.encode(prompt, self.chat)) for prompt in prompts)
+        return replace(exam, max_new_tokens=max(1, min(tokens, room)))
+
+    def check(self, exam: Exam) -> int:
+        """Refuse what the model cannot take, before any slow work. Returns the most tokens in any row."""
+        builder, asked = RequestBuilder(self.model, self.tokenizer), [q.text for q in exam.questions]
+        requests = builder.requests(
+            exam.prompts, self.tokens(exam), None, self.sampling, exam.seed, self.chat
+        )
+        requests += builder.requests(asked, ANSWER_TOKENS, chat=self.chat)
+        return max(len(request.prompt) + request.max_new_tokens for request in requests)
+
+    @contextmanager
+    def opened(self, trials: Sequence[Trial], exams: Sequence[Exam]) -> Iterator["Examiner"]:
+        """A copy that keeps one engine open for all its work on these trials.
+
+        An engine has the model to itself. A caller's own judge may need the model too, so then none is kept.
+        """
+        if type(self.judge) not in (WordJudge, ClassifierJudge, ExpertJudge):
+            yield self
+            return
+        conditions = [trial.condition for trial in trials if trial.condition]
+        capacity, longest = Capacity(sum(map(len, conditions)), None), max(map(self.check, exams))
+        with open_engine(self.model, longest=longest, conditions=conditions, capacity=capacity) as engine:
+            yield replace(self, engine=engine)
 
     def measure(
         self, trials: Sequence[Trial], exam: Exam, count: int | None = None, word: Callable[[str], str] = str
@@ -47,7 +88,8 @@ class Examiner:
         """Take trials that are equally far on to the exam's first `count` items. `word` rewords prompts."""
         done = len(trials[0].samples)
         if prompts := exam.prompts[done:count]:
-            samples = self._draw(trials, prompts, word, self.max_new_tokens, self.sampling, exam.seed + done)
+            sampling = replace(self.sampling, logprobs=False, top_logprobs=0, echo=False)  # none is read
+            samples = self._draw(trials, prompts, word, self.tokens(exam), sampling, exam.seed + done)
             _deal(samples, [trial.samples for trial in trials])
             _deal(self._presences(samples), [trial.presences for trial in trials])
             _deal(self._losses(samples), [trial.losses for trial in trials])
@@ -65,8 +107,11 @@ class Examiner:
     def read(self, sentences: Sequence[str], condition: Condition | None = None) -> list[Loss]:
         """The model's losses on given sentences."""
         most = RequestBuilder(self.model, self.tokenizer).limit
-        ids = [self.tokenizer.encode(sentence, verbose=False)[:most] for sentence in sentences]
-        return _losses(self.model, ids, [1] * len(ids), condition)
+        ids = [encode_text(self.tokenizer, sentence)[:most] for sentence in sentences]
+        return _losses(self._plain(), ids, [1] * len(ids), condition)
+
+    def _plain(self) -> AbstractContextManager[Runner]:
+        return self.engine.plain() if self.engine else Runner(self.model, "perplexities")
 
     def _draw(
         self,
@@ -84,6 +129,7 @@ class Examiner:
             sampling=sampling,
             seed=seed,
             progress=self.progress,
+            engine=self.engine,
         )
         return [replace(s, prompt=p) for group in groups for s, p in zip(group, prompts, strict=True)]
 
@@ -92,7 +138,10 @@ class Examiner:
             return []
         filled, presences = [not sample.is_empty for sample in samples], np.zeros(len(samples))
         if any(filled):
-            given = np.asarray(self.judge([sample.text for sample in samples if not sample.is_empty]), float)
+            judge, texts = self.judge, [sample.text for sample in samples if not sample.is_empty]
+            given = np.asarray(
+                judge(texts, self.engine) if isinstance(judge, ExpertJudge) else judge(texts), float
+            )
             if given.shape != (sum(filled),) or not ((given >= 0) & (given <= 1)).all():
                 raise SelfcondError("the judge has to return one number from 0 to 1 for each text")
             presences[filled] = given
@@ -107,16 +156,20 @@ class Examiner:
             before = [] if self.chat else builder.encode(sample.prompt)
             texts.append([] if sample.is_empty else [*before, *ids])
             firsts.append(max(1, len(before)))
-        return _losses(model, texts, firsts)
+        return _losses(Runner(model, "perplexities") if self.rater else self._plain(), texts, firsts)
 
 
 def _losses(
-    model: torch.nn.Module, texts: list[list[int]], firsts: list[int], condition: Condition | None = None
+    running: AbstractContextManager[Runner],
+    texts: list[list[int]],
+    firsts: list[int],
+    condition: Condition | None = None,
 ) -> list[Loss]:
     counts = [max(0, len(ids) - first) for ids, first in zip(texts, firsts, strict=True)]
     if not any(counts):
         return [(0.0, 0)] * len(texts)
-    means = np.log(perplexities(model, texts, first_scored=firsts, condition=condition)).tolist()
+    with running as runner:
+        means = np.log(read_perplexities(runner, texts, firsts, condition)).tolist()
     return [(mean * count if count else 0.0, count) for mean, count in zip(means, counts, strict=True)]
 
 

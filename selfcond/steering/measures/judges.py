@@ -1,7 +1,7 @@
 """How much of a concept a text holds, from 0 to 1."""
 
+import os
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from selfcond.concepts.words import WordMatcher
 from selfcond.errors import SelfcondError
 from selfcond.experts.table import Experts
+from selfcond.generation.engine import Engine
 from selfcond.model.anatomy import Tokenizer
 from selfcond.steering.detector.scoring import score
 
@@ -40,6 +41,7 @@ class ClassifierJudge:
     """
 
     def __init__(self, name: str, label: str) -> None:
+        name = os.path.expanduser(name)
         try:
             self.tokenizer = AutoTokenizer.from_pretrained(name)
             loaded: Any = AutoModelForSequenceClassification.from_pretrained(
@@ -71,11 +73,19 @@ class ClassifierJudge:
         return np.array(held, float)
 
 
-def expert_judge(model: torch.nn.Module, tokenizer: Tokenizer, experts: Experts) -> Judge:
+class ExpertJudge:
     """Whether `selfcond.score` is nearer to 1 than to 0. A ramp from 0.25 to 0.75 softens the step."""
-    rate = partial(score, model, tokenizer, experts, by_token=False, truncate=True)
-    rate([])  # refuses a table that cannot score
-    return lambda texts: (2 * np.nan_to_num(np.asarray(rate(texts))) - 0.5).clip(0, 1)
+
+    def __init__(self, model: torch.nn.Module, tokenizer: Tokenizer, experts: Experts) -> None:
+        self.model, self.tokenizer, self.experts = model, tokenizer, experts
+        self([])  # refuses a table that cannot score
+
+    def __call__(self, texts: list[str], engine: Engine | None = None) -> np.ndarray:
+        """While an engine has the model, the texts are read through that engine."""
+        scores = score(
+            engine or self.model, self.tokenizer, self.experts, texts, by_token=False, truncate=True
+        )
+        return (2 * np.nan_to_num(np.asarray(scores)) - 0.5).clip(0, 1)
 
 
 def given_judge(words: Sequence[str] | None, judge: Judge | None) -> Judge | None:
