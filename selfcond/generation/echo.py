@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from selfcond.conditions.condition import Condition
 from selfcond.errors import SelfcondError
 from selfcond.generation.logprobs import log_softmax, pick_logprobs
 from selfcond.generation.request import Request
@@ -12,14 +13,18 @@ ROWS = 256  # of logits that are in fp32 at one time
 
 
 def check_echo(request: Request) -> None:
+    if request.sampling.echo and request.condition:
+        check_scorable(request.condition, request.chat)
+
+
+def check_scorable(condition: Condition, chat: bool) -> None:
     """Refuse to score a text under a condition whose positions depend on where the prompt ends.
 
     A text that is scored with `echo` is all prompt. A `reply` condition would force none of it, and a limited
     one all of it, so the numbers would not be those of the model as it generates.
     """
-    if not (request.sampling.echo and (condition := request.condition) and len(condition)):
-        return
-    if condition.forced(3, request.chat) != condition.forced(4, request.chat):
+    parts = condition.parts or [condition]
+    if any(len(part) and part.forced(3, chat) != part.forced(4, chat) for part in parts):
         raise SelfcondError(
             "echo cannot score a text under a condition that forces only the reply, the prompt or some "
             'tokens, because nothing says where the reply starts; give the condition positions="all" and no '

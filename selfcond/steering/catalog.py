@@ -4,6 +4,7 @@ import logging
 import os
 import stat
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -24,6 +25,7 @@ TABLE_BYTES = 1 << 30
 CONDITION_BYTES = 1 << 28
 MOST_CONDITIONS = 512
 MOST_SUMMARIES = 1 << 16
+MOST_RECALLED = 1 << 14
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +42,11 @@ class _File(NamedTuple):
 
     path: Path
     stamp: tuple[int, ...]
+
+
+class _Made(NamedTuple):
+    stamps: list[tuple[str, tuple[int, ...]]]  # the path and stamp of each file that it was made from
+    condition: weakref.ref[Condition]  # weak, so that only the caches with a size limit keep it alive
 
 
 class _Summary(NamedTuple):
@@ -62,6 +69,7 @@ class Catalog:
     def __init__(self, folder: Path, target: Target, any_model: bool = False) -> None:
         self.folder, self.target, self.any_model = folder, target, any_model
         self._listed: dict[str, str] = {}  # what `_entries` last gave
+        self._made: dict[tuple[tuple[Recipe, ...], bool], _Made] = {}
         self._saved = _remembered(self._read, TABLE_BYTES, lambda saved: saved.table.nbytes)
         self._summary = _remembered(self._summarise, MOST_SUMMARIES, lambda summary: 1)
         # Equal requests get the same object, and so share a slot in the batch.
@@ -89,11 +97,30 @@ class Catalog:
         files = [self._usable(recipe.concept) for recipe in recipes]
         try:
             parts = zip(files, recipes, strict=True)
-            return self._condition(tuple((file, self._with_k(file, recipe, chat)) for file, recipe in parts))
+            condition: Condition = self._condition(
+                tuple((file, self._with_k(file, recipe, chat)) for file, recipe in parts)
+            )
         except UnreadableFolder:
             raise
         except SelfcondError as error:
             raise ConditionError(self._without_paths(error)) from None
+        if all(
+            file.path.suffix == ".parquet" for file in files
+        ):  # a new Parquet file would replace a CSV one
+            if len(self._made) >= MOST_RECALLED:
+                self._made.clear()
+            stamps = [(str(file.path), file.stamp) for file in files]
+            self._made[tuple(recipes), chat] = _Made(stamps, weakref.ref(condition))
+        return condition
+
+    def recall(self, recipes: tuple[Recipe, ...], chat: bool) -> Condition | None:
+        """What `condition` last gave, if its files are unchanged, and otherwise None. It reads no file."""
+        if (made := self._made.get((recipes, chat))) is None:
+            return None
+        for path, stamp in made.stamps:
+            if _stamp(path) != stamp:
+                return None
+        return made.condition()
 
     def table(self, concept: str) -> Experts:
         """Raises a ConditionError."""
@@ -195,12 +222,16 @@ def _system_failure(error: BaseException | None) -> str | None:
 
 
 def _version(path: str) -> _File | None:
+    return _File(Path(path), stamp) if (stamp := _stamp(path)) else None
+
+
+def _stamp(path: str) -> tuple[int, ...] | None:
     try:
         status = os.stat(path)
     except OSError:  # removed since the listing, or a link to nothing
         return None
     stamp = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-    return _File(Path(path), stamp) if stat.S_ISREG(status.st_mode) else None
+    return stamp if stat.S_ISREG(status.st_mode) else None
 
 
 def _remembered(make: Callable[[Any], Any], room: int, size: Callable[[Any], int]) -> Callable[[Any], Any]:
