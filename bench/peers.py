@@ -54,38 +54,49 @@ def ctranslate2(name: str, tokenizer: Any, compute_type: str) -> Engine:
     return run
 
 
-def llama_cpp(path: Path) -> Engine:
-    """Forward passes alone: it is given its next tokens, and does not sample."""
-    import llama_cpp as lib
+class LlamaCpp:
+    """A GGUF model in llama.cpp."""
 
-    lib.llama_backend_init()
-    model = lib.llama_model_load_from_file(os.fsencode(path), lib.llama_model_default_params())
-    contexts: dict[int, Any] = {}
-    batch = lib.llama_batch_init(512, 0, 1)
+    def __init__(self, path: Path) -> None:
+        import llama_cpp as lib
 
-    def decode(context: Any, entries: list[tuple[int, int, int, bool]]) -> None:
-        batch.n_tokens = len(entries)
-        for i, (token, position, row, is_last) in enumerate(entries):
-            batch.token[i], batch.pos[i], batch.n_seq_id[i], batch.logits[i] = token, position, 1, is_last
-            batch.seq_id[i][0] = row
-        assert lib.llama_decode(context, batch) == 0
+        lib.llama_backend_init()
+        self._lib, self._batch = lib, lib.llama_batch_init(512, 0, 1)
+        self._model = lib.llama_model_load_from_file(os.fsencode(path), lib.llama_model_default_params())
+        self._contexts: dict[int, Any] = {}
 
-    def run(prompts: list[list[int]], new: int) -> None:
-        rows, length = len(prompts), len(prompts[0])
-        if rows not in contexts:
+    def __call__(self, prompts: list[list[int]], new: int) -> None:
+        """Forward passes alone: it is given its next tokens, and does not sample."""
+        context, length = self._empty_context(len(prompts)), len(prompts[0])
+        entries = [(t, i, r, i == length - 1) for r, ids in enumerate(prompts) for i, t in enumerate(ids)]
+        self._decode(context, entries)
+        for step in range(new - 1):
+            self._decode(context, [(ids[0], length + step, row, True) for row, ids in enumerate(prompts)])
+
+    def logits(self, ids: list[int]) -> torch.Tensor:
+        """[tokens, vocabulary], after each token of one text."""
+        lib, context = self._lib, self._empty_context(1)
+        self._decode(context, [(token, position, 0, True) for position, token in enumerate(ids)])
+        vocabulary = lib.llama_vocab_n_tokens(lib.llama_model_get_vocab(self._model))
+        return torch.tensor(np.ctypeslib.as_array(lib.llama_get_logits(context), (len(ids), vocabulary)))
+
+    def _empty_context(self, rows: int) -> Any:
+        lib = self._lib
+        if rows not in self._contexts:
             settings = lib.llama_context_default_params()
             settings.n_ctx, settings.n_seq_max = max(1024, 256 * rows), rows
             settings.n_threads = settings.n_threads_batch = torch.get_num_threads()
-            contexts[rows] = lib.llama_init_from_model(model, settings)
-        context = contexts[rows]
-        lib.llama_memory_clear(lib.llama_get_memory(context), False)
-        decode(
-            context, [(t, i, r, i == length - 1) for r, ids in enumerate(prompts) for i, t in enumerate(ids)]
-        )
-        for step in range(new - 1):
-            decode(context, [(ids[0], length + step, row, True) for row, ids in enumerate(prompts)])
+            self._contexts[rows] = lib.llama_init_from_model(self._model, settings)
+        lib.llama_memory_clear(lib.llama_get_memory(self._contexts[rows]), False)
+        return self._contexts[rows]
 
-    return run
+    def _decode(self, context: Any, entries: list[tuple[int, int, int, bool]]) -> None:
+        batch = self._batch
+        batch.n_tokens = len(entries)
+        for i, (token, position, row, has_logits) in enumerate(entries):
+            batch.token[i], batch.pos[i], batch.n_seq_id[i], batch.logits[i] = token, position, 1, has_logits
+            batch.seq_id[i][0] = row
+        assert self._lib.llama_decode(context, batch) == 0
 
 
 def main() -> None:
@@ -99,7 +110,7 @@ def main() -> None:
     model, tokenizer = selfcond.load_model(args.model, device="cpu")
     engines = {f"selfcond {weights}": ours(model, tokenizer, weights) for weights in ("exact", "int8")}
     engines |= {f"CTranslate2 {kind}": ctranslate2(args.model, tokenizer, kind) for kind in args.ctranslate2}
-    engines |= {f"llama.cpp {path.stem}": llama_cpp(path) for path in args.gguf}
+    engines |= {f"llama.cpp {path.stem}": LlamaCpp(path) for path in args.gguf}
     rows: dict[str, dict[str, object]] = {name: {"tokens/s": name} for name in engines}
     for engine in engines.values():
         engine([list(range(100, 108))], 32)

@@ -15,7 +15,7 @@ using Builds = std::vector<std::pair<std::string, const T*>>;
 #define SELFCOND_BUILDS(T, prefix)                                                  \
   [] {                                                                              \
     Builds<T> found;                                                                \
-    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq"))    \
+    if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq"))   \
       found.push_back({"avx512", &prefix##avx512});                                 \
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))            \
       found.push_back({"avx2", &prefix##avx2}); /* F16C came before both */         \

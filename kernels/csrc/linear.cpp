@@ -4,20 +4,19 @@
 // narrowest format that holds them, while the next stretch is prefetched. Each output is summed in the order
 // of its inputs, so its bits depend neither on the other rows nor on whether the weights are packed.
 
+#include "linear_int8.h"
 #include "linear_panel.h"
 
 namespace selfcond {
 namespace {
 
 constexpr int kRows = kRegisters / 4;  // of a tile, whose sums stay in registers
-constexpr int64_t kBlock = 256;        // rows that meet a stretch of weights while it is in the cache
 constexpr int64_t kShortStretch = 128, kLongStretch = 1024;  // inputs
 
 struct Tile {
   const float* x;
   int64_t x_stride, count;
   const char* weights;  // [count][kPanel]
-  const float* scales;
   float* sums;  // [rows][kPanel]
   bool is_first;
   const char* ahead;  // prefetched at `pace` bytes for each input
@@ -31,7 +30,7 @@ void multiply_tile(const Tile& tile) {
   SELFCOND_UNROLL for (int row = 0; row < Rows; ++row) {
     x[row] = tile.x + row * tile.x_stride;
     SELFCOND_UNROLL for (int v = 0; v < kVectors; ++v)
-      sums[row][v] = F == kInt8 || tile.is_first ? Floats{} : load<Floats>(tile.sums + row * kPanel + v * kLanes);
+      sums[row][v] = tile.is_first ? Floats{} : load<Floats>(tile.sums + row * kPanel + v * kLanes);
   }
   const char *weights = tile.weights, *ahead = tile.ahead;
   const int64_t count = tile.count, pace = tile.pace;
@@ -42,15 +41,8 @@ void multiply_tile(const Tile& tile) {
     SELFCOND_UNROLL for (int row = 0; row < Rows; ++row)
       SELFCOND_UNROLL for (int v = 0; v < kVectors; ++v) sums[row][v] += w[v] * x[row][k];
   }
-  SELFCOND_UNROLL for (int row = 0; row < Rows; ++row) {
-    SELFCOND_UNROLL for (int v = 0; v < kVectors; ++v) {
-      float* target = tile.sums + row * kPanel + v * kLanes;
-      if constexpr (F == kInt8)
-        sums[row][v] = sums[row][v] * load<Floats>(tile.scales + v * kLanes) +
-                       (tile.is_first ? Floats{} : load<Floats>(target));
-      store(target, sums[row][v]);
-    }
-  }
+  SELFCOND_UNROLL for (int row = 0; row < Rows; ++row)
+    SELFCOND_UNROLL for (int v = 0; v < kVectors; ++v) store(tile.sums + row * kPanel + v * kLanes, sums[row][v]);
 }
 
 template <Format F, int Rows = kRows>
@@ -76,11 +68,11 @@ void multiply_panel(const Product& job, const Layer& layer, int64_t panel, int64
   const int64_t units = min<int64_t>(kPanel, layer.units - panel * kPanel);
   float bias[kPanel] = {};
   if (layer.bias) __builtin_memcpy(bias, layer.bias + panel * kPanel, 4 * units);
-  const int64_t stretch = F == kInt8 ? kGroup : tiles > 8 ? kLongStretch : kShortStretch;
+  const int64_t stretch = tiles > 8 ? kLongStretch : kShortStretch;
   // Widening fp16 is slow beside the multiplications, so where several tiles share it, it is done once.
   const bool is_staged = F == kLive || (F == kFloat16 && tiles > 2);
   for (int64_t first = 0; first < inputs; first += stretch) {
-    Tile tile{nullptr, job.x_stride, min(stretch, inputs - first), nullptr, nullptr, sums, first == 0};
+    Tile tile{nullptr, job.x_stride, min(stretch, inputs - first), nullptr, sums, first == 0};
     bool has_more = goes_on;
     if constexpr (F == kLive) {
       stage(layer, panel, first, tile.count, staged);
@@ -89,7 +81,6 @@ void multiply_panel(const Product& job, const Layer& layer, int64_t panel, int64
       tile.ahead = (const char*)(layer.weight + (panel + 1) * kPanel * inputs) + first * line;
     } else {
       tile.weights = layer.packed + (panel * inputs + first) * line;
-      if (F == kInt8) tile.scales = layer.scales + (panel * divide_up(inputs, kGroup) + first / kGroup) * kPanel;
       has_more |= first + stretch < inputs;
       tile.ahead = tile.weights + min(stretch, inputs) * line;
       if (is_staged) {
@@ -121,56 +112,83 @@ int64_t claim(int64_t* frame, Bookkeeping what, int64_t amount) {
   return __atomic_fetch_add(frame + what, amount, __ATOMIC_RELAXED);
 }
 
-// A task is a run of panels for a block of rows. With few rows each thread takes one long run.
-void multiply(int64_t* frame) {
+// A task is a run of panels for a block of at most `most_rows` rows. With few rows each thread takes one long run.
+template <class Run>
+void run_tasks(int64_t* frame, int64_t most_rows, Run run) {
   const Product& job = *(const Product*)frame;
   const Layer* layers = job.layers;
-  float* scratch = (float*)claim(frame, kNextScratch, frame[kScratchBytes]);
   int64_t panels = 0;
   for (int64_t i = 0; i < job.layer_count; ++i) panels += divide_up(layers[i].units, kPanel);
-  const int64_t blocks = divide_up(job.rows, kBlock), block = divide_up(job.rows, blocks);
+  const int64_t blocks = divide_up(job.rows, most_rows), block = divide_up(job.rows, blocks);
   const int64_t runs = min(panels, job.threads * max<int64_t>(1, panels / job.threads / (blocks > 1 ? 3 : 32)));
   for (int64_t task; (task = claim(frame, kNextTask, 1)) < blocks * runs;) {
     const int64_t first_row = task / runs * block, rows = min(block, job.rows - first_row);
     int64_t begin = task % runs * panels / runs, end = (task % runs + 1) * panels / runs;
     float* out = job.out;
     for (int64_t i = 0; i < job.layer_count; ++i) {
-      constexpr decltype(&multiply_panel<kLive>) kByFormat[] = {
-          multiply_panel<kLive>, multiply_panel<kFloat32>, multiply_panel<kBfloat16>,
-          multiply_panel<kFloat16>, multiply_panel<kInt8>};
-      const int64_t own = divide_up(layers[i].units, kPanel), last = min(end, own);
-      for (int64_t panel = max<int64_t>(begin, 0); panel < last; ++panel)
-        kByFormat[layers[i].format](job, layers[i], panel, first_row, rows, out, panel + 1 < last, scratch);
+      const int64_t own = divide_up(layers[i].units, kPanel), first = max<int64_t>(begin, 0), last = min(end, own);
+      if (first < last) run(layers[i], first, last, first_row, rows, out);
       begin -= own, end -= own, out += layers[i].units;
     }
   }
+}
+
+float* claim_scratch(int64_t* frame) { return (float*)claim(frame, kNextScratch, frame[kScratchBytes]); }
+
+void multiply(int64_t* frame) {
+  const Product& job = *(const Product*)frame;
+  float* scratch = claim_scratch(frame);
+  run_tasks(frame, kBlock, [&](const Layer& layer, int64_t begin, int64_t end, auto... block) {
+    constexpr decltype(&multiply_panel<kLive>) kByFormat[] = {multiply_panel<kLive>, multiply_panel<kFloat32>,
+                                                              multiply_panel<kBfloat16>, multiply_panel<kFloat16>};
+    for (int64_t panel = begin; panel < end; ++panel)
+      kByFormat[layer.format](job, layer, panel, block..., panel + 1 < end, scratch);
+  });
+}
+
+// A block has as many rows as the scratch memory holds once they are rounded.
+void multiply_int8(int64_t* frame) {
+  const Product& job = *(const Product*)frame;
+  RoundedRows rounded(job, claim_scratch(frame));
+  const int64_t fitting = frame[kScratchBytes] / sizeof(Input) / RoundedRows::row_length(job.inputs);
+  run_tasks(frame, min(kBlock, fitting), [&](const Layer& layer, auto... run) { rounded.multiply(layer, run...); });
+}
+
+// Fills the first layer's `statistics`, which must be done before it is packed in int8.
+void measure(int64_t* frame) {
+  const Product& job = *(const Product*)frame;
+  float* staged = claim_scratch(frame);
+  for (int64_t first; (first = claim(frame, kNextTask, 1) * kGroup) < job.inputs;)
+    measure_group(job.layers[0], job.inputs, first, staged);
+}
+
+// Packs one panel in a format of floats. False if the format does not hold its weights exactly.
+bool copy_panel(const Layer& layer, int64_t inputs, int64_t panel, float* staged) {
+  for (int64_t first = 0; first < inputs; first += kShortStretch) {
+    const int64_t count = min(kShortStretch, inputs - first);
+    char* target = layer.packed + (panel * inputs + first) * kPanel * bytes_of(layer.format);
+    stage(layer, panel, first, count, layer.format == kFloat32 ? (float*)target : staged);
+    if (layer.format == kBfloat16 && !narrow_exactly<kBfloat16>(staged, count, target)) return false;
+    if (layer.format == kFloat16 && !narrow_exactly<kFloat16>(staged, count, target)) return false;
+  }
+  return true;
 }
 
 // Fills the first layer's `packed`, a panel for each task. Refuses weights that the format cannot take.
 void pack(int64_t* frame) {
   const Product& job = *(const Product*)frame;
   const Layer& layer = job.layers[0];
-  float* staged = (float*)claim(frame, kNextScratch, frame[kScratchBytes]);
-  const int64_t line = kPanel * bytes_of(layer.format), groups = divide_up(job.inputs, kGroup);
-  for (int64_t panel; (panel = claim(frame, kNextTask, 1)) < divide_up(layer.units, kPanel);) {
-    for (int64_t group = 0; group < groups; ++group) {
-      const int64_t first = group * kGroup, count = min(kGroup, job.inputs - first);
-      char* target = layer.packed + (panel * job.inputs + first) * line;
-      stage(layer, panel, first, count, layer.format == kFloat32 ? (float*)target : staged);
-      const bool fits = layer.format == kBfloat16  ? narrow_exactly<kBfloat16>(staged, count, target)
-                        : layer.format == kFloat16 ? narrow_exactly<kFloat16>(staged, count, target)
-                        : layer.format == kInt8
-                            ? quantise(staged, count, target, layer.scales + (panel * groups + group) * kPanel)
-                            : true;
-      if (!fits) return (void)claim(frame, kRefused, 1);
-    }
-  }
+  float* staged = claim_scratch(frame);
+  for (int64_t panel; (panel = claim(frame, kNextTask, 1)) < divide_up(layer.units, kPanel);)
+    if (!(layer.format == kInt8 ? round_panel : copy_panel)(layer, job.inputs, panel, staged))
+      return (void)claim(frame, kRefused, 1);
 }
 
 }  // namespace
 
 #define SELFCOND_JOIN(a, b) a##b
 #define SELFCOND_NAME(isa) SELFCOND_JOIN(matmul_, isa)
-const Matmul SELFCOND_NAME(SELFCOND_ISA) = {multiply, pack, kPanel, (kBlock + kLongStretch) * kPanel};
+const Matmul SELFCOND_NAME(SELFCOND_ISA) = {multiply, multiply_int8, measure, pack, kPanel,
+                                            (kBlock + kLongStretch) * kPanel};
 
 }  // namespace selfcond

@@ -2,6 +2,10 @@
 
 #include <nanobind/nanobind.h>
 
+#if defined(SELFCOND_AVXVNNI)
+#include <cpuid.h>
+#endif
+
 #include "isa.h"
 #include "linear.h"
 
@@ -29,11 +33,30 @@ bool replay(uintptr_t launches, int64_t count, uintptr_t fork) {
   return true;
 }
 
+// The build that adds integer dot products to the instruction set `isa`, if this processor has them.
+std::pair<const char*, const Matmul*> with_vnni([[maybe_unused]] const std::string& isa) {
+#if defined(SELFCOND_AVX512VNNI)
+  if (isa == "avx512" && __builtin_cpu_supports("avx512vnni")) return {"avx512vnni", &matmul_avx512vnni};
+#endif
+#if defined(SELFCOND_AVXVNNI)
+  unsigned a, b, c, d;  // Older versions of Clang cannot ask for this feature by name.
+  if (isa == "avx2" && __get_cpuid_count(7, 1, &a, &b, &c, &d) && a & bit_AVXVNNI)
+    return {"avxvnni", &matmul_avxvnni};
+#endif
+  return {};
+}
+
 nb::dict builds() {
   nb::dict found;
-  for (const auto& [isa, build] : SELFCOND_BUILDS(Matmul, matmul_))
-    found[isa.c_str()] =
-        nb::make_tuple(uintptr_t(build->multiply), uintptr_t(build->pack), build->panel, build->scratch_words);
+  const auto add = [&](const char* isa, const Matmul* build) {
+    const auto bodies = nb::make_tuple(uintptr_t(build->multiply), uintptr_t(build->multiply_int8),
+                                       uintptr_t(build->measure), uintptr_t(build->pack));
+    found[isa] = nb::make_tuple(bodies, build->panel, build->scratch_words);
+  };
+  for (const auto& [isa, build] : SELFCOND_BUILDS(Matmul, matmul_)) {
+    if (const auto [name, faster] = with_vnni(isa); faster) add(name, faster);
+    add(isa.c_str(), build);
+  }
   return found;
 }
 
@@ -42,6 +65,7 @@ nb::dict builds() {
 
 NB_MODULE(_linear, module) {
   module.attr("GROUP") = selfcond::kGroup;
+  module.attr("PADDING") = selfcond::kPadding;
   module.def("builds", &selfcond::builds);
   module.def("replay", &selfcond::replay, nb::call_guard<nb::gil_scoped_release>());
 }

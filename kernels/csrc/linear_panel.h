@@ -8,10 +8,9 @@ namespace selfcond {
 namespace {
 
 constexpr int kVectors = 3, kPanel = kVectors * kLanes;  // units in a panel
+constexpr int64_t kBlock = 256;                          // rows that meet weights while these are in the cache
 
-using Bytes = int8_t __attribute__((vector_size(kLanes)));
-
-constexpr int64_t bytes_of(Format format) { return format == kInt8 ? 1 : format > kFloat32 ? 2 : 4; }
+constexpr int64_t bytes_of(Format format) { return format > kFloat32 ? 2 : 4; }
 
 constexpr int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
@@ -24,15 +23,6 @@ template <Format F>
 SELFCOND_INLINE Floats widen(const char* address) {
   if constexpr (F == kBfloat16) return from_bfloat16(load<Halves>(address));
   if constexpr (F == kFloat16) return from_float16(load<Halves>(address));
-  if constexpr (F == kInt8) {
-#if defined(__AVX512F__)
-    return __builtin_convertvector((Ints)_mm512_cvtepi8_epi32(load<__m128i>(address)), Floats);
-#elif defined(__AVX2__)
-    return __builtin_convertvector((Ints)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(address))), Floats);
-#else
-    return __builtin_convertvector(__builtin_convertvector(load<Bytes>(address), Ints), Floats);
-#endif
-  }
   return load<Floats>(address);
 }
 
@@ -113,24 +103,6 @@ bool narrow_exactly(const float* staged, int64_t count, char* target) {
     differs |= (Ints)widen<F>(target + 2 * i) ^ load<Ints>(staged + i);
   }
   return is_zero(differs);
-}
-
-// Each unit's largest weight in the group becomes 127. False where a weight is not finite.
-bool quantise(const float* staged, int64_t count, char* target, float* scales) {
-  for (int lane = 0; lane < kPanel; lane += kLanes) {
-    Ints largest{};  // as bits, among which NaN is the largest
-    for (int64_t k = 0; k < count; ++k)
-      largest = max(largest, (Ints)magnitude(load<Floats>(staged + k * kPanel + lane)));
-    if (!is_zero(largest >= 0x7f800000)) return false;
-    const Floats scale = max((Floats)largest, Floats{} + 1e-30f) / 127, inverse = 1 / scale;
-    store(scales + lane, scale);
-    for (int64_t k = 0; k < count; ++k) {
-      const Floats steps = load<Floats>(staged + k * kPanel + lane) * inverse;
-      const Ints whole = __builtin_convertvector(steps + (steps < 0 ? Floats{} - 0.5f : Floats{} + 0.5f), Ints);
-      store(target + k * kPanel + lane, __builtin_convertvector(whole, Bytes));
-    }
-  }
-  return true;
 }
 
 }  // namespace

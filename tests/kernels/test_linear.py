@@ -11,7 +11,7 @@ needs_kernel = pytest.mark.skipif(not HAS_KERNEL, reason="the C++ kernels are no
 ROOM = 1 << 30
 
 
-@pytest.fixture(params=["avx512", "avx2", "portable"], scope="module")
+@pytest.fixture(params=["avx512vnni", "avx512", "avxvnni", "avx2", "portable"], scope="module")
 def isa(request):
     if request.param not in pytest.importorskip("selfcond_kernels._linear").builds():
         pytest.skip("this processor lacks the instructions")
@@ -53,18 +53,57 @@ def test_equals_float64_and_keeps_its_bits_packed_or_alone(isa, rows, inputs, wi
     assert torch.equal(torch.cat([layer(x[-1]) for layer in layers]), live[-1, 1:-1])
 
 
-@pytest.mark.parametrize(("rows", "inputs", "width"), [(1, 7, 5), (20, 301, 100)])
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize(("inputs", "width"), [(1, 1), (7, 5), (128, 48), (301, 100)])
 @torch.inference_mode()
-def test_int8_rounds_each_group_of_a_unit_to_its_own_scale(isa, rows, inputs, width):
+def test_int8_rounds_standardised_weights_to_a_scale_for_each_group(isa, inputs, width, transposed):
     torch.manual_seed(0)
-    weight, x = torch.randn(width, inputs) * torch.logspace(-2, 2, inputs), torch.randn(rows, inputs)
-    weight[0] = 0
+    weight = (torch.randn(width, inputs) + 3 * torch.randn(inputs)) * torch.logspace(-2, 2, inputs)
+    layer = packed(weight.t().contiguous().t() if transposed else weight, int8=True)
+    deviation, mean = torch.std_mean(weight, 0, correction=0)
+    deviation = deviation.maximum(weight.square().mean(0).sqrt() / 100)
+    errors = (layer(torch.eye(inputs)).t() - weight) / deviation
+    for error, group in zip(errors.split(128, 1), ((weight - mean) / deviation).split(128, 1), strict=True):
+        assert (error.abs() <= group.abs().amax(1, keepdim=True) / 254 + 1e-4).all()
+
+
+@pytest.mark.parametrize(("rows", "inputs"), [(1, 7), (6, 16), (20, 301), (300, 130), (70, 4200)])
+@torch.inference_mode()
+def test_int8_is_near_despite_outliers_and_a_row_keeps_its_bits_in_any_batch(isa, rows, inputs):
+    torch.manual_seed(0)
+    pairs = [
+        (torch.randn(width, inputs), torch.randn(width) if width > 5 else None) for width in (100, 5, 48)
+    ]
+    x = (torch.randn(rows, inputs + 3) * torch.logspace(-3, 6, rows)[:, None])[:, :inputs]
+    x[::2, 3] *= 1000
+    layers, out = [packed(*pair, int8=True) for pair in pairs], torch.full((rows, 155), torch.nan)
+    merged_linear(x, layers, out[:, 1:-1])
+    assert out[:, [0, -1]].isnan().all()
+    exact = torch.cat([x.double() @ w.double().t() + (0 if b is None else b) for w, b in pairs], 1)
+    # Rounding a normal weight to a 127th of about 2.8 deviations gives an error of 0.0064 deviations.
+    assert ((out[:, 1:-1] - exact).square().mean(1).sqrt() < 0.008 * x.norm(dim=1)).all()
+    for some in slice(0, 1), slice(-1, None), slice(-11, None):
+        assert torch.equal(torch.cat([layer(x[some]) for layer in layers], 1), out[some, 1:-1])
+
+
+@torch.inference_mode()
+def test_int8_sums_do_not_overflow_and_zeros_stay_zero(isa):
+    weight = torch.tensor([[1.0], [-1.0]]).repeat(1, 512)
+    x = torch.tensor([[1e30], [-3.0], [0.0]]).repeat(1, 512)
+    torch.testing.assert_close(packed(weight, int8=True)(x), x @ weight.t(), rtol=1e-5, atol=0)
+    assert not packed(0 * weight, int8=True)(x).any()
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
+@pytest.mark.parametrize("place", [0, 140, 149])
+@torch.inference_mode()
+def test_int8_loses_no_value_that_is_not_finite(isa, value, place):
+    torch.manual_seed(0)
+    weight, x = torch.randn(50, 150), torch.randn(3, 150)
     layer = packed(weight, int8=True)
-    rounded = layer(torch.eye(inputs)).t()
-    for own, group in zip(rounded.split(128, 1), weight.split(128, 1), strict=True):
-        assert ((own - group).abs() <= group.abs().amax(1, keepdim=True) / 253.9).all()
-    torch.testing.assert_close(layer(x), x @ rounded.t(), rtol=1e-4, atol=1e-3)
-    weight[1, 1] = torch.nan
+    before = layer(x)
+    x[1, place] = weight[49, place] = value
+    assert not layer(x)[1].isfinite().any() and torch.equal(layer(x)[::2], before[::2])
     assert pack([weight], ROOM, int8=True) == [None]
 
 

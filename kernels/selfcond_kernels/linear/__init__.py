@@ -69,7 +69,8 @@ def pack(weights: Sequence[Tensor], room: int, int8: bool = False) -> list[Packe
     """Copies of weights that are faster to read, or None for those past `room` bytes.
 
     A copy is in bf16 or fp16 where that holds every value exactly, and gives the same bits as its weight.
-    With `int8` it is rounded, with a scale for every 128 inputs of a unit; None too if it is not finite.
+    With `int8` it is rounded, with a scale for every 128 inputs of a unit, and a product with it rounds each
+    row of x to 16 bits. A weight that is not finite then gets None too.
     """
     if not all(map(suits_weight, weights)):
         raise ValueError("only fp32 matrices on the CPU can be packed")

@@ -10,16 +10,20 @@ from torch import Tensor
 from selfcond_kernels.threads import Launcher, threads_for
 
 FORMATS = {"fp32": (1, 4), "bf16": (2, 2), "fp16": (3, 2), "int8": (4, 1)}  # its code, and bytes per weight
+# A thread rounds so many bytes of x at a time for int8 weights, which leaves them room in its level 2 cache.
+ROUNDED_BYTES = 1 << 19
 
 
 class Packed(NamedTuple):
     format: str
-    memory: np.ndarray  # uint8: the panels, then their scales
+    memory: np.ndarray  # uint8: the panels, and in int8 then the mean and deviation of each input's weights
     words: tuple[int, int, int]  # the format's code, and the addresses of both
 
 
 class Build(NamedTuple):
     multiply: Launcher
+    multiply_int8: Launcher
+    measure: Launcher
     pack: Launcher
     panel: int  # units
     scratch_words: int
@@ -30,8 +34,8 @@ def build(isa: str | None = None) -> Build:
     """By default the fastest that this processor runs."""
     from selfcond_kernels._linear import builds
 
-    multiply, pack, *sizes = builds()[isa] if isa else next(iter(builds().values()))
-    return Build(Launcher(multiply), Launcher(pack), *sizes)
+    (multiply, multiply_int8, measure, pack), *sizes = builds()[isa] if isa else next(iter(builds().values()))
+    return Build(Launcher(multiply), Launcher(multiply_int8), Launcher(measure), Launcher(pack), *sizes)
 
 
 def multiply(x: Tensor, layers: Sequence[tuple[Tensor, Tensor | None, Packed | None]], out: Tensor) -> None:
@@ -49,7 +53,13 @@ def multiply(x: Tensor, layers: Sequence[tuple[Tensor, Tensor | None, Packed | N
     ]
     for layer in layers:
         frame += _layer(*layer)
-    kernel.multiply(*frame, work=work, scratch_words=kernel.scratch_words)
+    rounded = [packed is not None and packed.format == "int8" for _, _, packed in layers]
+    if not any(rounded):
+        kernel.multiply(*frame, work=work, scratch_words=kernel.scratch_words)
+    elif all(rounded):  # However long the rows are, a few dozen of them must fit.
+        kernel.multiply_int8(*frame, work=work, scratch_words=max(ROUNDED_BYTES // 4, 32 * inputs))
+    else:
+        raise ValueError("layers in int8 cannot be merged with other layers")
 
 
 def _layer(weight: Tensor, bias: Tensor | None, packed: Packed | None) -> tuple[int, ...]:
@@ -58,15 +68,16 @@ def _layer(weight: Tensor, bias: Tensor | None, packed: Packed | None) -> tuple[
 
 
 def pack(weights: Sequence[Tensor], room: int, int8: bool) -> list[Packed | None]:
-    from selfcond_kernels._linear import GROUP
+    from selfcond_kernels._linear import GROUP, PADDING
 
     kernel = build()
 
     def sizes(weight: Tensor, name: str) -> tuple[int, int]:
-        """Bytes of the panels, and of them and their scales, in whole cache lines."""
+        """Bytes of the panels, and of the whole copy, in whole cache lines."""
         units, inputs = -(-len(weight) // kernel.panel) * kernel.panel, weight.shape[1]
-        panels = (units * inputs * FORMATS[name][1] + 63) & -64
-        return panels, panels + ((4 * units * -(-inputs // GROUP) + 63) & -64 if int8 else 0)
+        padded, scale_bytes = (inputs + -inputs % PADDING, 4 * -(-inputs // GROUP)) if int8 else (inputs, 0)
+        panels = (units * (padded * FORMATS[name][1] + scale_bytes) + 63) & -64
+        return panels, panels + (8 * padded if int8 else 0)
 
     formats = ["int8"] if int8 else ["bf16", "fp16", "fp32"]
     # One block, for which NumPy asks for huge pages. What narrow formats leave untouched takes no memory.
@@ -79,9 +90,12 @@ def pack(weights: Sequence[Tensor], room: int, int8: bool) -> list[Packed | None
             (panels, size), start = sizes(weight, name), free.ctypes.data
             copy = Packed(name, free[:size], (FORMATS[name][0], start, start + panels))
             frame = 0, 0, 0, weight.shape[1], 0, 0, 0, 1, *_layer(weight, None, copy)
-            if size <= len(free) and kernel.pack(
-                *frame, work=weight.numel(), scratch_words=kernel.scratch_words
-            ):
+            settings = {"work": weight.numel(), "scratch_words": kernel.scratch_words}
+            if size > len(free):
+                continue
+            if int8:
+                kernel.measure(*frame, **settings)
+            if kernel.pack(*frame, **settings):
                 free = free[size:]
                 return copy
         return None
