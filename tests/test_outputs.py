@@ -7,6 +7,7 @@ import sqlite3
 import subprocess
 import sys
 from contextlib import closing
+from unittest import mock
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -16,7 +17,7 @@ import selfcond
 from selfcond.concepts.building.folder import write_concepts
 from selfcond.experts.writing import write_tuned
 from selfcond.io.files import atomic_write, check_writable
-from selfcond.io.outputs import TEXTS, write_results, write_texts
+from selfcond.io.outputs import TEXTS, open_parquet, write_results, write_texts
 from selfcond.io.plotting import DPI, new_figure, save_figure
 from selfcond.report.page import write_page
 from tests.models import PETS, tiny_model
@@ -93,6 +94,55 @@ def test_our_file_with_a_users_additions_is_theirs(save, tmp_path):
     for path in (table, texts):
         with pytest.raises(selfcond.SelfcondError, match="not overwritten"):
             save(path)
+
+
+PARQUET_ADDITIONS = {
+    "the column 'model'": lambda table: table.append_column("model", table["layer"]),
+    "the metadata 'note'": lambda table: table.replace_schema_metadata(table.schema.metadata | {"note": "a"}),
+    "metadata on the column 'unit'": lambda table: table.cast(
+        table.schema.set(1, table.schema.field(1).with_metadata({"note": "a"}))
+    ),
+}
+
+
+@pytest.mark.parametrize("addition", PARQUET_ADDITIONS)
+@pytest.mark.parametrize("name", ["t.parquet", "condition.parquet"])
+def test_what_a_user_added_to_a_parquet_file_is_kept(name, addition, save, cli, tmp_path):
+    save(path := tmp_path / name)
+    pq.write_table(PARQUET_ADDITIONS[addition](pq.read_table(path)), path)
+    before = pq.read_table(path)
+    with pytest.raises(selfcond.SelfcondError, match=f"has {addition}"):
+        save(path)
+    if name == "t.parquet":
+        path = path.rename(tmp_path / "football.parquet")
+        for out in path, tmp_path:
+            status, _, error = cli("experts", "football", "--out", out, "--model", "/absent")
+            assert status == 1 and f"has {addition}" in error
+        assert write_tuned(path, "all", 7)
+    after = pq.read_table(path)
+    assert after.replace_schema_metadata().equals(before.replace_schema_metadata(), check_metadata=True)
+    assert after.schema.metadata.keys() == before.schema.metadata.keys()
+
+
+@pytest.mark.parametrize("header", ["", "ap"])
+def test_a_csv_column_without_a_name_of_its_own_is_kept(header, save, tmp_path):
+    save(path := tmp_path / "t.csv")
+    first, *rows = path.read_text().splitlines()
+    path.write_text("\n".join([f"{first},{header}", *(f"{row},note" for row in rows)]))
+    with pytest.raises(selfcond.SelfcondError, match=f"has the column '{header}'"):
+        save(path)
+
+
+def test_arrow_is_given_no_python_object_to_read(save, tmp_path):
+    save(path := tmp_path / "condition.parquet")
+    data = path.read_bytes()
+    references = sys.getrefcount(data)
+    with open_parquet(data) as file:
+        assert sys.getrefcount(data) <= references + 1  # The suspended generator has one.
+        expected = file.read()
+    with mock.patch.object(pq, "ParquetFile", wraps=pq.ParquetFile) as opened:
+        assert selfcond.load_condition(path).table.equals(expected)
+    assert [type(call.args[0]) for call in opened.call_args_list] == [pa.OSFile]
 
 
 def test_released_files_are_our_own(save, shared, tmp_path):

@@ -13,7 +13,13 @@ def show_table(title: str, table: pa.Table) -> str:
     """Its best rows, and the best AP of each layer that it holds, in the order of the blocks."""
     if not len(table):
         return markup.figure(markup.paragraph(title))
-    peaks = table.select(["layer", "ap"]).group_by("layer").aggregate([("ap", "max")]).to_pydict()
+    # Arrow's threads must not hold NumPy's memory, since releasing it while Python exits aborts.
+    peaks = (
+        table.select(["layer", "ap"])
+        .group_by("layer", use_threads=False)
+        .aggregate([("ap", "max")])
+        .to_pydict()
+    )
     best = dict(sorted(zip(peaks["layer"], peaks["ap_max"], strict=True), key=lambda p: (_block(p[0]), p[0])))
     blocks = list(map(_block, best))
     distinct = sorted(set(blocks))

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 from selfcond.errors import SelfcondError
 from selfcond.experts.csv_format import write_csv
 from selfcond.io.files import atomic_write, is_read_only
-from selfcond.io.outputs import EXPERTS
+from selfcond.io.outputs import EXPERTS, open_parquet
 from selfcond.io.parquet import write_parquet
 
 VERSION = 1
@@ -47,9 +47,9 @@ def write_tuned(path: Path, key: str, k: int) -> bool:
 
 
 def _tuned_in_parquet(path: Path, key: str, k: int) -> bool:
-    with path.open("rb") as file:
-        table = pq.ParquetFile(file, page_checksum_verification=True).read()
-    metadata = table.schema.metadata or {}
+    with open_parquet(path) as file:
+        table, metadata = file.read(), file.metadata.metadata or {}
+    metadata.pop(b"ARROW:schema", None)  # The writer makes this one again.
     facts = json.loads(metadata.get(b"selfcond", "{}"))
     if facts.get("kind") != "experts":
         return False

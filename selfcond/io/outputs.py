@@ -6,6 +6,7 @@ Call `KIND.check(path, inputs)` before slow work, and write inside `with KIND.wr
 import json
 import os
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -19,8 +20,14 @@ from selfcond.io.reading import PathLike
 HEAD_BYTES = 100_000
 MAX_JSON_BYTES = 500_000_000
 # A file with any other column or key holds somebody's additions, such as labels.
-EXPERTS_COLUMNS = {"layer", "unit", "ap", "auroc", "on_mean", "on_p50", "on_p90", "off_mean"}
-EXPERTS_COLUMNS |= {"concept", "group", "model", "selfcond"}
+PARQUET_COLUMNS = {
+    "experts": "layer unit ap auroc on_mean on_p50 on_p90 off_mean",
+    "condition": "layer unit scale shift",
+    "parity curves": "method concept prompt strength share p_first p_second delta_p",
+    "parity points": "method concept prompt occupation in_subset plain_delta_p parity_point share",
+    "parity texts": "method concept prompt strength share seed text perplexity",
+}
+CSV_COLUMNS = PARQUET_COLUMNS["experts"] + " concept group model selfcond"
 TEXT_KEYS = {"prompt", "text", "concept", "k"}
 OPTIONAL_TEXT_KEYS = {"seed", "method", "strength", "presence", "repetition", "perplexity"}
 OPTIONAL_TEXT_KEYS |= {"reasoning", "logprobs"}
@@ -33,6 +40,7 @@ class Output:
     about: str
     recognises: Callable[[Path], bool]  # may raise on a file that is not of the format at all
     suffixes: tuple[str, ...] = ()  # that the name may end in; any, if there are none
+    additions: Callable[[Path], list[str]] = lambda path: []  # It names what a user added to such a file.
 
     def check(self, path: PathLike, inputs: Iterable[PathLike | None] = (), size: int = 0) -> Path:
         """Refuse a path that cannot take `size` bytes of this kind, or that is one of the run's `inputs`.
@@ -46,7 +54,8 @@ class Output:
         check_writable(path, size)
         if not path.exists():
             return path
-        if any(other and os.path.exists(other) and path.samefile(other) for other in inputs):
+        others = (os.path.expanduser(other) for other in inputs if other)
+        if any(os.path.exists(other) and path.samefile(other) for other in others):
             raise SelfcondError(f"{path} is one of the inputs and would be overwritten; choose another path")
         if is_read_only(path):
             raise SelfcondError(f"{path} is read-only; choose another path, or make it writable")
@@ -54,6 +63,11 @@ class Output:
             raise SelfcondError(
                 f"{path} exists and is not {self.about} as selfcond writes it, so it is not overwritten; "
                 "choose another path, or remove it"
+            )
+        if path.stat().st_size and (added := self.additions(path)):
+            raise SelfcondError(
+                f"{path} has {added[0]}, which selfcond did not write, so it is not overwritten; "
+                "choose another path, or remove the file"
             )
         return path
 
@@ -75,12 +89,39 @@ def parquet_output(kind: str, about: str = "") -> Output:
     """The files of `write_parquet` with this `kind`."""
 
     def recognises(path: Path) -> bool:
-        import pyarrow.parquet as pq
+        with open_parquet(path) as file:
+            return json.loads(file.metadata.metadata[b"selfcond"])["kind"] == kind
 
-        with path.open("rb") as file:
-            return json.loads(pq.read_schema(file).metadata[b"selfcond"])["kind"] == kind
+    def additions(path: Path) -> list[str]:
+        with open_parquet(path) as file:
+            schema, keys = file.schema_arrow, file.metadata.metadata.keys() - {b"selfcond", b"ARROW:schema"}
+        return [
+            *_added_columns(schema.names, PARQUET_COLUMNS[kind]),
+            *(f"the metadata {key.decode(errors='replace')!r}" for key in sorted(keys)),
+            *(f"metadata on the column {field.name!r}" for field in schema if field.metadata),
+        ]
 
-    return Output(about or f"a file of kind {kind!r}", recognises)
+    return Output(about or f"a file of kind {kind!r}", recognises, additions=additions)
+
+
+@contextmanager
+def open_parquet(source: Path | bytes) -> Iterator[Any]:
+    """Yield a `ParquetFile` that holds no Python object.
+
+    Arrow's threads may release their source after the read has returned. Releasing a Python file or buffer
+    takes the GIL, which aborts the process if Python is exiting.
+    """
+    import pyarrow as pa  # It is slow to import, and most refusals do not need it.
+    import pyarrow.parquet as pq
+
+    if isinstance(source, bytes):
+        (copy := pa.BufferOutputStream()).write(source)
+        file = pa.BufferReader(copy.getvalue())
+    else:
+        source.open("rb").close()  # Python's errors say more plainly why a file cannot be read.
+        file = pa.OSFile(os.fsencode(source))
+    with file:
+        yield pq.ParquetFile(file, page_checksum_verification=True)
 
 
 def json_output(about: str, recognises: Callable[[Any], bool], suffixes: tuple[str, ...] = ()) -> Output:
@@ -117,11 +158,23 @@ def head(path: Path) -> bytes:
         return file.read(HEAD_BYTES)
 
 
+def _added_columns(names: Iterable[str], ours: str) -> list[str]:
+    return [f"the column {name!r}" for name in Counter(names) - Counter(ours.split())]
+
+
+def _csv_columns(path: Path) -> list[str]:
+    header = head(path).splitlines()[0].decode("utf-8-sig")
+    return [name.strip('"') for name in re.split(r"[,;\t]", header)]
+
+
 def _is_experts(path: Path) -> bool:
-    if parquet_output("experts").holds(path):
-        return True
-    names = set(re.findall(r'[^",;\t]+', head(path).splitlines()[0].decode("utf-8-sig")))
-    return {"layer", "unit", "ap", "selfcond"} <= names <= EXPERTS_COLUMNS
+    return _PARQUET_EXPERTS.holds(path) or {"layer", "unit", "ap", "selfcond"} <= set(_csv_columns(path))
+
+
+def _added_to_experts(path: Path) -> list[str]:
+    if _PARQUET_EXPERTS.holds(path):
+        return _PARQUET_EXPERTS.additions(path)
+    return _added_columns(_csv_columns(path), CSV_COLUMNS)
 
 
 def _is_text(row: Mapping[str, Any]) -> bool:
@@ -133,6 +186,7 @@ def _is_texts(path: Path) -> bool:
         return head(path).startswith(b"{") and all(_is_text(json.loads(line)) for line in file)
 
 
-EXPERTS = Output("a table of experts", _is_experts, (".parquet", ".csv"))
+_PARQUET_EXPERTS = parquet_output("experts")
+EXPERTS = Output("a table of experts", _is_experts, (".parquet", ".csv"), _added_to_experts)
 CONDITION = parquet_output("condition", "a condition")
 TEXTS = Output("JSON Lines of texts", _is_texts, (".jsonl", ".ndjson", ".json"))

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from selfcond.errors import SelfcondError
-from selfcond.io.outputs import parquet_output
+from selfcond.io.outputs import open_parquet, parquet_output
 
 
 def write_parquet(path: Path, table: pa.Table, kind: str, version: int, facts: dict[str, Any]) -> None:
@@ -20,8 +20,8 @@ def write_parquet(path: Path, table: pa.Table, kind: str, version: int, facts: d
 def read_parquet(path: Path, kind: str, version: int) -> tuple[pa.Table, dict[str, Any] | None]:
     """The table and its facts, which are None in a file that another program wrote."""
     try:
-        with path.open("rb") as file:
-            table = pq.ParquetFile(file, page_checksum_verification=True).read()
+        with open_parquet(path) as file:
+            table = file.read()
         header = (table.schema.metadata or {}).get(b"selfcond")
         facts = header and dict(json.loads(header))
     except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
