@@ -1,4 +1,4 @@
-"""Files that the first release wrote must open for ever."""
+"""Files that earlier releases wrote must open for ever."""
 
 import json
 import shutil
@@ -7,11 +7,13 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 import torch
 
 import selfcond
 from selfcond import Concept, SelfcondWarning, Store
+from selfcond.experts.contrast import find_contrast
 from selfcond.responses.recorder import Recorder
 from selfcond.store import responder
 from tests.models import plain_greedy
@@ -103,3 +105,32 @@ def test_the_condition_is_the_one_that_was_saved():
     assert selfcond.generate(model, tokenizer, ["Once"], condition, temperature=0, max_new_tokens=10) == [
         expected
     ]
+
+
+SECOND = RELEASED.with_name("f581b33")
+
+
+def test_the_second_releases_store_gives_its_table_and_its_means(tmp_path, monkeypatch):
+    model, tokenizer = load("llama")
+    with warnings.catch_warnings(action="ignore"):  # The concept is small.
+        pets = selfcond.load_concept(SECOND / "pets.json")
+    store = shutil.copytree(SECOND / "store", tmp_path / "store")
+    before = {path: path.read_bytes() for path in store.glob("*/*.arrow")}
+    expected, fresh = selfcond.load_experts(SECOND / "experts.parquet"), find_contrast(model, tokenizer, pets)
+    assert_same(fresh.experts, expected)
+    monkeypatch.delattr(Recorder, "batches")  # No sentence can be computed for the store now.
+    stored = find_contrast(model, tokenizer, pets, store=store)
+    assert stored.experts.table.equals(expected.table)
+    np.testing.assert_allclose(stored.shift(1).table["shift"], fresh.shift(1).table["shift"], atol=1e-4)
+    assert {path: path.read_bytes() for path in store.glob("*/*.arrow")} == before
+
+
+@pytest.mark.parametrize("name", ["measured", "limited", "transport"])
+def test_the_second_releases_conditions_keep_their_values_and_texts(name):
+    condition, saved = (read(SECOND / f"{name}.parquet") for read in (selfcond.load_condition, pq.read_table))
+    assert condition.table.to_pylist() == saved.to_pylist()
+    facts = json.loads(saved.schema.metadata[b"selfcond"])
+    for fact in "name", "positions", "forced_tokens", "skip_first", "measures":
+        assert fact not in facts or getattr(condition, fact) == facts[fact]
+    texts = selfcond.generate(*load("llama"), ["Once"], condition, temperature=0, max_new_tokens=10)
+    assert texts == [json.loads((SECOND / "greedy.json").read_text())[name]]
