@@ -46,6 +46,28 @@ def own_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("SELFCOND_CACHE", str(tmp_path / "cache"))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def trusted_hooks():
+    """Tests watch the fast paths through hooks and modes, so their code does not count as foreign."""
+    from selfcond.model.foreign_code import OWN
+
+    OWN.add("tests")
+
+
+@pytest.fixture
+def foreign_hooks(monkeypatch):
+    """The test's code counts as foreign, as a user's does."""
+    from selfcond.model.foreign_code import OWN
+
+    monkeypatch.setattr("selfcond.model.foreign_code.OWN", OWN - {"tests"})
+
+
+@pytest.fixture
+def lean_recording(monkeypatch):
+    """Even a few sentences are recorded on lean blocks."""
+    monkeypatch.setattr("selfcond.model.runner.LEAN_TOKENS", {"cpu": 0})
+
+
 @pytest.fixture(scope="session")
 def tokenizer():
     from tests.models import tiny_tokenizer

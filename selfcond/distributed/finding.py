@@ -1,6 +1,7 @@
 """Experts over Ray: workers that hold the model share the sentences, then the blocks of units."""
 
 import logging
+import os
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -59,7 +60,7 @@ def find_experts_on_ray(
         check_whole(name, 1 if value is None else value, 1)
     store = store if isinstance(store, Store) else Store(store)
     store = Store(store.root.resolve(), store.limit)  # workers have other working directories
-    model = str(Path(model).resolve()) if Path(model).is_dir() else model
+    model = str(folder.resolve()) if (folder := Path(os.path.expanduser(model))).is_dir() else model
     if (gpus_per_worker or 1) > 1:
         loading["device_map"] = loading.get("device_map") or "auto"
     with _connected(address):
@@ -121,11 +122,9 @@ def _tokenise(crew: Crew, truncate: bool, texts: list[str]) -> list[Sentence]:
 class _CrewResponder:
     """The workers' model, as a store sees it."""
 
-    needs_store = True
-
     def __init__(self, crew: Crew, progress: bool | None) -> None:
         self.crew, self.progress = crew, progress
-        (self.key, _), self.survey, self.origin, self.rounding = crew.greeting()
+        (self.key, *_), self.survey, self.origin, self.rounding = crew.greeting()
 
     def first_key(self) -> str:
         return self.crew.ask("first_key")

@@ -25,13 +25,14 @@ from selfcond.store.writing import writing
 class Worker:
     def start(
         self, model: str, loading: dict[str, Any], sites: Any, pool: str, threads: int
-    ) -> tuple[tuple[str, tuple[str, ...]], Survey, Origin, float]:
+    ) -> tuple[tuple[object, ...], Survey, Origin, float]:
         """Load the model; returns what every worker must share, then its survey, origin and rounding."""
         torch.set_num_threads(threads)
         loaded, self.tokenizer = load_model(model, **loading)
         self.recorder = Recorder(loaded, sites, pool).__enter__()  # for as long as the process lives
+        self.recorder.make_lean()  # A cluster is for large jobs, which come to a worker in small parts.
         self.responder = own = LocalResponder(self.recorder)
-        return (own.key, own.origin.code), own.survey, own.origin, own.rounding
+        return (own.key, own.origin.code, own.origin.settings), own.survey, own.origin, own.rounding
 
     def first_key(self) -> str:
         return self.responder.first_key()

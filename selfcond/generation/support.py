@@ -36,9 +36,7 @@ class Batching(NamedTuple):
 
 def examine(runner: Runner) -> Needs:
     """What the model needs of the cache. Raises Unservable."""
-    if (key := ("needs", bool(runner.lean.blocks))) not in runner.findings:
-        runner.findings[key] = _try_loop(runner)
-    return runner.findings[key]
+    return runner.remember(("needs", bool(runner.lean.blocks)), lambda: _try_loop(runner))
 
 
 def _try_loop(runner: Runner) -> Needs:
@@ -75,10 +73,10 @@ def find_batching(runner: Runner, max_rows: int, longest: int | None) -> Batchin
     switch = rope_switch(runner.model)
     if max_rows == 1 or (switch and (longest is None or longest > switch)):
         return Batching()
-    if "batching" not in runner.findings:
-        ways = (Batching(True, pads, lets_go) for pads in (True, False) for lets_go in (True, False))
-        runner.findings["batching"] = next((way for way in ways if _try_batch(runner, way)), Batching())
-    return runner.findings["batching"]
+    # Foreign code may count positions in the batch, and it need not act during a trial.
+    paddings = (False,) if runner.foreign_code else (True, False)
+    ways = (Batching(True, pads, lets_go) for pads in paddings for lets_go in (True, False))
+    return runner.remember("batching", lambda: next((w for w in ways if _try_batch(runner, w)), Batching()))
 
 
 def _try_batch(runner: Runner, way: Batching) -> bool:

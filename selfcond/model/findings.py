@@ -1,25 +1,66 @@
-"""What was found out about a model by trying it, kept for as long as its code and settings stay the same."""
+"""What trials have shown about a model. It is kept while the model's code and settings stay the same."""
 
 import sys
-from typing import Any
+from collections.abc import Callable, Iterator
+from enum import Enum
+from functools import partial
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
-from torch import nn
+import numpy as np
+import torch
+from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
-from transformers import PreTrainedModel
+from transformers import AttentionInterface, AttentionMaskInterface, PretrainedConfig, PreTrainedModel
 
-_SETTINGS = frozenset([bool, int, float, str, type(None)])
-_found: WeakKeyDictionary[nn.Module, tuple[object, dict[Any, Any]]] = WeakKeyDictionary()
+from selfcond.model.anatomy import text_config
+from selfcond.model.fingerprint import fingerprint
+from selfcond.model.foreign_code import find_foreign
+
+T = TypeVar("T")
+SMALL_TENSOR = 1024  # A buffer with more elements than this counts as a weight.
+_PLAIN = frozenset([bool, int, float, str, type(None)])
+_BOOKKEEPING = frozenset(vars(nn.Module()))
 
 
-def findings(model: PreTrainedModel) -> dict[Any, Any]:
-    """A dictionary to keep them in. Take it before patching the model. Weights' values take no part."""
-    state = _state(model)
-    if model not in _found or _found[model][0] != state:
-        _found[model] = state, {}
-    return _found[model][1]
+class Findings:
+    """The verdicts on a model in one state."""
+
+    def __init__(self, state: object = None, foreign_code: str = "") -> None:
+        self.state = state
+        self.foreign_code = foreign_code  # This is the name of some that the model runs, or "".
+        self.is_in_use = False  # While a runner has the model, nobody else may change it.
+        self._verdicts: dict[object, Any] = {}
+
+    def remember(self, name: object, find: Callable[[], T]) -> T:
+        """Return what `find` gives, and call it only the first time."""
+        if name not in self._verdicts:
+            self._verdicts[name] = find()
+        return self._verdicts[name]
+
+
+_found: WeakKeyDictionary[nn.Module, Findings] = WeakKeyDictionary()
+
+
+def findings(model: PreTrainedModel) -> Findings:
+    """The model's findings. They start empty if it has changed or runs foreign code.
+
+    The values of the weights take no part, and neither do our own patches.
+    """
+    known = _found.get(model)
+    if known is not None and known.is_in_use:
+        return known
+    modules = {module: _attributes(module) for module in model.modules()}
+    shared = _shared_code(model, list(modules))
+    foreign_code = find_foreign(code for pair in modules.items() for code in _attached_code(*pair))
+    configs: dict[int, object] = {}
+    state = shared, [_module_state(module, attributes, configs) for module, attributes in modules.items()]
+    if foreign_code or known is None or known.foreign_code or known.state != state:
+        foreign_code = foreign_code or find_foreign(shared)
+        known = _found[model] = Findings(None if foreign_code else state, foreign_code)
+    return known
 
 
 def is_stock(module: nn.Module) -> bool:
@@ -37,34 +78,104 @@ def is_stock(module: nn.Module) -> bool:
     return all(str(getattr(hook, "__module__", "")).startswith("transformers.utils.") for hook in hooks)
 
 
-def _function(value: object) -> object:
-    """Tells functions apart without holding them, since one may refer to the model."""
-    return id(value), getattr(value, "__code__", None)
+def settings(module: nn.Module) -> dict[str, Any]:
+    """A copy of the module's attributes by value, without its config, its weights and its `forward`."""
+    return {
+        name: by_value(value)
+        for name, value in _attributes(module).items()
+        if name != "forward" and not isinstance(value, PretrainedConfig)
+    }
 
 
-def _state(model: PreTrainedModel) -> object:
-    modules = list(model.modules())
-    own = [
-        (
-            id(module),
-            type(module),
-            is_stock(module),
-            [value for value in vars(module).values() if type(value) in _SETTINGS],
-            [_function(value) for value in filter(callable, vars(module).values())],
-            [p is not None and (type(p), p.dtype, p.device, p.shape) for p in module._parameters.values()],
-        )
-        for module in modules
+def by_value(value: Any) -> Any:
+    """A copy made of plain values, which a later change in place does not reach.
+
+    It is the same in every process. A function counts by its name, and an unknown object by its class.
+    """
+    if type(value) in _PLAIN:
+        return value
+    if isinstance(value, dict):
+        return [(by_value(key), by_value(item)) for key, item in value.items()]
+    if isinstance(value, list | tuple):
+        return [by_value(item) for item in value]
+    if isinstance(value, set | frozenset):
+        return sorted(map(by_value, value), key=repr)
+    if isinstance(value, np.ndarray | np.generic):
+        return by_value(value.tolist())
+    if isinstance(value, Tensor):
+        is_small = type(value) is Tensor and value.numel() <= SMALL_TENSOR and not value.is_meta
+        return repr(value.tolist()) if is_small else fingerprint([value]).hex()
+    if isinstance(value, PretrainedConfig):
+        return by_value(vars(value))
+    if isinstance(value, partial):
+        return by_value([value.func, value.args, value.keywords])
+    if isinstance(value, str | int | float | Enum | torch.dtype):
+        return str(getattr(value, "original", value))  # A string that we have patched knows its original.
+    return str(getattr(value, "__qualname__", type(value).__qualname__))
+
+
+def _attributes(module: nn.Module) -> dict[str, Any]:
+    """The attributes that are not torch's bookkeeping, as they were before we patched any."""
+    attributes = vars(module)
+    if "__getstate__" in attributes:  # `patch` keeps the originals there, and marks those that were absent.
+        originals = attributes["__getstate__"].args[1]
+        attributes = {k: v for k, v in (attributes | originals).items() if v is not originals["__getstate__"]}
+    return {name: value for name, value in attributes.items() if name not in _BOOKKEEPING}
+
+
+def _module_state(module: nn.Module, attributes: dict[str, Any], configs: dict[int, object]) -> object:
+    """Many modules share a config, so `configs` keeps those that have been copied."""
+    values = {}
+    for name, value in attributes.items():
+        if type(value) in _PLAIN:
+            values[name] = value
+        elif isinstance(value, PretrainedConfig):
+            if id(value) not in configs:
+                values[name] = configs[id(value)] = by_value(value)
+        else:
+            values[name] = by_value(value), callable(value) and id(value)
+    tensors = [*module._parameters.values(), *module._buffers.values()]
+    return (
+        id(module),
+        type(module),
+        values,
+        [*module._forward_pre_hooks, *module._forward_hooks],
+        [t is not None and (type(t), t.dtype, t.device, t.shape) for t in tensors],
+        [by_value(t) for t in module._buffers.values() if t is not None and t.numel() <= SMALL_TENSOR],
+    )
+
+
+def _attached_code(module: nn.Module, attributes: dict[str, Any]) -> Iterator[Any]:
+    """The code that belongs to this one module."""
+    yield from (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+    yield from filter(callable, attributes.values())
+    pending = [attributes["_hf_hook"]] if "_hf_hook" in attributes else []  # accelerate's hooks can nest.
+    while pending:
+        yield (hook := pending.pop())
+        pending += getattr(hook, "hooks", ())
+
+
+def _shared_code(model: PreTrainedModel, modules: list[nn.Module]) -> list[Any]:
+    """The code that a monkeypatch or a global setting can replace."""
+    kinds = dict.fromkeys(map(type, modules))
+    classes = dict.fromkeys(base for kind in (*kinds, Tensor) for base in kind.__mro__)
+    name = str(by_value(text_config(model)._attn_implementation))
+    attention = [table()[name] for table in (AttentionInterface, AttentionMaskInterface) if name in table()]
+    files = dict.fromkeys(sys.modules.get(getattr(code, "__module__", "")) for code in (*kinds, *attention))
+    modes = *_get_current_function_mode_stack(), *_get_current_dispatch_mode_stack()
+    tensors = (t for module in modules for t in (*module._parameters.values(), *module._buffers.values()))
+    return [
+        *torch_module._global_forward_pre_hooks.values(),
+        *torch_module._global_forward_hooks.values(),
+        *map(type, modes),
+        *dict.fromkeys(map(type, tensors)),
+        *classes,
+        *attention,
+        *(value for kind in classes for value in vars(kind).values() if callable(value)),
+        *(
+            value
+            for file in (*filter(None, files), nn.functional, torch)
+            for value in list(vars(file).values())
+            if callable(value) and not isinstance(value, type)
+        ),
     ]
-    # A monkeypatch replaces a method of a class, or a function of the file that defines it or of torch's.
-    classes = dict.fromkeys(map(type, modules))
-    files = dict.fromkeys(sys.modules.get(kind.__module__) for kind in classes)
-    code = [
-        value
-        for owner in (*classes, *filter(None, files), nn.functional)
-        for value in vars(owner).values()
-        if callable(value)
-    ]
-    modes = [
-        type(mode) for mode in (*_get_current_function_mode_stack(), *_get_current_dispatch_mode_stack())
-    ]
-    return own, code, modes, repr(vars(model.config))

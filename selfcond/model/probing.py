@@ -4,35 +4,30 @@ import threading
 from collections import OrderedDict, defaultdict
 from contextlib import ExitStack
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakSet
 
 import torch
 from transformers import PreTrainedModel
 
+from selfcond.model.findings import findings
 from selfcond.model.patching import claim_of, patch
 from selfcond.model.runner import Runner
-from selfcond.model.sites import Layout, Site, find_sites
+from selfcond.model.sites import Layout, Site
 
 PROBE = [[3, 1, 4, 1, 5, 9, 2], [6, 5, 3, 5, 8, 9, 7]]
-_known: WeakKeyDictionary[PreTrainedModel, tuple[object, frozenset[str]]] = WeakKeyDictionary()
+_unable_to_run: WeakSet[PreTrainedModel] = WeakSet()
 
 
 def token_sites(model: PreTrainedModel, layout: Layout) -> frozenset[str]:
-    """The names of the sites that give one output for each token. A model is tried once."""
-    state = _state(layout)
-    if model not in _known or _known[model][0] != state:
-        _known[model] = state, _probe(model, layout)
-    return _known[model][1]
+    """The names of the sites that give one output for each token."""
+    if model in _unable_to_run:
+        return frozenset(layout.sites)
+    return findings(model).remember("token sites", lambda: _probe(model, layout))
 
 
 def assume_token_sites(model: PreTrainedModel) -> None:
     """For a model that cannot run: take it that all its sites do."""
-    layout = find_sites(model)
-    _known[model] = _state(layout), frozenset(layout.sites)
-
-
-def _state(layout: Layout) -> object:
-    return [(name, id(site.module)) for name, site in layout.sites.items()]
+    _unable_to_run.add(model)
 
 
 def _probe(model: PreTrainedModel, layout: Layout) -> frozenset[str]:

@@ -8,6 +8,7 @@ import torch
 import xxhash
 from transformers import PreTrainedModel
 
+from selfcond.model.findings import by_value, settings
 from selfcond.model.fingerprint import fingerprint
 from selfcond.responses.recorder import Recorder
 from selfcond.store.shard import VERSION
@@ -42,6 +43,21 @@ def response_key(recorder: Recorder) -> str:
     return digest.hexdigest()
 
 
+def settings_digest(model: PreTrainedModel) -> str:
+    """A digest of the config and of each layer's public attributes, by value.
+
+    The key covers only the attributes that are Python floats, and it has to stay as it is.
+    """
+    config = {name: value for name, value in model.config.to_dict().items() if name not in IGNORED_SETTINGS}
+    layers = [
+        {k: v for k, v in settings(module).items() if not k.startswith("_") and k != "gradient_checkpointing"}
+        for module in model.modules()
+        if not (isinstance(module, PreTrainedModel) or hasattr(module, "_orig_mod"))
+    ]
+    described = [{name: by_value(value) for name, value in config.items()}, layers]
+    return xxhash.xxh3_128_hexdigest(json.dumps(described, sort_keys=True).encode())
+
+
 def first_key(recorder: Recorder) -> str:
     """The key in format 1, for which every weight comes to the host. It must never change."""
     digest = _settings(recorder, version=1)
@@ -53,7 +69,7 @@ def first_key(recorder: Recorder) -> str:
 
 def _settings(recorder: Recorder, **more: Any) -> xxhash.xxh3_128:
     model = recorder.model
-    settings = {
+    described = {
         **more,
         "class": type(model).__name__,
         "config": {k: v for k, v in model.config.to_dict().items() if k not in IGNORED_SETTINGS},
@@ -66,7 +82,7 @@ def _settings(recorder: Recorder, **more: Any) -> xxhash.xxh3_128:
         "sites": [site.name for site in recorder.sites],
         "pool": recorder.pool,
     }
-    return xxhash.xxh3_128(json.dumps(settings, sort_keys=True, default=_spell).encode())
+    return xxhash.xxh3_128(json.dumps(described, sort_keys=True, default=_spell).encode())
 
 
 def _spell(value: Any) -> Any:

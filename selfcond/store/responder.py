@@ -14,7 +14,7 @@ from selfcond.responses.blocks import HeldResponses, stream_blocks
 from selfcond.responses.recorder import Recorder
 from selfcond.responses.sentences import Sentence
 from selfcond.store.folder import Entry
-from selfcond.store.key import first_key, response_key
+from selfcond.store.key import first_key, response_key, settings_digest
 from selfcond.store.origin import ROUNDING, Origin
 from selfcond.store.stored import StoredResponses
 from selfcond.store.writing import writing
@@ -25,13 +25,11 @@ HELD_BYTES = 1 << 30  # in the host's memory beside a store; more are read from 
 class LocalResponder:
     """For a recorder that has been entered."""
 
-    needs_store = False
-
     def __init__(self, recorder: Recorder, progress: bool | None = False) -> None:
         self.recorder, self.progress = recorder, progress
         self.key, self.survey = response_key(recorder), recorder.survey()
-        trial = "" if recorder.dtype == torch.float32 else recorder.trial_digest
-        self.origin = Origin(uuid.uuid4().hex, recorder.added_code, trial)
+        code = (recorder.runner.foreign_code,) if recorder.runner.foreign_code else ()
+        self.origin = Origin(uuid.uuid4().hex, code, settings_digest(recorder.model))
         tf32 = recorder.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
         self.rounding = max(ROUNDING[recorder.dtype], tf32 * ROUNDING[torch.float16])
 
@@ -59,6 +57,7 @@ class LocalResponder:
             for first, block in stream_blocks(stored, target.device):
                 target[:, first : first + block.shape[1]] = block[: len(found)]
         own = [sentences[i] for i in missing.tolist()]
+        recorder.expect(own)
         batches = recorder.batches(own, None if held is None else lambda rows: held.claim(missing[rows]))
         with writing(entry.folder, self.origin, own, counted(batches, own, self.progress), device):
             yield held

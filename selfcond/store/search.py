@@ -13,10 +13,11 @@ from selfcond.responses.blocks import Responses
 from selfcond.responses.recorder import Survey
 from selfcond.responses.sentences import Sentence
 from selfcond.store.folder import Entry
-from selfcond.store.origin import Origin, distance, varied_sample
+from selfcond.store.origin import Origin, distance
 from selfcond.store.shard import DamagedShard, Shard
 from selfcond.store.stored import StoredResponses
 
+MORE_SAMPLES = 8
 SAMPLES_AT_ONCE = 64  # bounds the memory for a store that thousands of runs have added to
 
 
@@ -27,7 +28,6 @@ class Responder(Protocol):
     survey: Survey
     origin: Origin
     rounding: float
-    needs_store: bool  # or else `Steered` may be raised
 
     def first_key(self) -> str:
         """The key in format 1, which is slow to compute."""
@@ -39,10 +39,6 @@ class Responder(Protocol):
         self, entry: Entry, sentences: Sequence[Sentence], stored: StoredResponses
     ) -> AbstractContextManager[Responses | None]:
         """By the block's end, what `stored` lacks is in the locked entry. May give all of it from memory."""
-
-
-class Steered(Exception):
-    """Code that was added to the model changes its responses."""
 
 
 class Search:
@@ -82,23 +78,20 @@ class Search:
                 pass
         ours, shards = self.model.origin, filter(None, map(self._open.get, stats))
         usable = [s for s in shards if ours.may_read(s.origin) and self._agrees.get(s.origin, True)]
-        return sorted(usable, key=lambda s: (-len(s.origin.code), -stats[s.path].st_mtime, s.path))
+        return sorted(usable, key=lambda s: (-stats[s.path].st_mtime, s.path))
 
     def _passes(self, stored: StoredResponses) -> bool:
         """Compute a sample again. A run with one response that differs loses all of its shards' trust."""
-        ours, widths = self.model.origin, list(self.model.survey.sites.values())
+        allowed, widths = self.model.rounding, list(self.model.survey.sites.values())
         sample, failed = self._sample(stored), set()
         for first in range(0, len(sample), SAMPLES_AT_ONCE):
             part = sample[first : first + SAMPLES_AT_ONCE]
             computed = self.model.respond([sentence for sentence, _, _ in part])
             for (_, shard, row), responses in zip(part, computed, strict=True):
-                allowed = ours.allows(shard.origin, self.model.rounding)
                 if shard.origin not in failed and distance(shard.row(row), responses, widths) > allowed:
                     shard.verify()  # damage is another matter
                     failed.add(shard.origin)
         self._agrees |= {shard.origin: shard.origin not in failed for _, shard, _ in sample}
-        if any(map(ours.adds_to, failed)) and not self.model.needs_store:
-            raise Steered
         if failed:
             message = (
                 f"some responses in {self.entries[0].folder.parent} are not what this model gives, so they "
@@ -108,11 +101,10 @@ class Search:
         return not failed
 
     def _sample(self, stored: StoredResponses) -> list[tuple[Sentence, Shard, int]]:
-        """(sentence, shard, row): each untested run's longest, and more where code is in doubt."""
+        """(sentence, shard, row): each untested run's longest, and more of format 1."""
         places = {i: place for i, place in stored.places() if place[0].origin not in self._agrees}
         by_length = sorted(places, key=lambda i: len(self.sentences[i].ids))
         taken = set({places[i][0].origin.run or places[i][0].path: i for i in by_length}.values())
-        if doubted := [i for i in by_length if self.model.origin.code or not places[i][0].origin.run]:
-            known = [at for at, i in enumerate(doubted) if i in taken]
-            taken |= {doubted[at] for at in varied_sample([self.sentences[i] for i in doubted], known)}
+        unnamed = [i for i in by_length if not places[i][0].origin.run]  # A hook may have written these.
+        taken.update(unnamed[:: len(unnamed) // MORE_SAMPLES + 1])
         return [(self.sentences[i], *places[i]) for i in sorted(taken)]

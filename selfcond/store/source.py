@@ -3,7 +3,6 @@
 import warnings
 from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import TypeVar
 
 from selfcond.errors import SelfcondError, SelfcondWarning
@@ -14,7 +13,6 @@ from selfcond.responses.recorder import Recorder
 from selfcond.responses.sentences import Sentence
 from selfcond.store.folder import Store, StoreLike
 from selfcond.store.responder import LocalResponder, counted, fits_on_device
-from selfcond.store.search import Steered
 from selfcond.store.using import use_stored
 
 T = TypeVar("T")
@@ -31,17 +29,18 @@ class ResponseSource:
         """Call `work` on the responses to distinct sentences, and again if it meets a damaged shard."""
         with enough_memory("the responses", "free some, raise the limit, or take fewer --sites (sites=)"):
             if self.store is not None:
-                if not self.recorder.is_conditioned:
-                    with suppress(Steered):
-                        return use_stored(
-                            self.store, LocalResponder(self.recorder, self.progress), sentences, work
-                        )
-                message = "the store is not used: a condition, hook or patch changes what the model computes"
+                foreign_code = self.recorder.runner.foreign_code
+                if not (self.recorder.is_conditioned or foreign_code):
+                    responder = LocalResponder(self.recorder, self.progress)
+                    return use_stored(self.store, responder, sentences, work)
+                cause = f"a hook, a patch or other code of your own ({foreign_code})"
+                message = f"the store is not used: the model runs {cause if foreign_code else 'a condition'}"
                 warnings.warn(message, SelfcondWarning, stacklevel=3)
             return work(self._hold(sentences))
 
     def _hold(self, sentences: Sequence[Sentence]) -> HeldResponses:
         recorder = self.recorder
+        recorder.expect(sentences)
         size = len(sentences) * recorder.units * recorder.dtype.itemsize
         if fits_on_device(size, recorder.device):
             held = HeldResponses(len(sentences), recorder.units, recorder.dtype, recorder.device)

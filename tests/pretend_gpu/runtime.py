@@ -7,7 +7,6 @@ from types import SimpleNamespace
 import pytest
 from triton.runtime.interpreter import GridExecutor
 
-from selfcond.model.added_code import OWN
 from tests.pretend_gpu.device import Device
 from tests.pretend_gpu.graph import Graph
 from tests.pretend_gpu.launches import Ops, triton_launcher
@@ -99,7 +98,6 @@ def pretending():
     with pytest.MonkeyPatch.context() as patch, Placement(device), Ops(device):
         for name, value in _cuda(device).items():
             patch.setattr(torch.cuda, name, value)
-        patch.setattr("selfcond.model.added_code.OWN", OWN | {"tests"})  # or no block would be lean
         patch.setattr(torch.Tensor, "record_stream", _giving(None))
         patch.setattr(GridExecutor, "__call__", triton_launcher(device))
         patch.setattr(threading.Thread, "start", start_on_device)

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from selfcond.model.added_code import added_code
 from selfcond.model.anatomy import embedding_weight
 from selfcond.model.attention import IMPLEMENTATION
 from selfcond.model.findings import is_stock
+from selfcond.model.foreign_code import trace_foreign
 from selfcond.model.lean.block import Block, Tap
 from selfcond.model.lean.leaves import Unrecognised
 from selfcond.model.lean.trace import TOKENS, Tracer, find_angles
@@ -50,7 +50,7 @@ def plan_blocks(model: PreTrainedModel, layout: Layout) -> Plan:
         alike = all((p.dtype, p.device) == (like.dtype, like.device) for p in block.parameters())
         with suppress(Unrecognised, Unservable, *MODEL_ERRORS):
             require(is_own and alike and args[0].shape[:-1] == (1, TOKENS))
-            with added_code() as patches:  # they may act only on texts longer than the trace
+            with trace_foreign() as patches:  # they may act only on texts longer than the trace
                 trace = tracer.trace(block, forward, args, kwargs)
             require(not patches)
             wiring = find_wiring(trace)

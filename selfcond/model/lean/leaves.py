@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from selfcond.model.added_code import added_code
+from selfcond.model.findings import settings
+from selfcond.model.foreign_code import trace_foreign
 from selfcond.model.patching import patch
 
 PLAIN: dict[str, Any] = {"dtype": torch.float32, "device": "cpu"}  # whatever torch's defaults are
@@ -47,20 +48,20 @@ class Leaves:
         shapes = {name: p.shape for name, p in module._parameters.items() if p is not None}
         if module._buffers or shapes.keys() - {"weight", "bias"} or set(shapes.values()) - {(width,)}:
             raise Unrecognised
-        own = (value for name, value in vars(module).items() if name not in ("forward", "__getstate__"))
-        settings = [value for value in own if isinstance(value, float | int | str) or callable(value)]
-        key = type(module), width, *shapes, *settings
+        values = settings(module)
+        functions = [getattr(module, name) for name in values if callable(getattr(module, name))]
+        key = type(module), width, *shapes, repr(values), *functions
         if key not in self._known:
-            self._known[key] = self._try(module, width, list(shapes), settings)
+            self._known[key] = self._try(module, width, list(shapes), list(values.values()))
         return self._known[key]
 
-    def _try(self, module: nn.Module, width: int, names: list[str], settings: list[Any]) -> Norm | str:
+    def _try(self, module: nn.Module, width: int, names: list[str], values: list[Any]) -> Norm | str:
         # Tiny values show the epsilon, and huge ones a clamp.
         scales = torch.tensor([1e-4, 1e-3, 1e-2, 1.0, 2.0, 4.0, 30.0, 1e4], **PLAIN)
         scales = scales.repeat(-(-64 // width))[:, None]
         x = (torch.randn(len(scales), width, generator=self._random, **PLAIN) + 0.5) * scales
         own = {name: torch.randn(width, generator=self._random, **PLAIN) for name in names}
-        with ExitStack() as stack, added_code() as patches:
+        with ExitStack() as stack, trace_foreign() as patches:
             patch(stack, module, "_parameters", module._parameters | own)
             y = type(module).forward(module, x.clone()[None])[0]
         if patches:  # they may act otherwise another time
@@ -68,7 +69,7 @@ class Leaves:
         for name, function in ACTIVATIONS.items():
             if not own and close(y, function(x)):
                 return name
-        for eps in (value for value in settings if isinstance(value, float)):
+        for eps in (value for value in values if isinstance(value, float)):
             for centred in False, True:
                 z = x - x.mean(1, keepdim=True) * centred
                 z = z * (z.square().mean(1, keepdim=True) + eps).rsqrt()
