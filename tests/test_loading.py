@@ -16,6 +16,8 @@ from transformers import AutoModelForCausalLM
 
 import selfcond
 from selfcond import SelfcondError, load_model
+from selfcond.concepts.building.build import build_keywords
+from selfcond.concepts.plan import Plan
 from selfcond.export.writing import export
 from selfcond.model.anatomy import context_length
 from tests.conformance.families import build
@@ -78,6 +80,14 @@ def test_a_revision_pins_the_model_and_its_tokenizer(hub, tokenizer, cli, tmp_pa
         assert_same_logits(model, old)
         assert loaded.chat_template == CHAT_TEMPLATE
     assert load_model("someone/tiny")[1].chat_template == "other"
+    selfcond.Condition.from_entries(["model.layers.0.mlp.up_proj"], [3], [0.0], [0.0]).save(
+        tmp_path / "c.parquet"
+    )
+    options = "--model", "someone/tiny", "--revision", "v1", "--condition", tmp_path / "c.parquet"
+    assert cli("export", *options, "--plain-completion", "--out", tmp_path / "out")[0] == 0
+    assert torch.equal(
+        load_file(tmp_path / "out" / "model.safetensors")["lm_head.weight"], old.lm_head.weight
+    )
     assert selfcond.Checkpoint("someone/tiny", revision="v1").with_name("someone/judge").revision is None
 
 
@@ -134,6 +144,9 @@ def test_a_tilde_stands_for_the_home_folder(tiny_folder, experts, cli, tmp_path,
     options = "--model=~/export --experts=~/pets.parquet -k 1 --prompts=~/prompts.txt --out=~/texts.jsonl"
     status, _, err = cli("generate", *options.split(), "--max-new-tokens", 1)
     assert status == 0, err
+    (home / "corpus.txt").write_text("\n".join([*PETS.positives, *PETS.negatives]))
+    build_keywords("~/corpus.txt", "~/set", ["cat"], plan=Plan(min_sentences=2))
+    assert (home / "set" / "cat.json").exists()
     assert (home / "texts.jsonl").exists() and not (tmp_path / "~").exists()
 
 

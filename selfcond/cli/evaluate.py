@@ -1,7 +1,6 @@
 """selfcond evaluate"""
 
 from argparse import BooleanOptionalAction, Namespace
-from dataclasses import replace
 from pathlib import Path
 
 from selfcond.cli import measuring, options
@@ -35,7 +34,7 @@ def run(args: Namespace) -> None:
         checkpoint,
         args.condition,
         args.concept,
-        rater=args.rater and replace(checkpoint, name=args.rater),
+        rater=args.rater and checkpoint.with_name(args.rater),
         columns=columns(args),
         drawing=measuring.drawing(args),
         store=Store.cache(),

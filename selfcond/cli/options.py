@@ -49,7 +49,10 @@ def k_list(args: Namespace) -> list[int]:
 
 def add_model_options(parser: ArgumentParser, dtype: str = "fp32 on a CPU, else the checkpoint's") -> None:
     group = parser.add_argument_group("model")
-    group.add_argument("--model", required=True, help="a Hugging Face name or a folder")
+    group.add_argument(
+        "--model", required=True, help="a Hugging Face name or a folder, of a model or an adapter"
+    )
+    group.add_argument("--revision", metavar="REV", help="a branch, tag or commit on the hub (default: main)")
     group.add_argument("--device", help="cpu, cuda, cuda:1, ... (default: cuda if there is one)")
     group.add_argument("--dtype", choices=["auto", "fp32", "fp16", "bf16"], help=f"default: {dtype}")
     group.add_argument(
@@ -72,7 +75,7 @@ def checkpoint(args: Namespace) -> Checkpoint:
                 logging.disable_progress_bar()
             return super().load()
 
-    return Quiet(args.model, args.device, args.dtype, args.device_map, args.trust_remote_code)
+    return Quiet(args.model, args.device, args.dtype, args.device_map, args.trust_remote_code, args.revision)
 
 
 def add_weights_option(parser: ArgumentParser | _ArgumentGroup) -> None:

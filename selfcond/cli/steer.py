@@ -1,7 +1,6 @@
 """selfcond steer"""
 
 from argparse import Namespace
-from dataclasses import replace
 from pathlib import Path
 
 from selfcond.cli import measuring, options
@@ -40,7 +39,7 @@ def run(args: Namespace) -> None:
         checkpoint,
         args.out,
         args.concept,
-        writer=args.writer and replace(checkpoint, name=args.writer),
+        writer=args.writer and checkpoint.with_name(args.writer),
         columns=columns(args),
         drawing=measuring.drawing(args),
         limits=measuring.limits(args),

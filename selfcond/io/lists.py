@@ -69,4 +69,4 @@ def _is_file(given: PathLike) -> bool:
         return True
     if "," not in given and suffix_of(given) in (".txt", *TABLE_SUFFIXES):
         return True
-    return not given.isalnum() and os.path.exists(given)
+    return not given.isalnum() and os.path.exists(os.path.expanduser(given))

@@ -107,7 +107,7 @@ def read_bytes(path: PathLike, *, max_bytes: int = MAX_BYTES) -> bytes:
     """The content of a file or pipe, unpacked if it is gzip's, of at most `max_bytes` either way."""
     content = io.BytesIO()
     try:
-        with open(path, "rb") as file:
+        with open(os.path.expanduser(path), "rb") as file:
             packed = file.peek(2).startswith(b"\x1f\x8b")
             source = gzip.GzipFile(fileobj=file) if packed else file
             size = os.fstat(file.fileno()).st_size  # a pipe has none, so the read is bounded as well

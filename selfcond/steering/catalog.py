@@ -67,7 +67,7 @@ class Catalog:
     """
 
     def __init__(self, folder: Path, target: Target, any_model: bool = False) -> None:
-        self.folder, self.target, self.any_model = folder, target, any_model
+        self.folder, self.target, self.any_model = folder.expanduser(), target, any_model
         self._listed: dict[str, str] = {}  # what `_entries` last gave
         self._made: dict[tuple[tuple[Recipe, ...], bool], _Made] = {}
         self._saved = _remembered(self._read, TABLE_BYTES, lambda saved: saved.table.nbytes)

@@ -13,6 +13,7 @@ from selfcond.generation.builder import RequestBuilder
 from selfcond.generation.opening import default_rows
 from selfcond.generation.request import Sampling
 from selfcond.model.anatomy import Tokenizer
+from selfcond.model.tokens import starts_with_bos
 from selfcond.perplexity import perplexities
 from selfcond.responses.recorder import Recorder
 from selfcond.store.key import response_key
@@ -99,7 +100,8 @@ class Instruments:
     def _judged(self, text: str) -> list[int]:
         """With a token in front, so that the text's first is scored too."""
         ids = self.judge_tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
-        return [self.judge_tokenizer.bos_token_id or 0, *ids]
+        has_own = starts_with_bos(self.judge_tokenizer, text)
+        return ids if has_own else [self.judge_tokenizer.bos_token_id or 0, *ids]
 
 
 def _length(row: Any) -> int:

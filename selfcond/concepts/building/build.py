@@ -169,12 +169,13 @@ def build_samples(
 def _build(
     build: Callable[[list[Path], str], Built], corpus: Corpus, out: PathLike, plan: Plan, replace: bool
 ) -> Built:
-    paths = [Path(corpus)] if isinstance(corpus, str | os.PathLike) else list(map(Path, corpus))
-    check_folder(Path(out), paths)
+    given = [corpus] if isinstance(corpus, str | os.PathLike) else corpus
+    paths, out = [Path(path).expanduser() for path in given], Path(out).expanduser()
+    check_folder(out, paths)
     names = [os.fsencode(path.resolve().name).decode(errors="replace") for path in paths]
     built = build(paths, f"{some(names)}, seed {plan.seed}")
     write_concepts(built.concepts, out, replace)
-    built.already_there = sum(map(is_concept, folder_entries(Path(out)))) - len(built.concepts)
+    built.already_there = sum(map(is_concept, folder_entries(out))) - len(built.concepts)
     checks = {concept.name: check_concept(concept) for concept in built.concepts}
     for which, fault in [
         (built.too_small, f"left out, since a class has too few sentences (under {plan.min_sentences:,})"),
