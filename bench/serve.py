@@ -9,6 +9,7 @@ python -m bench.serve soak
 
 import argparse
 import asyncio
+import gc
 import json
 import os
 import random
@@ -279,7 +280,7 @@ def read_streams(sockets: list[socket.socket], posts: list[bytes]) -> tuple[list
 
 
 def host(args: argparse.Namespace) -> bool:
-    """The server against a bare engine, on a model so small that only the host's work and the wait count."""
+    """The server against an open engine and `generate`, on a model so small that only the host counts."""
     os.environ["OMP_NUM_THREADS"] = "1"  # idle threads that spin would count as CPU time
     torch.set_num_threads(1)
     wait_in_each_step(args.step_ms)
@@ -293,10 +294,14 @@ def host(args: argparse.Namespace) -> bool:
         options = "--max-rows", str(args.clients), "--max-context", str(args.tokens + 64), "--device", "cpu"
         port, process = stack.enter_context(server(folder, experts, *options, program=program))
         sockets = [stack.enter_context(socket.create_connection((HOST, port))) for _ in range(args.clients)]
+        generate = partial(selfcond.generate, *selfcond.load_model(folder, device="cpu"), **SAMPLING)
         builder, sampling = RequestBuilder(model, tokenizer), selfcond.Sampling(**SAMPLING)
         engine = stack.enter_context(
             selfcond.open_engine(model, max_rows=args.clients, longest=args.tokens + 64)
         )
+
+        gc.freeze()  # as the server does; a full collection would fall on one of the timings
+        stack.callback(gc.unfreeze)
 
         def timed(work: Callable[[], Any], worker: psutil.Process) -> tuple[Any, list[float]]:
             """Its result, with the seconds that passed and the CPU seconds that the worker used."""
@@ -312,6 +317,7 @@ def host(args: argparse.Namespace) -> bool:
                 text = prompt(number)
                 body |= {"messages": [{"role": "user", "content": text}]} if chat else {"prompt": text}
                 posts.append(http_post("chat/completions" if chat else "completions", body))
+            library = partial(generate, list(map(prompt, range(total))), conditions, args.tokens, chat=chat)
             times, gaps, wrong = [], [], 0
             for _ in range(args.rounds + 1):  # the first warms up
                 requests = [
@@ -319,13 +325,14 @@ def host(args: argparse.Namespace) -> bool:
                     for number, condition in enumerate(conditions)
                 ]
                 _, own = timed(partial(list, engine.run(requests)), psutil.Process())
+                texts, called = timed(partial(library, max_rows=args.clients), psutil.Process())
                 (replies, gaps), served = timed(partial(read_streams, sockets, posts), process)
-                times.append(own + served)
-                for request, reply in zip(requests, replies, strict=True):
+                times.append(own + called + served)
+                for expected, reply in zip(texts, replies, strict=True):
                     choices = [json.loads(data)["choices"][0] for data in re.findall(rb"data: (\{.*)", reply)]
                     text = "".join(c["delta"]["content"] if chat else c["text"] for c in choices)
-                    wrong += text != builder.completion(request).text
-            own_wall, own_cpu, wall, cpu = np.array(times[1:]).T / (total * args.tokens)
+                    wrong += text != expected
+            own_wall, own_cpu, _, library_cpu, wall, cpu = np.array(times[1:]).T / (total * args.tokens)
             return {
                 "": ("chat" if chat else "completions")
                 + ", conditions" * conditioned
@@ -334,8 +341,9 @@ def host(args: argparse.Namespace) -> bool:
                 "server tokens/s": round(1 / np.median(wall)),
                 "rate ratio": f"{np.median(own_wall / wall):.3f}",
                 "engine CPU, us": f"{1e6 * np.median(own_cpu):.1f}",
+                "library CPU, us": f"{1e6 * np.median(library_cpu):.1f}",
                 "server CPU, us": f"{1e6 * np.median(cpu):.1f}",
-                "CPU ratio": f"{np.median(cpu / own_cpu):.2f}",
+                "CPU over the library's": f"{np.median(cpu / library_cpu):.2f}",
                 "median gap, ms": round(1000 * np.median(gaps)),
                 "wrong texts": wrong,
             }

@@ -51,13 +51,22 @@ class Schedule:
             return
         # A page is left for each row that may come to need one, or a newcomer would soon be sent back.
         growing = {r for r, row in self.rows.items() if self.pages.lacking(row.base, r.cache_tokens)}
-        while (request := self._next()) and self._make_room(request, growing):
+        held, reading = self._shares()
+        while request := self._next(held, reading):
+            running = len(self.rows)
+            if not self._make_room(request, growing):
+                break
             self.waiting.remove(request)
             self.rows[request] = row = self._parked.pop(request, None) or self._open(request)
             self.pages.grow(row.base, request.length)
             self._hold(row, None if request.condition and request.condition.parts else request.condition)
             if self.pages.lacking(row.base, request.cache_tokens):
                 growing.add(request)
+            held[request.owner] += 1
+            if (
+                request.stem is not None or len(self.rows) <= running
+            ):  # it may read a prompt, or rows were parked
+                held, reading = self._shares()
 
     def follow(self, request: Request, row: Row) -> int:
         """Give a row the stage that its next token is in. Returns how many tokens it may read under that."""
@@ -88,14 +97,25 @@ class Schedule:
                 return
         self.pages.close(row.base)
 
-    def _next(self) -> Request | None:
-        if not self.has_owners:
+    def _shares(self) -> tuple[Counter[object], set[object]]:
+        """How many rows each owner has, and the stems whose prompts are still being read."""
+        rows = self.rows if self.has_owners else {}
+        reading = {r.stem for r, row in rows.items() if r.stem is not None and row.cached < shared_tokens(r)}
+        return Counter(request.owner for request in rows), reading
+
+    def _next(self, held: Counter[object], reading: set[object]) -> Request | None:
+        if not (self.has_owners and self.waiting):
             return self.waiting[0] if self.waiting else None
-        held = Counter(request.owner for request in self.rows)
-        # The rows of a stem wait for the one that reads its prompt.
-        reading = {r.stem for r, row in self.rows.items() if row.cached < shared_tokens(r)} - {None}
-        ready = (request for request in self.waiting if request.stem not in reading)
-        return min(ready, key=lambda request: held[request.owner], default=None)
+        best = None
+        for request in self.waiting:
+            # The rows of a stem wait for the one that reads its prompt.
+            if request.stem in reading:
+                continue
+            if not held[request.owner]:
+                return request
+            if best is None or held[request.owner] < held[best.owner]:
+                best = request
+        return best
 
     def _make_room(self, request: Request, growing: set[Request]) -> bool:
         while True:

@@ -26,7 +26,7 @@ from selfcond.serve.metrics import Metrics
 BURST_GAP, BURST_SECONDS = 0.004, 0.05
 # Writing a chunk costs the host several times as much as generating a token. When tokens come faster than
 # this, the rows take turns, and a row's chunk holds all that it has generated since its last turn.
-CHUNKS_PER_SECOND = 4000
+CHUNKS_PER_SECOND = 2500
 NOT_FINITE = "the model's logits are not finite under this condition; lower k or the strength"
 
 log = logging.getLogger(__name__)
@@ -62,12 +62,15 @@ Events = list[tuple[Row | Errand, Any]]
 
 
 class Batcher:
-    """`publish` is called on the batcher's thread, after a step. Every row gets an end, unless cancelled."""
+    """Every row gets an end, unless it is cancelled.
+
+    `publish` is called on the batcher's thread, with events and the seconds after which to deliver them.
+    """
 
     def __init__(
         self,
         opener: Callable[[], AbstractContextManager[Engine]],
-        publish: Callable[[Events], None],
+        publish: Callable[[Events, float], None],
         metrics: Metrics,
     ) -> None:
         self._opener, self._publish, self._metrics = opener, publish, metrics
@@ -115,7 +118,7 @@ class Batcher:
             self._join(list(self._rows.values()))
             while True:
                 while self._errands:
-                    self._publish([(self._errands.popleft(), model_failed())])
+                    self._publish([(self._errands.popleft(), model_failed())], 0)
                 if not (order := self._inbox.get()):
                     return
                 order()
@@ -182,9 +185,9 @@ class Batcher:
                 self.engine.cancel(row.request)
 
     def _step(self) -> None:
-        start = time.monotonic()
+        start, start_cpu = time.monotonic(), time.thread_time()
         advanced = self.engine.step()
-        now, generated = time.monotonic(), 0
+        now, busy, generated = time.monotonic(), time.thread_time() - start_cpu, 0
         events: Events = []
         ended = []
         for request in advanced:
@@ -205,14 +208,19 @@ class Batcher:
             else:
                 events.append((row, Progress(row.tokens, finish)))
             self._end(row, finish)
-        turns, self._last_step = math.ceil((now - self._last_step) * CHUNKS_PER_SECOND), now
-        for row in list(islice(self._behind, turns)):
-            del self._behind[row]
-            events.append((row, Progress(row.tokens, None)))
         self._metrics.step.observe(now - start)
         self._metrics.generated_tokens.inc(generated)
         if events:
-            self._publish(events)
+            self._publish(events, 0)
+        # The event loop shares the GIL with the next step, so it writes while that waits for its device.
+        self._give_turns(now, delay=min(busy, now - start - busy))
+
+    def _give_turns(self, now: float, delay: float) -> None:
+        turns, self._last_step = math.ceil((now - self._last_step) * CHUNKS_PER_SECOND), now
+        if rows := list(islice(self._behind, turns)):
+            for row in rows:
+                del self._behind[row]
+            self._publish([(row, Progress(row.tokens, None)) for row in rows], delay)
 
     def _run_errand(self, errand: Errand) -> None:
         try:
@@ -222,13 +230,13 @@ class Batcher:
         except Exception:
             log.exception("the model failed between two steps")
             result = ApiError(500, "the model failed during this request; try again")
-        self._publish([(errand, result)])
+        self._publish([(errand, result)], 0)
 
     def _fail(self, rows: Sequence[Row], error: ApiError) -> None:
         for row in rows:
             self._end(row, "error")
         if rows:
-            self._publish([(row, error) for row in rows])
+            self._publish([(row, error) for row in rows], 0)
 
     def _end(self, row: Row, reason: str) -> None:
         del self._rows[row.request]

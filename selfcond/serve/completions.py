@@ -44,9 +44,11 @@ async def _stream(job: Job, reply: Reply | ResponseReply, send: Send) -> None:
     try:
         if opening := reply.opening():
             await write(opening)
-        while not job.done:
-            await write(await joined(reply.chunks(await job.pieces())))
+        while True:
+            pieces, is_last = await job.pieces(), job.done
+            data = await joined(reply.chunks(pieces))
+            if is_last:
+                return await write(data + reply.closing(), more=False)
+            await write(data)
     except ApiError as error:  # the status has gone out; OpenAI's clients raise on this event
         await write(reply.failure(error), more=False)
-    else:
-        await write(reply.closing(), more=False)

@@ -1,7 +1,7 @@
 """One request on its way through the batch. It lives on the event loop."""
 
 import asyncio
-import secrets
+import random
 import time
 from typing import Generic, NamedTuple, TypeVar
 
@@ -11,6 +11,13 @@ from selfcond.serve.protocol import Body
 from selfcond.serve.transcript import Transcript
 
 News = TypeVar("News")
+
+# Seeds and ids are no secrets, and asking the system for them would hand the GIL to another thread.
+_random = random.Random()
+
+
+def new_id(prefix: str) -> str:
+    return f"{prefix}{_random.getrandbits(128):032x}"
 
 
 class Piece(NamedTuple):
@@ -54,7 +61,7 @@ class Job(Ticket[int]):
     def __init__(self, body: Body) -> None:
         super().__init__(len(body.prompts) * body.n)
         self.body = body
-        self.seed = secrets.randbits(48) if body.seed is None else body.seed  # exact in JavaScript too
+        self.seed = _random.getrandbits(48) if body.seed is None else body.seed  # exact in JavaScript too
         self.arrived = time.monotonic()
         self.transcripts: list[Transcript] = []  # by choice
 

@@ -21,6 +21,7 @@ class Deployment(BaseModel, extra="forbid"):
     replicas: int = Field(1, ge=1)
     num_cpus: float = Field(1, ge=0)  # of each replica; Ray gives torch that many threads
     num_gpus: float = Field(0, ge=0)
+    revision: str | None = None
     device: str | None = None
     dtype: str | None = None
     device_map: str | None = None
@@ -69,6 +70,6 @@ def build(args: dict[str, Any]) -> serve.Application:
     )
     settings = replace(settings, name=settings.name or plan.model)
     # A replica may start in another folder than this process.
-    model = str(Path(plan.model).absolute()) if Path(plan.model).is_dir() else plan.model
-    loading = plan.model_dump(include={"device", "dtype", "device_map", "trust_remote_code"})
-    return deployment.bind(model, plan.experts.absolute(), loading, settings)
+    model = str(local.absolute()) if (local := Path(plan.model).expanduser()).is_dir() else plan.model
+    loading = plan.model_dump(include={"revision", "device", "dtype", "device_map", "trust_remote_code"})
+    return deployment.bind(model, plan.experts.expanduser().absolute(), loading, settings)

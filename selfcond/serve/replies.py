@@ -1,13 +1,12 @@
 """Pieces of text, dressed as OpenAI's completions and chat completions."""
 
 import time
-import uuid
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from selfcond.generation.text import decode_after
 from selfcond.serve.errors import ApiError, to_json
-from selfcond.serve.job import Job, Piece
+from selfcond.serve.job import Job, Piece, new_id
 from selfcond.serve.logprobs import Columns, Speller
 from selfcond.serve.protocol import ChatBody
 
@@ -26,7 +25,7 @@ class Reply:
         self._columns: dict[int, Columns] = {}
         kind = "chat.completion.chunk" if job.body.stream else "chat.completion"
         head = {
-            "id": f"{'chatcmpl' if self._chat else 'cmpl'}-{uuid.uuid4().hex}",
+            "id": new_id("chatcmpl-" if self._chat else "cmpl-"),
             "object": kind if self._chat else "text_completion",
             "created": int(time.time()),
             "model": model,

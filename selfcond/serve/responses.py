@@ -1,7 +1,6 @@
 """OpenAI's Responses API, for text and with no stored state. It is a chat with another body and reply."""
 
 import time
-import uuid
 from collections.abc import Iterable, Iterator
 from itertools import count
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -10,7 +9,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from selfcond.serve.errors import ApiError, to_json
 from selfcond.serve.fields import NEUTRAL, USE_VLLM, Object
-from selfcond.serve.job import Job, Piece
+from selfcond.serve.job import Job, Piece, new_id
 from selfcond.serve.logprobs import Speller
 from selfcond.serve.protocol import Conversation, Message
 
@@ -123,7 +122,7 @@ class ResponseReply:
         self._logprobs: list[dict[str, Any]] = []  # likewise
         self._logprobs_sent = 0
         self._response = {
-            "id": f"resp_{uuid.uuid4().hex}",
+            "id": new_id("resp_"),
             "object": "response",
             "created_at": int(time.time()),
             "model": model,
@@ -187,8 +186,8 @@ class ResponseReply:
 
     def _open_item(self, kind: str) -> Iterator[bytes]:
         self._texts, self._logprobs = [], []
-        prefix, own = ("msg", {"role": "assistant"}) if kind == "message" else ("rs", {"summary": []})
-        item = {"id": f"{prefix}_{uuid.uuid4().hex}", "type": kind, "status": "in_progress", "content": []}
+        prefix, own = ("msg_", {"role": "assistant"}) if kind == "message" else ("rs_", {"summary": []})
+        item = {"id": new_id(prefix), "type": kind, "status": "in_progress", "content": []}
         self._items.append(item | own)
         yield self._event("output_item.added", output_index=len(self._items) - 1, item=self._items[-1])
         yield self._part_event("content_part.added", part=self._part())

@@ -36,6 +36,7 @@ from selfcond.steering.catalog import Catalog
 from selfcond.steering.errors import ConditionError, UnknownConcept
 
 THREADS_PER_CONCEPT = 2  # of the event loop's pool, which has at least 5
+SHORTEST_DELAY = 0.001  # seconds; the event loop's timers are no finer
 RESERVED_UNITS = 1 << 20  # on CUDA, so that conditions come and go without a new graph
 
 Prepared = TypeVar("Prepared")
@@ -184,10 +185,13 @@ class Service:
         if transcript.finish or (job.body.stream and transcript.has_news):
             job.hear(choice)
 
-    def _publish(self, events: Events) -> None:
+    def _publish(self, events: Events, delay: float) -> None:
         def deliver() -> None:
             for row, event in events:
                 row.listener(event)
 
         with suppress(RuntimeError):  # the loop has closed, and nobody listens
-            self._loop.call_soon_threadsafe(deliver)
+            if delay < SHORTEST_DELAY:
+                self._loop.call_soon_threadsafe(deliver)
+            else:
+                self._loop.call_soon_threadsafe(self._loop.call_later, delay, deliver)

@@ -45,7 +45,7 @@ class Settings:
 
 
 def check_folder(folder: Path) -> Path:
-    if not folder.is_dir():
+    if not (folder := folder.expanduser()).is_dir():
         raise SelfcondError(f"{folder} is not a folder; give the folder that holds the tables of experts")
     return folder.absolute()
 
