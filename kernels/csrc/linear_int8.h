@@ -54,10 +54,10 @@ SELFCOND_INLINE void add_products(Floats& sums, Floats weights, Floats x) { sums
 #endif
 
 constexpr int kDepth = sizeof(Lane) / sizeof(Input);  // inputs in a lane
-#if defined(__AVXVNNI__)
-constexpr int kInt8Rows = 4;
+#if defined(__AVX2__) && !defined(__AVX512F__) && !defined(__AVXVNNI__)
+constexpr int kInt8Rows = 3;  // The products need a register too.
 #else
-constexpr int kInt8Rows = kRegisters > 16 ? 8 : 3;  // A separate multiplication needs a register too.
+constexpr int kInt8Rows = kRegisters / 4;
 #endif
 constexpr int kStep = 4, kStepBytes = kStep * kPanel;  // Four inputs take as many bytes as a group's scales.
 constexpr int64_t kNearBytes = 8192;                   // A single tile prefetches this far ahead.
@@ -78,24 +78,30 @@ SELFCOND_INLINE float sum_of(Floats values) {
   return sum;
 }
 
-// Finds the mean and the deviation of each input's weights, for one group of inputs.
+// For each input of a group, finds the mean over the units of `term(weights, input)`.
+template <class Term>
+void average(const Layer& layer, int64_t first, int64_t count, float* staged, float* target, Term term) {
+  Floats sums[kGroup] = {};
+  Ints lanes;
+  for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
+  for (int64_t unit = 0; unit < layer.units; unit += kPanel) {
+    const int units = min<int64_t>(kPanel, layer.units - unit);
+    stage(layer, unit / kPanel, first, count, staged);
+    for (int64_t k = 0; k < count; ++k)
+      SELFCOND_UNROLL for (int lane = 0; lane < kPanel; lane += kLanes)
+        sums[k] += lanes < units - lane ? term(load<Floats>(staged + k * kPanel + lane), k) : Floats{};
+  }
+  for (int64_t k = 0; k < padded(count); ++k) target[k] = sum_of(sums[k]) / layer.units;
+}
+
+// Finds the statistics of one group of inputs. The deviation is the mean absolute one, which a few units with
+// large weights move less than the standard one. Its floor keeps it positive where all weights are equal.
 void measure_group(const Layer& layer, int64_t inputs, int64_t first, float* staged) {
   const int64_t count = min(kGroup, inputs - first);
-  Floats sums[kGroup] = {}, squares[kGroup] = {};
-  for (int64_t panel = 0; panel < divide_up(layer.units, kPanel); ++panel) {
-    stage(layer, panel, first, count, staged);
-    for (int64_t k = 0; k < count; ++k)
-      SELFCOND_UNROLL for (int lane = 0; lane < kPanel; lane += kLanes) {
-        const Floats weights = load<Floats>(staged + k * kPanel + lane);
-        sums[k] += weights, squares[k] += weights * weights;
-      }
-  }
   float *means = layer.statistics + first, *deviations = means + padded(inputs);
-  for (int64_t k = 0; k < padded(count); ++k) {
-    const float mean = sum_of(sums[k]) / layer.units, square = sum_of(squares[k]) / layer.units;
-    // Any positive deviation gives the right product. The floors cover cancellation and weights of zero.
-    means[k] = mean, deviations[k] = __builtin_sqrtf(max(square - mean * mean, 1e-4f * square) + 1e-36f);
-  }
+  average(layer, first, count, staged, means, [](Floats weights, int64_t) { return weights; });
+  average(layer, first, count, staged, deviations,
+          [&](Floats weights, int64_t k) { return magnitude(weights - means[k]) + 1e-18f; });
 }
 
 // Packs one panel, so that each unit's largest weight in a group becomes 127. False if one is not finite.

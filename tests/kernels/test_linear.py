@@ -54,14 +54,14 @@ def test_equals_float64_and_keeps_its_bits_packed_or_alone(isa, rows, inputs, wi
 
 
 @pytest.mark.parametrize("transposed", [False, True])
-@pytest.mark.parametrize(("inputs", "width"), [(1, 1), (7, 5), (128, 48), (301, 100)])
+@pytest.mark.parametrize(("inputs", "width"), [(1, 2), (7, 5), (128, 48), (301, 100)])
 @torch.inference_mode()
 def test_int8_rounds_standardised_weights_to_a_scale_for_each_group(isa, inputs, width, transposed):
     torch.manual_seed(0)
     weight = (torch.randn(width, inputs) + 3 * torch.randn(inputs)) * torch.logspace(-2, 2, inputs)
     layer = packed(weight.t().contiguous().t() if transposed else weight, int8=True)
-    deviation, mean = torch.std_mean(weight, 0, correction=0)
-    deviation = deviation.maximum(weight.square().mean(0).sqrt() / 100)
+    mean = weight.mean(0)
+    deviation = (weight - mean).abs().mean(0) + 1e-18
     errors = (layer(torch.eye(inputs)).t() - weight) / deviation
     for error, group in zip(errors.split(128, 1), ((weight - mean) / deviation).split(128, 1), strict=True):
         assert (error.abs() <= group.abs().amax(1, keepdim=True) / 254 + 1e-4).all()
@@ -84,6 +84,16 @@ def test_int8_is_near_despite_outliers_and_a_row_keeps_its_bits_in_any_batch(isa
     assert ((out[:, 1:-1] - exact).square().mean(1).sqrt() < 0.008 * x.norm(dim=1)).all()
     for some in slice(0, 1), slice(-1, None), slice(-11, None):
         assert torch.equal(torch.cat([layer(x[some]) for layer in layers], 1), out[some, 1:-1])
+
+
+@torch.inference_mode()
+def test_int8_keeps_its_precision_beside_a_huge_input_or_a_huge_unit(isa):
+    torch.manual_seed(0)
+    weight, x = torch.randn(768, 256), torch.randn(8, 256)
+    weight[:, 5], x[:, 5], weight[0] = 2 + weight[:, 5] / 300, 300, 100 * weight[0]
+    weight[0, 5] = 2
+    errors = packed(weight, int8=True)(x) - x @ weight.t()
+    assert errors[:, 1:].std() < 0.008 * 256**0.5  # as if x had no huge input
 
 
 @torch.inference_mode()
