@@ -13,6 +13,7 @@ from selfcond.conditions.bank import UNFORCED, Bank
 from selfcond.conditions.condition import Condition
 from selfcond.conditions.forcing import Forcing
 from selfcond.errors import SelfcondError, check_whole
+from selfcond.io.lists import as_list
 from selfcond.io.progress import progress_bar
 from selfcond.model.anatomy import check_vocabulary, describe_limit, embedding_weight, longest_text
 from selfcond.model.runner import Runner
@@ -42,6 +43,7 @@ def perplexities(
     Example:
         perplexities(model, [tokenizer.encode("The match ended in a draw.")], condition=experts.top(30))
     """
+    token_id_lists = as_list(token_id_lists, "lists of token ids")
     with Runner(model, "perplexities") as runner:
         return read_perplexities(runner, token_id_lists, first_scored, condition, progress)
 

@@ -270,6 +270,7 @@ def test_a_whole_table_is_never_taken_for_its_column_names(whole, model, tokeniz
         lambda: selfcond.evaluate(model, tokenizer, experts.top(3), words=whole),
         lambda: Concept("a", whole, ["b"]),
         lambda: word_list(whole),
+        lambda: selfcond.perplexities(model, whole),
     ):
         with pytest.raises(SelfcondError, match="given as a whole"):
             call()

@@ -2,7 +2,9 @@
 
 import json
 import pickle
+import re
 from dataclasses import replace
+from pathlib import Path
 from statistics import NormalDist
 from xml.etree import ElementTree
 
@@ -213,3 +215,22 @@ def test_the_command_reads_texts_as_they_are_saved(cli, tiny_folder, tmp_path, m
     assert float(first.split()[0]) == pytest.approx(expected[0], abs=2e-3)
     status, _, error = cli(*command, "--texts", tmp_path / "a.csv", "--text-column", "body")
     assert status == 1 and "--text-column" in error
+
+
+@pytest.mark.pretrained
+def test_plain_text_scores_alike_at_any_length_and_one_sentence_is_found():
+    """The plain sentences and half of the sea's took no part in finding the experts."""
+    model, tokenizer = selfcond.load_model("distilbert/distilgpt2", device="cpu")
+    sea = selfcond.load_concept(Path(__file__).parents[1] / "docs/examples/sea.csv")
+    experts = selfcond.find_experts(model, tokenizer, replace(sea, positives=sea.positives[::2]), top=30)
+    plain = selfcond.load_concept("football").positives[:48]
+
+    def mean_score(texts):
+        return selfcond.score(model, tokenizer, experts, texts, by_token=False).mean()
+
+    groups = [plain[first : first + 16] for first in range(0, len(plain), 16)]
+    long, alone = [" ".join(group) for group in groups], mean_score(plain)
+    assert mean_score(long) == pytest.approx(alone, abs=0.1)
+    assert mean_score([re.sub(r"[^\w ]", "", text) for text in long]) < 0.35
+    hidden = sea.positives[1::2]
+    assert mean_score([" ".join([*own[:8], hidden[i], *own[8:]]) for i, own in enumerate(groups)]) > 0.6

@@ -11,6 +11,7 @@ from typing import Any
 from selfcond.concepts.concept import MAX_SENTENCES
 from selfcond.errors import SelfcondError
 from selfcond.io.delimited import MissingColumnError, normalise_header, read_rows
+from selfcond.io.outputs import open_parquet
 from selfcond.io.reading import (
     JSON_SUFFIXES,
     check_row_count,
@@ -83,34 +84,34 @@ def load_json(path: Path, columns: Sequence[str]) -> Any:
 def parquet_columns(path: Path) -> list[str]:
     """Empty if the file is not Parquet."""
     import pyarrow as pa
-    import pyarrow.parquet as pq
 
     try:
-        return list(pq.read_schema(path).names)
+        with open_parquet(path) as file:
+            return list(file.schema_arrow.names)
     except (pa.ArrowException, OSError):
         return []
 
 
 def _read_parquet(path: Path, columns: Sequence[str]) -> Records:
     import pyarrow as pa  # slow to import, and no other format needs it
-    import pyarrow.parquet as pq
 
     cells: list[list[object]] = [[] for _ in columns]
     try:
-        file = pq.ParquetFile(pa.BufferReader(read_bytes(path, max_bytes=MAX_FILE_BYTES)))
-        check_row_count(path, file.metadata.num_rows, MAX_SENTENCES)
-        names = [_parquet_column(path, file.schema_arrow.names, name, columns) for name in columns]
-        size = 0
-        for batch in file.iter_batches(batch_size=1024, columns=names):
-            size += batch.nbytes
-            check_unpacked_size(path, size, MAX_FILE_BYTES)
-            for column, name in zip(cells, names, strict=True):
-                column += batch[name].to_pylist()
+        with open_parquet(read_bytes(path, max_bytes=MAX_FILE_BYTES)) as file:
+            schema = file.schema_arrow
+            check_row_count(path, file.metadata.num_rows, MAX_SENTENCES)
+            names = [_parquet_column(path, schema.names, name, columns) for name in columns]
+            size = 0
+            for batch in file.iter_batches(batch_size=1024, columns=names):
+                size += batch.nbytes
+                check_unpacked_size(path, size, MAX_FILE_BYTES)
+                for column, name in zip(cells, names, strict=True):
+                    column += batch[name].to_pylist()
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
         raise SelfcondError(f"{path} is empty, cut short, damaged or not Parquet; write it again") from error
     class_names = {}
     for wanted, name, column in zip(columns, names, cells, strict=True):
-        if classes := _class_names(file.schema_arrow.metadata, name):
+        if classes := _class_names(schema.metadata, name):
             class_names[wanted] = classes
             named: dict[object, object] = {-1: None, **dict(enumerate(classes))}  # -1 means unlabelled
             column[:] = [named.get(cell, cell) if isinstance(cell, int) else cell for cell in column]

@@ -106,11 +106,17 @@ def has_header(path: PathLike, required: Sequence[str]) -> bool:
 
 
 def starts_as_table(text: str, column: str) -> bool:
-    """Whether the first line is plainly a header with this column, and the next line has cells too."""
-    first, second, *_ = *text.lstrip("\n").split("\n", 2), ""
+    """Whether the text has what is plainly a header with this column, and the next line has cells too.
+
+    Only a header with tabs may stand under a title, since any line of a list of texts may hold commas.
+    """
+    text = text.lstrip("\n")
     return any(
-        column in header.names and header.is_unlike_prose and header.delimiter in second
-        for header in _text_headers(first)
+        column in header.names
+        and header.is_unlike_prose
+        and (header.number == 1 or header.delimiter == "\t")
+        and header.delimiter in text[header.end :].lstrip("\n").partition("\n")[0]
+        for header in _text_headers(text)
     )
 
 

@@ -1,6 +1,7 @@
 """The one place that reads users' text files, as editors and spreadsheets save them."""
 
 import gzip
+import inspect
 import io
 import os
 import re
@@ -10,6 +11,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from selfcond.errors import SelfcondError
 from selfcond.io.files import format_size
@@ -82,7 +84,10 @@ def _decode(path: PathLike, data: bytes) -> str:
         _check_not_mixed(path, data)
     import chardet  # It is slow to import, and UTF-8 does not need it.
 
-    if not (encoding := chardet.detect(sample, prefer_superset=True)["encoding"]):
+    # lm-eval holds chardet at version 6, which prefers supersets by default and has no option of this name.
+    is_new = "prefer_superset" in inspect.signature(chardet.detect).parameters
+    options: dict[str, Any] = {"prefer_superset": True} if is_new else {}
+    if not (encoding := chardet.detect(sample, **options)["encoding"]):
         raise SelfcondError(f"{path} is binary, or text in an unknown encoding; save it as UTF-8 text")
     try:
         return data.decode(encoding)
