@@ -18,7 +18,7 @@ from selfcond.export.mixtures import fold_mixtures
 from selfcond.export.rows import change_rows
 from selfcond.model.anatomy import embedding_weight, text_config, unwrap
 from selfcond.model.patching import claimed
-from selfcond.model.sites import Layout, Site
+from selfcond.model.sites import Layout, Site, find_sites
 
 
 def fold(model: nn.Module, condition: Condition) -> None:
@@ -71,8 +71,8 @@ class Folding:
                 'that limits its tokens; use with_positions("all"), or generate with the condition instead'
             )
         self.model, self.condition = unwrap(model), condition
+        check_foldable(self.model, find_sites(self.model))
         fit = Fit(self.model)
-        check_foldable(self.model, fit.layout)
         fit.check(condition)
         self.sites = fit.layout.sites
         _check_unshared(self.model, [self.sites[layer] for layer in condition.layers])
