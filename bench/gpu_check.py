@@ -1,4 +1,4 @@
-"""A short check of correctness, then the GPU benchmarks and tests, on random weights and within 8 minutes."""
+"""A short check of correctness, then the GPU benchmarks and tests, on random weights and in limited time."""
 
 import argparse
 import os
@@ -54,6 +54,7 @@ STAGES = {
         ("fastapi", "uvicorn", "prometheus_client"),
     ),
     "store": Stage("bench.store --dtype bf16", "", "--device cpu --units 2000 --sentences 50", 40),
+    "vllm": Stage("tests.vllm.gpu_check", "", "--toy", 240, ("vllm", "pytest")),
     "responses": Stage("bench.responses", LLAMA, f"{TINY} --sentences 34", 40),
     "gpt2": Stage(
         "bench.overhead --conditions 1",
@@ -70,7 +71,7 @@ STAGES = {
     ),
 }
 SPARE = ("responses", "gpt2", "tests")  # unless named, these start only if the others leave them their share
-TOTAL = 470  # seconds
+TOTAL = 470  # seconds; the stage `vllm` brings its own on top, where it can run
 GRACE = 5  # seconds for a stage that is out of time to print what it has
 
 
@@ -102,14 +103,16 @@ def main(argv: list[str] | None = None) -> None:
         parser.error(f"unknown stage {unknown.pop()}")
     if not (args.toy or torch.cuda.is_available()):
         sys.exit("gpu-check needs a CUDA device; --toy tries the stages without one")
-    owed = {name: STAGES[name].seconds for name in names if args.stages or name not in SPARE}
-    scale = min(1, TOTAL / sum(owed.values()))
-    end, rows = time.monotonic() + TOTAL, []
+    missing = {name: [package for package in STAGES[name].needs if not find_spec(package)] for name in names}
+    owed = {n: STAGES[n].seconds for n in names if not missing[n] and (args.stages or n not in SPARE)}
+    total = TOTAL + owed.get("vllm", 0)
+    scale = total / max(total, sum(owed.values()))
+    end, rows = time.monotonic() + total, []
     for name in names:
         stage, start, spare = STAGES[name], time.monotonic(), owed.pop(name, None) is None
         limit = TOTAL if args.toy else end - start - scale * sum(owed.values())
-        if missing := [package for package in stage.needs if not find_spec(package)]:
-            result = f"skipped: no {', '.join(missing)}"
+        if missing[name]:
+            result = f"skipped: no {', '.join(missing[name])}"
         elif spare and limit < stage.seconds:
             result = "skipped: no time left; name it to run it"
         else:
