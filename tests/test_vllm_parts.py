@@ -4,6 +4,7 @@ import random
 import subprocess
 import sys
 from importlib.util import find_spec
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,14 +14,16 @@ from selfcond import Capacity, Condition, SelfcondError
 from selfcond.conditions.bank import Bank
 from selfcond.conditions.fit import Fit
 from selfcond.model.skeleton import Skeleton
-from selfcond.vllm.admission import Admitted
-from selfcond.vllm.ledger import Ledger, Ticket
+from selfcond.steering.catalog import Catalog
+from selfcond.vllm.admission import Admission
+from selfcond.vllm.ledger import TICKET, Ledger
 from selfcond.vllm.rows import Rows
 from selfcond.vllm.settings import Settings, experts_folder
 from selfcond.vllm.support import check_version
 from tests.models import tiny_model
 
 SITE = "transformer.h.0.mlp.c_fc"
+ONE = Condition.from_entries([SITE], [0], [0], [1])
 
 
 def test_without_the_variable_the_plugin_imports_nothing(monkeypatch):
@@ -59,6 +62,18 @@ def test_a_skeleton_has_the_identity_of_the_loaded_model(tmp_path, family, part)
         assert skeleton.stored_name("model.layers.1.mlp") == "model.layers.1.block_sparse_moe"
 
 
+def assign(rows, tickets):
+    requests = [
+        SimpleNamespace(req_id=row, sampling_params=SimpleNamespace(extra_args=ticket and {TICKET: ticket}))
+        for row, ticket in tickets.items()
+    ]
+    rows.assign(requests, {row: row for row in tickets})
+
+
+def update(rows, numbers, done, counts, padded):
+    return rows.update(np.array(numbers, np.intp), np.int32(done), np.int32(counts), padded)
+
+
 def test_a_worker_that_follows_the_ledger_never_moves_its_tables(pretend_gpu):
     rng, slots, units = random.Random(0), 12, 1024
     sizes = [rng.choice([3, 100, 128, 128]) for _ in range(30)]
@@ -67,7 +82,7 @@ def test_a_worker_that_follows_the_ledger_never_moves_its_tables(pretend_gpu):
         for i, size in enumerate(sizes)
     }
     bank, ledger = Bank(tiny_model(), slots, Capacity(units, None)), Ledger(slots, units)
-    rows, tables, running, waits = Rows(bank, slots), bank.on(torch.device("cuda")), {}, 0
+    rows, tables, running, waits = Rows(bank, slots, slots), bank.on(torch.device("cuda")), {}, 0
     number = [site.name for site in bank.sites].index(SITE)
     for _ in range(60):
         running = {row: digest for row, digest in running.items() if rng.random() < 0.7}
@@ -75,29 +90,64 @@ def test_a_worker_that_follows_the_ledger_never_moves_its_tables(pretend_gpu):
         for row in set(range(slots)) - set(running):
             digest = rng.choice(list(known))
             fits = sum(len(known[one]) for one in {*running.values(), digest}) <= units
-            assert ledger.hold(Admitted(known[digest], digest), running.values) == fits
+            assert ledger.hold({digest: known[digest]}, running.values) == fits
             waits += not fits
             if fits:
-                running[row], new[row] = digest, Ticket(digest, 0, 9)
-        rows.apply(ledger.take_changes())
-        rows.seat(new)
+                running[row], new[row] = digest, [(digest, 0, 9)]
+        if changes := ledger.take_changes():
+            rows.apply(changes)
+        assign(rows, new)
         assert bank.on(torch.device("cuda")) is tables
-        spans, shift, ones = tables.spans.cpu(), tables.shift.cpu(), np.ones(len(running), int)
-        for slot, digest in zip(
-            rows.slots(list(running), ones, ones, len(ones)), running.values(), strict=True
-        ):
+        spans, shift, ones = tables.spans.cpu(), tables.shift.cpu(), [1] * len(running)
+        update(rows, list(running), ones, ones, slots)
+        for slot, digest in zip(rows.slots, running.values(), strict=False):
             assert shift[slice(*spans[number, slot])].tolist() == known[digest].shift.tolist()
     assert waits
 
 
 def test_only_the_tokens_in_a_rows_range_get_its_slot():
-    rows, ledger = Rows(Bank(tiny_model(), 3), 3), Ledger(3, 9)
-    ledger.hold(Admitted(Condition.from_entries([SITE], [0], [0], [1]), "a"), list)
+    rows, ledger = Rows(Bank(tiny_model(), 3), 3, 8), Ledger(3, 9)
+    ledger.hold({"a": ONE}, list)
     rows.apply(ledger.take_changes())
-    rows.seat({0: Ticket("a", 0, 99), 1: Ticket("a", 0, 99), 2: Ticket("a", 5, 7)})
-    rows.seat({1: None})
-    slots = rows.slots(np.array([2, 1, 0]), np.array([4, 0, 20]), np.array([4, 2, 1]), 8)
-    assert slots.tolist() == [-1, 0, 0, -1, -1, -1, 0, -1]
+    assign(rows, {0: [("a", 0, 99)], 1: [("a", 0, 99)], 2: [("a", 5, 7)]})
+    assign(rows, {1: None})
+    update(rows, [2, 1, 0], [4, 0, 20], [4, 2, 1], 8)
+    assert rows.slots.tolist() == [-1, 0, 0, -1, -1, -1, 0, -1]
+
+
+def test_a_device_that_gets_only_the_steps_that_changed_has_every_slot_right():
+    rng, rows, ledger = random.Random(0), Rows(Bank(tiny_model(), 2), 3, 12), Ledger(2, 9)
+    ledger.hold(dict.fromkeys("ab", ONE), list)
+    rows.apply(ledger.take_changes())
+    tickets = {0: [("a", 0, 99)], 1: [("b", 1, 3), ("a", 3, 4), ("b", 4, 6)], 2: []}
+    assign(rows, tickets)
+    device, sent = [-1] * 12, 0
+    for _ in range(300):
+        numbers = rng.choice([[0, 1, 2], [0, 1, 2], [0], [1, 0]])
+        done, counts = [rng.randrange(8) for _ in numbers], [rng.choice([1, 1, 1, 3]) for _ in numbers]
+        padded = sum(counts) + rng.choice([0, 3])
+        wanted = [
+            next(("ab".index(digest) for digest, *span in tickets[row] if position in range(*span)), -1)
+            for row, first, count in zip(numbers, done, counts, strict=True)
+            for position in range(first, first + count)
+        ]
+        if update(rows, numbers, done, counts, padded):
+            device[:padded], sent = rows.slots[:padded].tolist(), sent + 1
+        assert device[:padded] == wanted + [-1] * (padded - len(wanted))
+    assert 0 < sent < 300
+
+
+def test_a_condition_is_sent_once_and_the_least_recently_used_one_makes_room():
+    ledger = Ledger(2, 9)
+
+    def hold(digests, running=""):
+        return ledger.hold(dict.fromkeys(digests, ONE), lambda: running)
+
+    assert hold("ab") and list(ledger.take_changes().added) == ["a", "b"]
+    assert hold("a") and ledger.take_changes() is None
+    assert hold("c") and ledger.take_changes().dropped == ["b"]
+    assert not hold("d", running="ac") and not hold("de", running="c") and ledger.take_changes() is None
+    assert hold("da") and ledger.take_changes().dropped == ["c"]  # one stage never drops another
 
 
 @pytest.mark.parametrize(
@@ -116,3 +166,36 @@ def test_only_the_tokens_in_a_rows_range_get_its_slot():
 def test_bench_refuses_what_vllm_cannot_take(cli, tmp_path, arguments, message):
     status, _, error = cli("bench", "--model", "any", "--out", tmp_path / "b.json", *arguments)
     assert status and message in error
+
+
+def test_a_bank_that_runs_out_of_slots_grows_and_keeps_its_conditions():
+    bank = Bank(tiny_model(), 1)
+    conditions = [Condition.from_entries([SITE], [unit], [0], [unit]) for unit in range(5)]
+    slots = [bank.acquire(conditions[0])]
+    version = bank.version
+    slots += map(bank.acquire, conditions[1:])
+    tables, number = bank.on(torch.device("cpu")), [site.name for site in bank.sites].index(SITE)
+    assert bank.version > version
+    assert [tables.units[slice(*tables.spans[number, slot])].tolist() for slot in slots] == [
+        [0],
+        [1],
+        [2],
+        [3],
+        [4],
+    ]
+
+
+def test_admission_knows_a_condition_only_while_its_files_are_unchanged(tmp_path, model):
+    report = {"refused": {}, "slots": 4, "units": 9, "largest": 9.0}
+    admission, arguments = Admission(Catalog(tmp_path, Fit(model)), [report]), {"condition": '["a", "b"]'}
+    ONE.save(tmp_path / "a.parquet")
+    for value in (2, 3):
+        Condition.from_entries([SITE], [1], [0], [value]).save(tmp_path / "b.parquet")
+        assert not admission.knows(arguments)
+        condition = admission.admit(arguments, False)
+        assert condition.shift.tolist() == [1, value]
+        assert admission.knows(arguments) and admission.admit(arguments, False) is condition
+    assert not admission.knows(arguments | {"selfcond_chat": 1})
+    (tmp_path / "a.parquet").unlink()
+    with pytest.raises(SelfcondError, match="no concept 'a'"):
+        admission.admit(arguments, False)

@@ -6,14 +6,15 @@ The engine admits every request again, so one that comes by another way is still
 import asyncio
 import json
 from copy import copy
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 
-from selfcond.vllm.admission import CHAT, CONDITION, Admission
+from selfcond.vllm.admission import CHAT, CONDITION, Admission, scores_prompt
 from selfcond.vllm.methods import Method
-from selfcond.vllm.served import admit, open_admission, refusal
+from selfcond.vllm.served import open_admission, refusal, refusing
 
 _admissions: WeakKeyDictionary[Any, Admission] = WeakKeyDictionary()  # by engine
 
@@ -30,14 +31,24 @@ async def check_body(check_model: Method, serving: Any, body: Any) -> Any:
     chat = not isinstance(body, CompletionRequest)
     body.vllm_xargs = (body.vllm_xargs or {}) | {CONDITION: given, CHAT: int(chat)}
     if engine := getattr(serving, "engine_client", None):
-        # Reading a table or making a dense condition would hold up every stream on the event loop.
         if engine not in _admissions:
             async with vars(engine).setdefault("selfcond_opening", asyncio.Lock()):
                 if engine not in _admissions:
                     reports = await engine.collective_rpc("selfcond_report")
                     _admissions[engine] = await asyncio.to_thread(open_admission, engine.vllm_config, reports)
-        await asyncio.to_thread(admit, _admissions[engine], body.vllm_xargs)
+        admission = _admissions[engine]
+        check = partial(refusing, admission.admit, body.vllm_xargs, _scores_prompt(body, chat))
+        if admission.knows(body.vllm_xargs):
+            check()  # going to a thread and back would take longer than the check
+        else:  # reading a table or making a condition would hold up every stream on the event loop
+            await asyncio.to_thread(check)
     return None
+
+
+def _scores_prompt(body: Any, chat: bool) -> bool:
+    """Whether vLLM will ask for log-probabilities of the prompt's tokens, which `echo` can imply."""
+    implied = getattr(body, "echo", False) and (body.top_logprobs if chat else body.logprobs) is not None
+    return bool(implied) or getattr(body, "prompt_logprobs", None) is not None
 
 
 def _take_condition(serving: Any, body: Any) -> object:
@@ -65,7 +76,7 @@ def check_offline(
     if arguments.get(CONDITION) is not None:
         if engine not in _admissions:
             _admissions[engine] = open_admission(engine.vllm_config, engine.collective_rpc("selfcond_report"))
-        admit(_admissions[engine], arguments)
+        refusing(_admissions[engine].admit, arguments, scores_prompt(params))
     return add(engine, request_id, prompt, params, *args, **kwargs)
 
 

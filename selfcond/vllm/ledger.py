@@ -1,25 +1,21 @@
 """The engine's account of the conditions that the workers hold, so that their tables never overflow."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 from selfcond.conditions.condition import Condition
-from selfcond.vllm.admission import Admitted
 
 TICKET = "selfcond_ticket"  # in a request's extra arguments, from the engine on
 
+# All that travels with a request. For each stage of its condition, of which most have one, it holds the
+# digest of the entries and the positions [start, stop). Plain tuples pickle faster than named ones.
+Ticket = tuple[tuple[str, int, int], ...]
 
-class Ticket(NamedTuple):
-    """All that travels with a request: which entries, at the positions [start, stop)."""
 
-    digest: str
-    start: int
-    stop: int
-
-    def block_key(self, end: int) -> str | None:
-        """What, besides its tokens, the cached state up to position `end` depends on."""
-        return f"{self.digest}@{self.start}:{min(self.stop, end)}" if end > self.start else None
+def block_key(ticket: Ticket, end: int) -> str:
+    """What, besides its tokens, a request's cached state up to position `end` depends on. It may be empty."""
+    return ",".join([f"{digest}@{start}:{min(stop, end)}" for digest, start, stop in ticket if end > start])
 
 
 class Changes(NamedTuple):
@@ -32,34 +28,44 @@ class Ledger:
 
     def __init__(self, slots: int, units: int) -> None:
         self._slots, self._free = slots, units
-        self._held: OrderedDict[str, Condition] = OrderedDict()  # the least recently used first
+        self._held: OrderedDict[str, int] = OrderedDict()  # counts of units, the least recently used first
         self._changes = Changes([], {})
 
-    def hold(self, admitted: Admitted, running: Callable[[], Iterable[str]]) -> bool:
-        """Whether it has a place, or could be given one beside the digests that are `running`."""
-        condition, digest = admitted
-        if digest in self._held:
+    def hold(self, conditions: Mapping[str, Condition], running: Callable[[], Iterable[str]]) -> bool:
+        """Whether a request's conditions, by digest, all get a place beside the `running` digests."""
+        for digest in conditions:
+            if digest not in self._held:
+                return self._add(conditions, running)
             self._held.move_to_end(digest)
-            return True
-        if len(self._held) == self._slots or len(condition) > self._free:
-            busy = set(running())
-            idle = [other for other in self._held if other not in busy]
-            if not idle or len(condition) > self._free + sum(len(self._held[other]) for other in idle):
-                return False
-            for other in idle:
-                self._drop(other)
-                if len(condition) <= self._free:
-                    break
-        self._held[digest] = self._changes.added[digest] = condition
-        self._free -= len(condition)
         return True
 
-    def take_changes(self) -> Changes:
-        """What the workers must do to catch up: first drop, then add."""
+    def take_changes(self) -> Changes | None:
+        """What the workers must do to catch up, if anything: first drop, then add."""
+        if not any(self._changes):
+            return None
         changes, self._changes = self._changes, Changes([], {})
         return changes
 
-    def _drop(self, digest: str) -> None:
-        self._free += len(self._held.pop(digest))
-        if self._changes.added.pop(digest, None) is None:
-            self._changes.dropped.append(digest)
+    def _add(self, conditions: Mapping[str, Condition], running: Callable[[], Iterable[str]]) -> bool:
+        new = {digest: condition for digest, condition in conditions.items() if digest not in self._held}
+        slots, units = self._slots - len(self._held) - len(new), self._free - sum(map(len, new.values()))
+        dropped = []
+        if slots < 0 or units < 0:
+            busy = {*running(), *conditions}
+            for digest in (digest for digest in self._held if digest not in busy):
+                dropped.append(digest)
+                slots, units = slots + 1, units + self._held[digest]
+                if slots >= 0 and units >= 0:
+                    break
+            else:
+                return False
+        for digest in dropped:
+            del self._held[digest]
+            if self._changes.added.pop(digest, None) is None:
+                self._changes.dropped.append(digest)
+        for digest, own in new.items():
+            self._held[digest] = len(own)
+            # The engine has checked the condition against the model, so the workers need only its entries.
+            self._changes.added[digest] = Condition(own.layers, own.offsets, own.units, own.scale, own.shift)
+        self._free = units
+        return True

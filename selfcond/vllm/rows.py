@@ -1,44 +1,84 @@
 """In a worker: the condition of each running request, and from that the slot of each token in a step."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from typing import Any
 
+import numba
 import numpy as np
 
 from selfcond.conditions.bank import Bank
 from selfcond.conditions.condition import Condition
 from selfcond.model.steps import UNFORCED
-from selfcond.vllm.ledger import Changes, Ticket
+from selfcond.vllm.ledger import TICKET, Changes
 
 
 class Rows:
     """It works on the host's own counts, so it never waits for the device."""
 
-    def __init__(self, bank: Bank, rows: int) -> None:
+    def __init__(self, bank: Bank, rows: int, tokens: int) -> None:
         self.bank = bank
-        self._held: dict[str, tuple[Condition, int]] = {}  # with its slot, by digest
-        self._rows = np.zeros((3, rows), np.int32)  # slot, start and stop; an empty range is a plain row
+        self.slots = np.full(tokens, UNFORCED, np.int32)  # of each token, as the device must have them
+        self._held: dict[str, Condition] = {}  # by digest
+        self._slot_of: dict[str, int] = {}
+        self._counts = np.zeros(rows, np.int32)  # of each row's stages; a plain row has none
+        self._set_stages(np.zeros((3, 1, rows), np.int32))
+        nothing = np.zeros(0, np.int32)
+        self.update(nothing.astype(np.intp), nothing, nothing, 0)  # compiles, so that no request waits for it
 
     def apply(self, changes: Changes) -> None:
         for digest in changes.dropped:
-            self.bank.release(self._held.pop(digest)[0])
+            self.bank.release(self._held.pop(digest))
+            del self._slot_of[digest]
         self.bank.reserve(changes.added.values())
         for digest, condition in changes.added.items():
-            self._held[digest] = condition, self.bank.acquire(condition)
+            self._held[digest], self._slot_of[digest] = condition, self.bank.acquire(condition)
         self.bank.upload()
 
-    def seat(self, tickets: Mapping[int, Ticket | None]) -> None:
-        """Give rows to new requests, and to those that are back after a preemption."""
-        slots, starts, stops = (row.data for row in self._rows)  # these take a number faster than arrays do
-        for row, ticket in tickets.items():
-            if ticket:
-                slots[row], starts[row], stops[row] = self._held[ticket.digest][1], ticket.start, ticket.stop
-            else:
-                stops[row] = 0
+    def assign(self, requests: Iterable[Any], row_of: Mapping[str, int]) -> None:
+        """Note the conditions of new requests, and of those that are back after a preemption."""
+        counts, views, slot_of = self._counts.data, self._views, self._slot_of
+        for request in requests:
+            row, arguments = row_of[request.req_id], request.sampling_params.extra_args
+            count = 0
+            for digest, start, stop in arguments.get(TICKET, ()) if arguments else ():
+                if count == len(views):
+                    self._set_stages(np.concatenate([self._stages, self._stages], axis=1))
+                    views = self._views
+                slots, starts, stops = views[count]
+                slots[row], starts[row], stops[row] = slot_of[digest], start, stop
+                count += 1
+            counts[row] = count
 
-    def slots(self, rows: np.ndarray, done: np.ndarray, counts: np.ndarray, padded: int) -> np.ndarray:
-        """int32 [padded], for a step in which rows[i] has done[i] tokens cached and runs counts[i] more."""
-        slot, start, stop = self._rows.take(rows, axis=1).repeat(counts, axis=1)
-        positions = np.arange(len(slot)) + (done - (counts.cumsum() - counts)).repeat(counts)
-        slots = np.full(padded, UNFORCED, np.int32)
-        np.copyto(slots[: len(slot)], slot, where=(start <= positions) & (positions < stop))
-        return slots
+    def update(self, rows: np.ndarray, done: np.ndarray, counts: np.ndarray, padded: int) -> bool:
+        """Set slots[:padded] for a step in which rows[i] has done[i] tokens cached and runs counts[i] more.
+
+        Returns whether any slot changed. In most decode steps none does.
+        """
+        return bool(_update(self.slots, self._stages, self._counts, rows, done, counts, padded))
+
+    def _set_stages(self, stages: np.ndarray) -> None:
+        self._stages = stages  # int32 [(slot, start, stop), stages, rows]
+        # Memory views take a number faster than arrays do.
+        self._views = [[column.data for column in stage] for stage in stages.swapaxes(0, 1)]
+
+
+@numba.njit(boundscheck=True)
+def _update(
+    slots: Any, stages: Any, stage_counts: Any, rows: Any, done: Any, counts: Any, padded: int
+) -> bool:
+    """This is compiled because a step leaves the caches cold, which makes each call of NumPy slow."""
+    token, changed = 0, False
+    for i in range(len(rows)):
+        row = rows[i]
+        for position in range(done[i], done[i] + counts[i]):
+            wanted = UNFORCED
+            for stage in range(stage_counts[row]):
+                if stages[1, stage, row] <= position < stages[2, stage, row]:
+                    wanted = stages[0, stage, row]
+            changed |= slots[token] != wanted
+            slots[token] = wanted
+            token += 1
+    for padding in range(token, padded):
+        changed |= slots[padding] != UNFORCED
+        slots[padding] = UNFORCED
+    return changed

@@ -1,7 +1,7 @@
 """The model that vLLM serves, as transformers sees it: that is what tables name and are checked against."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 from vllm.exceptions import VLLMValidationError
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
@@ -11,10 +11,11 @@ from selfcond.errors import SelfcondError
 from selfcond.model.anatomy import embedding_weight
 from selfcond.model.skeleton import Skeleton
 from selfcond.steering.catalog import Catalog
-from selfcond.steering.errors import ConditionError, UnreadableFolder
-from selfcond.vllm.admission import CONDITION, Admission, Admitted, Report
+from selfcond.steering.errors import UnreadableFolder
+from selfcond.vllm.admission import CONDITION, Admission, Report
 from selfcond.vllm.settings import Settings, experts_folder
 
+T = TypeVar("T")
 SAFETENSORS = ("auto", "hf", "safetensors", "fastsafetensors")  # the load formats that read local files of it
 
 
@@ -47,12 +48,13 @@ def open_admission(config: Any, reports: Sequence[Report]) -> Admission:
     return Admission(Catalog(experts_folder(), Fit(model), Settings.of(config).any_model), reports)
 
 
-def admit(admission: Admission, arguments: Mapping[str, Any]) -> Admitted | None:
+def refusing(check: Callable[..., T], *arguments: Any) -> T:
+    """Call a method of an `Admission`, and raise what is wrong with the request as vLLM's own error."""
     try:
-        return admission.admit(arguments)
+        return check(*arguments)
     except UnreadableFolder:  # the fault is the server's
         raise
-    except ConditionError as error:
+    except SelfcondError as error:
         raise refusal(str(error)) from None
 
 

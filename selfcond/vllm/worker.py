@@ -2,27 +2,29 @@
 
 import re
 from collections import defaultdict
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
 from vllm.utils.torch_utils import async_tensor_h2d
 
-from selfcond.conditions.bank import Bank, Capacity
+from selfcond.conditions.bank import MOST_UNITS, Bank, Capacity
 from selfcond.conditions.condition import Condition
 from selfcond.errors import SelfcondError
 from selfcond.model.sites import Site, find_sites, select_sites
 from selfcond.model.steps import UNFORCED
 from selfcond.vllm.admission import Report
 from selfcond.vllm.hooks import Hook
-from selfcond.vllm.ledger import TICKET
 from selfcond.vllm.methods import Method, wrap
 from selfcond.vllm.placing import Place, Placer, Unreachable, keeps_order
 from selfcond.vllm.rows import Rows
 from selfcond.vllm.served import served_skeleton
 from selfcond.vllm.settings import Settings
 
-LEAST_UNITS, WHOLE_MODELS = 1 << 20, 4  # the default room: so many conditions that force every unit
+LEAST_UNITS, WHOLE_MODELS = 3 << 20, 4  # the default room: so many conditions that force every unit
+LEAST_SLOTS = 1024  # conditions stay on the workers between batches, so there are more slots than rows
+# The tables are larger than the room by this share. Full ones would be packed anew for every new condition.
+SPARE = 1 / 8
 PROBE_TOKENS, PROBE_SITES = 129, 16
 
 
@@ -40,7 +42,8 @@ class Extension:
 
     def selfcond_report(self) -> Report:
         own = self.selfcond
-        return Report(refused=own.refused, units=own.units, largest=torch.finfo(own.runner.dtype).max)
+        largest = torch.finfo(own.runner.dtype).max
+        return Report(refused=own.refused, slots=own.slot_count, units=own.units, largest=largest)
 
 
 def _load_model(worker: Extension, load: Method, *args: Any, **kwargs: Any) -> None:
@@ -64,12 +67,16 @@ class Forcing:
                 del self.refused[site.name]
             except Unreachable as why:
                 self.refused[site.name] = str(why)
-        self.units = settings.units or max(
-            LEAST_UNITS, WHOLE_MODELS * sum(site.width for site in self.places)
-        )
-        self.bank = Bank(skeleton.model, runner.max_num_reqs, Capacity(self.units, None))
-        self.rows = Rows(self.bank, runner.max_num_reqs)
+        all_units = sum(site.width for site in layout.sites.values())
+        self.units = settings.units or max(LEAST_UNITS, WHOLE_MODELS * all_units)
+        self.slot_count = max(LEAST_SLOTS, runner.max_num_reqs)
+        entries = min(int(self.units * (1 + SPARE)), MOST_UNITS)
+        self.bank = Bank(skeleton.model, self.slot_count, Capacity(entries, None))
+        self.rows = Rows(self.bank, runner.max_num_reqs, runner.max_num_tokens)
         self.slots = torch.full((runner.max_num_tokens,), UNFORCED, dtype=torch.int32, device=runner.device)
+        # Steps are padded to a few sizes, and slicing takes longer than the copy, so the slices are kept.
+        on_host = torch.from_numpy(self.rows.slots)
+        self._first_slots = lru_cache(1024)(lambda count: (on_host[:count], self.slots[:count]))
         self.hooks = self._hook()
         wrap(runner, "prepare_inputs", self._prepare_inputs)
 
@@ -89,24 +96,22 @@ class Forcing:
         }
 
     def _prepare_inputs(self, prepare: Method, step: Any, *args: Any, **kwargs: Any) -> Any:
+        """All that the plugin does in a worker for a step that runs as a CUDA graph."""
         batch = prepare(step, *args, **kwargs)
-        self.fill(step, batch)
+        if step.scheduled_new_reqs:
+            if changes := getattr(step, "selfcond", None):  # vLLM's own warm-up steps have none
+                self.rows.apply(changes)
+            self.rows.assign(step.scheduled_new_reqs, self.runner.req_states.req_id_to_index)
+        padded = batch.num_tokens_after_padding
+        if self.rows.update(
+            batch.idx_mapping_np, batch.num_computed_tokens_np, batch.num_scheduled_tokens, padded
+        ):
+            self._send_slots(padded)
         return batch
 
-    def fill(self, step: Any, batch: Any) -> None:
-        """All that the plugin does on the host for a step that runs as a CUDA graph."""
-        if changes := getattr(step, "selfcond", None):  # vLLM's own warm-up steps have none
-            self.rows.apply(changes)
-        row_of = self.runner.req_states.req_id_to_index
-        self.rows.seat(
-            {
-                row_of[new.req_id]: (new.sampling_params.extra_args or {}).get(TICKET)
-                for new in step.scheduled_new_reqs
-            }
-        )
-        counts = batch.num_computed_tokens_np, batch.num_scheduled_tokens, batch.num_tokens_after_padding
-        slots = self.rows.slots(batch.idx_mapping_np, *counts)
-        async_tensor_h2d(slots, out=self.slots[: len(slots)])
+    def _send_slots(self, count: int) -> None:
+        source, target = self._first_slots(count)
+        async_tensor_h2d(source, out=target)
 
     @torch.inference_mode()
     def probe(self) -> None:
@@ -118,7 +123,8 @@ class Forcing:
         if not (live and self._changes_output(live)):
             raise SelfcondError(
                 "selfcond's probe changed nothing, so conditions would not either; delete vLLM's compile "
-                "cache, or try --enforce-eager or --model-impl transformers"
+                "cache, or try --enforce-eager or --model-impl transformers. If SELFCOND_SITES names only "
+                "queries, keys or values, which the probe cannot see, add another site"
             )
 
     def _refuse_idle(self, tokens: int) -> None:
@@ -148,7 +154,28 @@ class Forcing:
         outputs = []
         for slot in (self.bank.acquire(condition), UNFORCED):
             self.bank.upload()
-            self.slots.fill_(slot)
-            outputs.append(self.runner._dummy_run(1, uniform_decode=True)[1].clone())
+            self.rows.slots.fill(slot)
+            self._send_slots(len(self.slots))
+            outputs.append(self._decode_one_token())
         self.bank.release(condition)
+        if not all(output.isfinite().all() for output in outputs):  # NaN would differ even from itself
+            raise SelfcondError(
+                "the model gave NaN or infinity in selfcond's probe, which so cannot tell whether conditions "
+                "work; check the checkpoint, or try --dtype bfloat16"
+            )
         return not torch.equal(*outputs)
+
+    def _decode_one_token(self) -> torch.Tensor:
+        """The last hidden state of a dummy decode step, which runs as a CUDA graph where requests would."""
+        prepare = self.runner.prepare_dummy_attn
+        wrap(self.runner, "prepare_dummy_attn", _without_padding)
+        try:
+            return self.runner._dummy_run(1, uniform_decode=True)[1].clone()
+        finally:
+            self.runner.prepare_dummy_attn = prepare
+
+
+def _without_padding(prepare: Method, batch: Any, *args: Any, **kwargs: Any) -> Any:
+    """vLLM marks dummy tokens as padding, and on CUDA a router sends padding to no expert."""
+    batch.is_padding.fill_(False)
+    return prepare(batch, *args, **kwargs)

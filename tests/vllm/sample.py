@@ -1,6 +1,7 @@
 """A model on disk with a folder of tables, and what plain hooks say that vLLM must give for it."""
 
 import json
+from collections import defaultdict
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -38,6 +39,10 @@ KINDS = [
     {"concept": "scattered", "positions": "reply", "forced_tokens": 2},
     {"concept": "scattered", "skip_first": True},
     ["pets", {"concept": "scattered", "strength": 0.7}],
+    [
+        {"concept": "scattered", "positions": "reply", "forced_tokens": 2},
+        {"concept": "shift", "positions": "all"},
+    ],
 ]
 BAD = [
     ("absent", "no concept 'absent'"),
@@ -117,16 +122,17 @@ class Sample:
     def scores(self, prompt, new, given, chat=False):
         """[new tokens, vocabulary]: log-probabilities from one pass with no cache and no batch."""
         with ExitStack() as stack, torch.no_grad():
-            if given is not None:
-                condition = self.condition(given, chat)
-                forced = condition.forced(len(prompt), chat)
-                for name, *entries in condition.by_site():
-                    force = partial(_force, slice(forced.start, forced.stop), *map(torch.tensor, entries))
-                    module = self.sites[name].module
-                    forward = partial(
-                        _router if self.sites[name].kind == "router" else _after, force, module.forward
-                    )
-                    stack.enter_context(mock.patch.object(module, "forward", forward))
+            forces = defaultdict(list)
+            for span, own in [] if given is None else self.condition(given, chat).stages(len(prompt), chat):
+                for name, *entries in own.by_site():
+                    forces[name].append((slice(span.start, span.stop), *map(torch.tensor, entries)))
+            for name, stages in forces.items():
+                module, around = (
+                    self.sites[name].module,
+                    _router if self.sites[name].kind == "router" else _after,
+                )
+                forward = partial(around, partial(_force, stages), module.forward)
+                stack.enter_context(mock.patch.object(module, "forward", forward))
             logits = self.model(torch.tensor([[*prompt, *new[:-1]]]), use_cache=False).logits
         return logits[0, len(prompt) - 1 :].log_softmax(-1)
 
@@ -138,9 +144,10 @@ class Sample:
         self.error = max(self.error, error)
 
 
-def _force(positions, units, scale, shift, z):
+def _force(stages, z):
     z = z.clone()
-    z[..., positions, units] = torch.where(scale == 0, shift, z[..., positions, units] * scale + shift)
+    for positions, units, scale, shift in stages:
+        z[..., positions, units] = torch.where(scale == 0, shift, z[..., positions, units] * scale + shift)
     return z
 
 

@@ -18,6 +18,7 @@ from tests.vllm.offline import (
 from tests.vllm.sample import BAD, Sample, prompt
 
 REPLY = {"concept": "scattered", "positions": "reply"}
+STAGED = [REPLY, {"concept": "shift", "positions": "all"}]
 
 
 @pytest.fixture(scope="module")
@@ -53,8 +54,8 @@ def test_cached_blocks_are_shared_only_where_the_state_is_the_same(llm, sample):
 
 @pytest.mark.parametrize(
     ("given", "blocks"),
-    [("scattered", 2), (REPLY, 1), ({"concept": "scattered", "forced_tokens": 1}, 1)],
-    ids=["all", "reply", "limited"],
+    [("scattered", 2), (REPLY, 1), ({"concept": "scattered", "forced_tokens": 1}, 1), (STAGED, 1)],
+    ids=["all", "reply", "limited", "staged"],
 )
 def test_a_second_turn_does_not_get_state_that_was_forced_otherwise(llm, sample, given, blocks):
     llm.reset_prefix_cache()
@@ -102,6 +103,34 @@ def test_a_chat_gets_its_tuned_k_and_only_its_reply_forced(llm, sample):
     check(sample, llm.chat(chats, list(map(params, conditions)), use_tqdm=False), conditions, chat=True)
 
 
+@pytest.mark.parametrize("positions", ["all", "reply", "prompt"])
+def test_a_saved_condition_keeps_its_positions_in_a_completion_and_in_a_chat(llm, sample, positions):
+    sample.put("placed", sample.saved["scattered"].with_positions(positions))
+    wanted = [{"concept": "scattered", "positions": positions}]
+    check(sample, generate(llm, [prompt(7)], ["placed"], max_tokens=2), wanted)
+    chat = [{"role": "user", "content": "Hi"}]
+    check(sample, llm.chat(chat, params("placed", max_tokens=2), use_tqdm=False), wanted, chat=True)
+
+
+def test_a_prompt_is_scored_under_the_condition_or_refused(llm, sample):
+    ids, given = prompt(BLOCK + 4, 500), {"concept": "scattered", "skip_first": True}
+    (output,) = generate(llm, [ids], [given], max_tokens=1, prompt_logprobs=0)
+    scores = [step[token].logprob for token, step in zip(ids[1:], output.prompt_logprobs[1:], strict=True)]
+    sample.check(ids[:1], ids[1:], scores, given, greedy=False)
+    sample.put("for-replies", sample.saved["scattered"].with_positions("reply"))
+    for refused in (
+        "for-replies",
+        STAGED,
+        REPLY,
+        REPLY | {"positions": "prompt"},
+        given | {"forced_tokens": 2},
+    ):
+        with pytest.raises(VLLMValidationError, match="where the reply starts"):
+            generate(llm, [ids], [refused], prompt_logprobs=0)
+    with pytest.raises(VLLMValidationError, match="where the reply starts"):
+        llm.chat([{"role": "user", "content": "Hi"}], params("pets", prompt_logprobs=0), use_tqdm=False)
+
+
 @pytest.mark.parametrize(("given", "message"), [*BAD, ({"concept": "pets", "k": 601}, "room for 600")])
 def test_a_bad_condition_is_refused(llm, given, message):
     with pytest.raises(VLLMValidationError, match=message):
@@ -109,8 +138,8 @@ def test_a_bad_condition_is_refused(llm, given, message):
 
 
 def test_the_engine_refuses_what_passes_the_frontend(llm):
-    def submit(arguments, resumable=False):
-        given = {"type": "token", "prompt_token_ids": [1, 2]}, SamplingParams(extra_args=arguments)
+    def submit(arguments, resumable=False, **options):
+        given = {"type": "token", "prompt_token_ids": [1, 2]}, SamplingParams(extra_args=arguments, **options)
         request = llm.llm_engine.input_processor.process_inputs(
             "id", *given, ("generate",), resumable=resumable
         )
@@ -120,5 +149,7 @@ def test_the_engine_refuses_what_passes_the_frontend(llm):
         submit({"condition": "absent"})
     with pytest.raises(VLLMValidationError, match="server's own"):
         submit({"selfcond_ticket": ["0", 0, 9]})
+    with pytest.raises(VLLMValidationError, match="where the reply starts"):
+        submit({"condition": REPLY}, prompt_logprobs=0)
     with pytest.raises(VLLMValidationError, match="streamed in"):
         submit({"condition": "pets"}, resumable=True)

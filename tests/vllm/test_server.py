@@ -83,6 +83,20 @@ def test_a_condition_may_come_as_it_does_to_selfcond_serve(served):
         ask(client, "Hi", False, model="served:pets", condition="shift")
 
 
+def test_echo_scores_the_prompt_under_the_condition_or_is_refused(served):
+    client, sample = served
+    options = {"prompt": [5, 6, 7, 8], "echo": True, "logprobs": 0, "max_tokens": 0, "temperature": 0}
+    (choice,) = client.completions.create(model="served:scattered", **options).choices
+    sample.check([5], [6, 7, 8], choice.logprobs.token_logprobs[1:], "scattered", greedy=False)
+    sample.put("for-replies", sample.saved["scattered"].with_positions("reply"))
+    for stream in (False, True):
+        with pytest.raises(openai.BadRequestError, match="where the reply starts"):
+            client.completions.create(model="served:for-replies", stream=stream, **options)
+    with pytest.raises(openai.BadRequestError, match="where the reply starts"):
+        ask(client, "Hi", True, model="served:scattered", prompt_logprobs=0)
+    assert client.completions.create(model="served:for-replies", **options | {"logprobs": None}).choices
+
+
 def test_the_responses_route_is_a_chat(served):
     client, _ = served
     body = {"vllm_xargs": {"condition": "scattered"}}

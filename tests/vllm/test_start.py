@@ -44,6 +44,21 @@ def test_it_does_not_start_with_dead_hooks(sample, monkeypatch, part):
         pass
 
 
+def test_it_does_not_start_when_the_probe_gives_nan(sample, monkeypatch):
+    monkeypatch.setattr(hooks, "overwrite_merged_", lambda z, *args: z.fill_(float("nan")))
+    with pytest.raises(SelfcondError, match="NaN or infinity"), started(sample):
+        pass
+
+
+@pytest.mark.filterwarnings("ignore::selfcond.SelfcondWarning")
+def test_it_starts_with_routers_as_its_only_sites(tmp_path):
+    sample = Sample.tiny(tmp_path, "qwen3_moe")
+    routers = [name for name, site in sample.sites.items() if site.kind == "router"]
+    sample.put("routers", sample.scattered(0, routers))
+    with started(sample, {"SELFCOND_SITES": ",".join(routers)}) as llm:
+        run(llm, sample, [prompt(6)] * 2, ["routers", None], max_tokens=2)
+
+
 def test_sites_that_are_left_out_or_reordered_are_refused(sample, monkeypatch):
     forward = QKVParallelLinear.forward
 

@@ -30,11 +30,15 @@ def attend(query, key_cache, value_cache, output, query_start_loc, seq_lens, sca
 
 
 def mix(output, hidden, gate_up, down, gate_up_bias, down_bias, weights, chosen, activation, *args):
+    from vllm.model_executor.layers.fused_moe.router.base_router import get_moe_padding_mask
+
     assert gate_up_bias is None and down_bias is None and activation == "silu"
     gate, up = torch.einsum("th,eih->tei", hidden, gate_up).chunk(2, -1)
     each = torch.einsum("tei,ehi->teh", F.silu(gate) * up, down)
     picked = each[torch.arange(len(hidden))[:, None], chosen.long()]
     output.copy_((picked * weights[..., None]).sum(1))
+    if (padding := get_moe_padding_mask(len(hidden))) is not None:
+        output[padding] = 0  # on CUDA, a router sends padding to no expert
 
 
 class Steps:
