@@ -26,7 +26,7 @@ from selfcond.serve.metrics import Metrics
 BURST_GAP, BURST_SECONDS = 0.004, 0.05
 # Writing a chunk costs the host several times as much as generating a token. When tokens come faster than
 # this, the rows take turns, and a row's chunk holds all that it has generated since its last turn.
-CHUNKS_PER_SECOND = 2500
+CHUNKS_PER_SECOND = 2000
 NOT_FINITE = "the model's logits are not finite under this condition; lower k or the strength"
 
 log = logging.getLogger(__name__)

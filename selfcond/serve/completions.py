@@ -23,9 +23,10 @@ class Completions:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         service = self.service
-        job = Job(self.kind.parse(await read_body(scope, receive, service.settings.max_body)))
+        data = await read_body(scope, receive, service.settings.max_body)
+        job = Job(self.kind.parse(data))
         with service.admit(job), watching_client(receive, job):
-            await service.start(job)
+            await service.start(job, len(data))
             reply = self.reply(service.names.full(job.body.model), job, service.speller)
             if job.body.stream:
                 return await _stream(job, reply, send)

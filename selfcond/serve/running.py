@@ -1,6 +1,5 @@
 """`selfcond serve` as one call."""
 
-import gc
 from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
@@ -46,10 +45,6 @@ def serve(
         with Service(*checkpoint.load(), folder, settings) as service:
             listen(listener)
             url = url_of(listener)
-            gc.freeze()  # or each full collection walks all of torch and transformers while every row waits
-            try:
-                Server(service, lambda: on_ready(service.name, url)).run([listener])
-            finally:
-                gc.unfreeze()  # or Triton reports its frozen objects as leaks at exit
+            Server(service, lambda: on_ready(service.name, url)).run([listener])
         if failure := service.batcher.failure:
             raise SelfcondError(f"the model failed and could not be started again: {failure}")

@@ -1,6 +1,7 @@
 """Running the app under uvicorn until a signal, and then draining."""
 
 import asyncio
+import gc
 import signal
 import socket
 import time
@@ -16,6 +17,7 @@ GOODBYE_SECONDS = 2  # after the drain, for the errors to reach their clients
 LAST_SECONDS = 30  # after the drain, for requests that have lost their connections to notice
 # Longer than clients keep an idle connection, so that none sends on one that we are just closing.
 KEEP_ALIVE_SECONDS = 75
+YOUNG_OBJECTS = 50_000  # between two collections; at Python's default, each step of a full batch starts one
 
 
 class Server(uvicorn.Server):
@@ -36,6 +38,16 @@ class Server(uvicorn.Server):
                 timeout_graceful_shutdown=service.settings.drain_seconds + LAST_SECONDS,
             )
         )
+
+    def run(self, sockets: list[socket.socket] | None = None) -> None:
+        thresholds = gc.get_threshold()
+        gc.freeze()  # or each full collection walks all of torch and transformers while every row waits
+        gc.set_threshold(YOUNG_OBJECTS)
+        try:
+            super().run(sockets)
+        finally:
+            gc.set_threshold(*thresholds)
+            gc.unfreeze()  # or Triton reports its frozen objects as leaks at exit
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)

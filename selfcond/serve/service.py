@@ -13,6 +13,7 @@ from weakref import WeakValueDictionary
 import torch
 
 from selfcond.conditions.bank import Capacity
+from selfcond.conditions.condition import Condition
 from selfcond.conditions.recipe import Recipe
 from selfcond.errors import SelfcondError, TooLong
 from selfcond.generation.builder import RequestBuilder
@@ -35,6 +36,8 @@ from selfcond.serve.transcript import Transcript, open_ended_tokens
 from selfcond.steering.catalog import Catalog
 from selfcond.steering.errors import ConditionError, UnknownConcept
 
+# Handing a request to a thread costs more than preparing one that is no larger than this.
+SMALL_BYTES, FEW_CHOICES = 2048, 4
 THREADS_PER_CONCEPT = 2  # of the event loop's pool, which has at least 5
 SHORTEST_DELAY = 0.001  # seconds; the event loop's timers are no finer
 RESERVED_UNITS = 1 << 20  # on CUDA, so that conditions come and go without a new graph
@@ -62,6 +65,7 @@ class Service:
         self.speller = Speller(tokenizer, self._specials)
         template_variables(tokenizer, self.settings.chat_template_kwargs)
         self._jobs: set[Ticket[Any]] = set()
+        self._ready: list[Job] = []  # prepared in this turn of the event loop
         self._turns: WeakValueDictionary[frozenset[str], asyncio.Semaphore] = WeakValueDictionary()
         self._loop: asyncio.AbstractEventLoop
         lengths = list(filter(None, [longest_text(inner), self.settings.max_context]))
@@ -119,39 +123,65 @@ class Service:
         try:
             # Requests for the same tables take turns, or those that wait for a slow one take every thread.
             async with self._turns.setdefault(frozenset(concepts), asyncio.Semaphore(THREADS_PER_CONCEPT)):
-                return await asyncio.to_thread(work)
-        except TooLong as error:
-            # LiteLLM and LangChain know an overflow by these two phrases.
-            known = f"the prompt is too long: this model's maximum context length is {self.context}"
-            raise ApiError(400, f"{known} tokens, and {error}", field, "context_length_exceeded") from None
-        except SelfcondError as error:
-            raise refusal(error) if isinstance(error, ConditionError) else ApiError(400, str(error)) from None
+                with self._refusing(field):
+                    return await asyncio.to_thread(work)
         finally:
             self.batcher.preparing -= 1
 
-    async def start(self, job: Job) -> None:
-        recipes = self.names.recipes(job.body.model, job.body.condition)
-        work = partial(self._transcripts, job, recipes)
-        job.transcripts = await self.prepare((r.concept for r in recipes), job.body.prompt_field, work)
+    async def start(self, job: Job, size: int) -> None:
+        """Prepare a job whose body had `size` bytes, and queue its rows."""
+        body = job.body
+        recipes = self.names.recipes(body.model, body.condition)
+        is_small = size <= SMALL_BYTES and job.unfinished <= FEW_CHOICES
+        known = self.catalog.recall(recipes, isinstance(body, Conversation)) if is_small and recipes else None
+        if is_small and (known is not None or not recipes):
+            with self._refusing(body.prompt_field):
+                job.transcripts = self._transcripts(job, known)
+        else:
+            job.transcripts = await self.prepare(
+                (recipe.concept for recipe in recipes),
+                body.prompt_field,
+                lambda: self._transcripts(job, self._condition(job, recipes)),
+            )
         for index, transcript in enumerate(job.transcripts):
             listener = partial(self._follow, job, index)
             is_followed = job.body.stream or bool(transcript.stops)
             job.rows.append(Row(transcript.request, is_followed, job.arrived, listener))
             self.metrics.prompt_tokens.inc(len(transcript.request.prompt))
-        self.batcher.submit(job.rows)
+        if not self._ready:  # a burst wakes the batcher only once
+            self._loop.call_soon(self._submit)
+        self._ready.append(job)
 
     def interrupt(self) -> None:
         """End every request under way with an error."""
         for job in self._jobs:
             job.hear(ApiError(503, "the server is shutting down; try again", code="shutting_down"))
 
-    def _transcripts(self, job: Job, recipes: Sequence[Recipe]) -> list[Transcript]:
+    @contextmanager
+    def _refusing(self, field: str) -> Iterator[None]:
+        """Turn the library's errors into the API's. `field` holds the text."""
+        try:
+            yield
+        except TooLong as error:
+            # LiteLLM and LangChain know an overflow by these two phrases.
+            known = f"the prompt is too long: this model's maximum context length is {self.context} tokens"
+            raise ApiError(400, f"{known}, and {error}", field, "context_length_exceeded") from None
+        except SelfcondError as error:
+            raise refusal(error) if isinstance(error, ConditionError) else ApiError(400, str(error)) from None
+
+    def _submit(self) -> None:
+        jobs, self._ready = self._ready, []
+        self.batcher.submit([row for job in jobs for row in job.rows])  # a job that has ended has none
+
+    def _condition(self, job: Job, recipes: Sequence[Recipe]) -> Condition | None:
+        try:
+            return self.catalog.condition(recipes, isinstance(job.body, Conversation))
+        except UnknownConcept as error:
+            raise (error if job.body.condition else self.names.unknown(job.body.model)) from None
+
+    def _transcripts(self, job: Job, condition: Condition | None) -> list[Transcript]:
         """One for each choice, with its request."""
         body, chat = job.body, isinstance(job.body, Conversation)
-        try:
-            condition = self.catalog.condition(recipes, chat)
-        except UnknownConcept as error:
-            raise (error if body.condition else self.names.unknown(body.model)) from None
         requests = make_requests(self._builder, self.batcher.engine, self.settings, body, condition, job.seed)
         # A text leaves special tokens out, so the stop strings that spell them need their ids.
         specials = {i: text for stop in body.stop for i, text in self._specials.items() if text in stop}

@@ -4,6 +4,7 @@ import ipaddress
 import os
 import re
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +51,7 @@ def check_folder(folder: Path) -> Path:
     return folder.absolute()
 
 
+@lru_cache(maxsize=64)
 def is_loopback(host: str) -> bool:
     """No name is looked up: one that points here now may point elsewhere later."""
     try:

@@ -140,7 +140,7 @@ def test_a_failed_step_costs_only_its_own_rows(serve, long_text, caplog):
 def test_a_fault_outside_the_batch_is_a_counted_500(serve, monkeypatch, long_text):
     with serve() as server:
         with monkeypatch.context() as patched:
-            patched.setattr(server.service.catalog, "condition", None)
+            patched.setattr("selfcond.serve.service.make_requests", None)
             status, reply = server.ask(PATH, LONG)
         assert (status, reply["error"]["type"]) == (500, "server_error")
         assert server.text(**LONG) == long_text and server.metric("requests_total", status="500") == 1
