@@ -28,6 +28,7 @@ def trace(
     for number, own in asked.items():
         by_depth[own[-1][1] * DEPTHS // len(recorder.sites)].append(number)
     traces: dict[Probe, np.ndarray] = {}
+    recorder.expect([sentences[number] for number in asked])
     with progress_bar("tokens", len(asked), "sentence", progress) as bar:
         for numbers in by_depth.values():
             for batch, ids in recorder.runner.batches([sentences[number].ids for number in numbers]):
