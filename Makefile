@@ -37,8 +37,11 @@ bench: $(READY)
 gpu-check:
 	PYTHONPATH=.:kernels HF_HUB_OFFLINE=1 $(GPU_PYTHON) -u -m bench.gpu_check $(ARGS)
 
+# lm-eval is installed first and apart, because one of its dependencies asks for an older chardet than the
+# tests need. The last step upgrades chardet; pip warns of the conflict, and lm-eval still works.
 $(READY): pyproject.toml CMakeLists.txt $(wildcard kernels/csrc/*)
 	test -x $(PYTHON) || python3 -m venv $(VENV)
+	$(PYTHON) -m pip install --quiet "lm-eval>=0.4.13"
 	$(PYTHON) -m pip install --quiet torch==2.13.0 --editable ".[dev]"
 	touch $@
 

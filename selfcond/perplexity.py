@@ -15,7 +15,13 @@ from selfcond.conditions.forcing import Forcing
 from selfcond.errors import SelfcondError, check_whole
 from selfcond.io.lists import as_list
 from selfcond.io.progress import progress_bar
-from selfcond.model.anatomy import check_vocabulary, describe_limit, embedding_weight, longest_text
+from selfcond.model.anatomy import (
+    check_vocabulary,
+    describe_limit,
+    embedding_weight,
+    has_dynamic_rope,
+    longest_text,
+)
 from selfcond.model.runner import Runner
 
 MAX_LOGITS = 1 << 26  # held at one time: 256 MB in fp32
@@ -109,16 +115,18 @@ class _Scorer:
         """ids [rows, width] -> [rows]."""
         predicted = torch.arange(1, ids.shape[1])  # the index of the token that each position predicts
         scored = (predicted >= firsts[:, None]) & (predicted < lengths[:, None])
+        targets, inputs = ids[:, 1:][scored].long().split(self.chunk), ids[:, :-1]
+        if has_dynamic_rope(self.runner.model):  # The last token counts in the length that sets the angles.
+            inputs, scored = ids, torch.nn.functional.pad(scored, (0, 1))
         slots = torch.full(scored.shape, UNFORCED, dtype=torch.int32)
         if self.condition is not None:
             for row, first in enumerate(firsts.tolist()):
                 for span, condition in self.condition.stages(first):
                     slots[row, span.start : span.stop] = self.bank.acquire(condition)
             self.forcing.refresh()
-        targets = ids[:, 1:][scored].long().split(self.chunk)
         losses = [
             torch.nn.functional.cross_entropy(logits.float(), wanted.to(logits.device), reduction="none")
-            for logits, wanted in zip(self._logits(ids[:, :-1], scored, slots), targets, strict=True)
+            for logits, wanted in zip(self._logits(inputs, scored, slots), targets, strict=True)
         ]
         by_position = torch.zeros(scored.shape, dtype=torch.float64)
         by_position[scored] = torch.cat(losses).cpu().double()

@@ -1,6 +1,7 @@
-"""The manual's way to run lm-evaluation-harness under a condition. It needs the extra `harness`."""
+"""The manual's way to run lm-evaluation-harness under a condition."""
 
 import re
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,9 +15,14 @@ ITEMS = [{"text": "A cat", "choices": ["naps", "is late"]}, {"text": "Is it", "c
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(("positions", "tokens"), [("all", None), ("reply", None), ("all", 2)])
-def test_the_harness_scores_and_generates_under_the_condition(positions, tokens, tokenizer):
-    pytest.importorskip("lm_eval")
+def test_the_harness_scores_and_generates_under_the_condition(positions, tokens, tokenizer, monkeypatch):
+    pytest.importorskip("lm_eval", reason="`make test` installs lm-eval, which the extra `dev` cannot hold")
     from datasets import Dataset, DatasetDict
+    from lm_eval import evaluator
+
+    # The harness would index its thousands of bundled tasks and list the installed packages, which is slow.
+    monkeypatch.setattr(evaluator, "TaskManager", partial(evaluator.TaskManager, include_defaults=False))
+    monkeypatch.setattr(evaluator, "add_env_info", lambda results: None)
 
     model = tiny_model()
     condition = (

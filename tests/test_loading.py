@@ -202,6 +202,11 @@ def test_scaled_rope_has_its_longer_context(kind, tokenizer):
     responses = [plain_responses(copy.deepcopy(model), tokenizer, [text], [site]) for text in texts[::3]]
     on_mean = found.table.sort_by("unit")["on_mean"].to_numpy()
     np.testing.assert_allclose(on_mean, torch.cat(responses).mean(0), atol=1e-4)
+    lists = [tokenizer.encode(text) for text in texts]
+    losses = [
+        copy.deepcopy(model)(ids, labels=ids).loss.item() for ids in (torch.tensor([own]) for own in lists)
+    ]
+    np.testing.assert_allclose(np.log(selfcond.perplexities(model, lists)), losses, atol=1e-4)
     assert snapshot(model) == before
 
 

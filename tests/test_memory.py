@@ -75,10 +75,10 @@ def test_a_failed_allocation_in_any_run_is_named(family, tokenizer):
 
 
 @pytest.mark.parametrize("allocate", [torch.empty, bytearray])
-def test_a_model_that_does_not_fit_is_named(allocate, monkeypatch):
+def test_a_model_that_does_not_fit_is_named(allocate, tiny_folder, monkeypatch):
     monkeypatch.setattr("transformers.AutoTokenizer.from_pretrained", lambda *_, **__: allocate(1 << 58))
-    with pytest.raises(SelfcondError, match="not enough memory for the model 'large'"):
-        selfcond.load_model("large")
+    with pytest.raises(SelfcondError, match="not enough memory for the model '.*tiny-gpt2"):
+        selfcond.load_model(tiny_folder)
 
 
 def test_fudge_tokenises_a_huge_line_in_parts(tokenizer):

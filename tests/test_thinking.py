@@ -187,7 +187,8 @@ def test_the_library_the_command_and_the_server_agree(cli, tmp_path):
 
 
 def test_mistrals_own_tokenizer_chats_and_serves(tmp_path):
-    package = pytest.importorskip("mistral_common")
+    import mistral_common as package
+
     tiny_model("mistral", vocab_size=131072, eos_token_id=2).save_pretrained(tmp_path)
     shutil.copy(f"{package.__path__[0]}/data/tekken_240911.json", tmp_path / "tekken.json")
     model, tokenizer = selfcond.load_model(str(tmp_path))
