@@ -77,7 +77,7 @@ def test_a_failed_allocation_in_any_run_is_named(family, tokenizer):
 @pytest.mark.parametrize("allocate", [torch.empty, bytearray])
 def test_a_model_that_does_not_fit_is_named(allocate, tiny_folder, monkeypatch):
     monkeypatch.setattr("transformers.AutoTokenizer.from_pretrained", lambda *_, **__: allocate(1 << 58))
-    with pytest.raises(SelfcondError, match="not enough memory for the model '.*tiny-gpt2"):
+    with pytest.raises(SelfcondError, match=r"not enough memory for the model '.*tiny-gpt2"):
         selfcond.load_model(tiny_folder)
 
 
