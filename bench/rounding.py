@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 import selfcond
+from selfcond.model.anatomy import unwrap
 from selfcond.responses.recorder import Recorder
 from selfcond.responses.sentences import Sentence, tokenise
 from selfcond.store.origin import distance
@@ -33,7 +34,8 @@ texts = [text for name in CONCEPTS for text in selfcond.load_concept(name).posit
 print("model, dtype, largest distance on each concept, least distance between two different sentences")
 for name in MODELS:
     for dtype in "bf16", "fp16":
-        model, tokenizer = selfcond.load_model(name, dtype=dtype)
+        loaded, tokenizer = selfcond.load_model(name, dtype=dtype)
+        model = unwrap(loaded)
         sentences = tokenise(model, tokenizer, texts)
         batched, widths = responses(model, [sentences])
         model.set_attn_implementation("eager")
