@@ -131,6 +131,28 @@ def test_combined_conditions_keep_their_own_positions(mix, family, tmp_path):
     assert not both.is_everywhere and both.with_positions("all").is_everywhere
 
 
+@torch.no_grad()
+def test_a_part_that_names_no_positions_tells_chats_apart_row_by_row(tokenizer):
+    model = tiny_model("llama")
+    shift = placed(model)[0]
+    parts = [
+        shift.with_positions(None),
+        shift.with_strength(-0.5),
+        shift.with_positions("reply", forced_tokens=1),
+    ]
+    both = selfcond.combine(*parts)
+    chat = selfcond.generate(model, tokenizer, "Hi", None, 1, chat=True, details=True)[0].prompt_tokens
+    rows = [list(chat), list(range(5, 5 + len(chat)))]
+    requests = [Request(ids, 5, both, Sampling(temperature=0), chat=ids is rows[0]) for ids in rows]
+    complete(model, requests)
+    with conditioned(model, both, tokenizer=tokenizer):
+        new = model.generate(torch.tensor(rows), max_new_tokens=5, do_sample=False)
+    assert new[:, len(chat) :].tolist() == [request.tokens for request in requests]
+    with conditioned(model, both, tokenizer=tokenizer, reply_start=len(chat)):
+        compiled = torch.compile(model, fullgraph=True, backend="eager")
+        torch.testing.assert_close(compiled(new, use_cache=False).logits, model(new, use_cache=False).logits)
+
+
 def test_only_files_that_use_something_new_have_the_new_version(tmp_path):
     versions = []
     for condition in placed(tiny_model("llama")):

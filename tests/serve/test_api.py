@@ -48,6 +48,10 @@ def test_every_kind_of_condition_gives_the_librarys_text(server, library, tables
         (PETS_20 | {"kind": "random", "seed": 5}, pets.random(20, seed=5)),
         ({"concept": "pets", "kind": "aura"}, pets.aura()),
         ([PETS_20, {"concept": "rain", "k": 9}], selfcond.combine(pets.top(20), rain.top(9))),
+        (
+            [PETS_20 | {"forced_tokens": 2}, {"concept": "rain", "k": 9}],
+            selfcond.combine(pets.top(20).with_positions(None, forced_tokens=2), rain.top(9)),
+        ),
     ]
     expected = library(["The cat"] * len(cases), [c for _, c in cases], 24, seed=[3] * len(cases))
     assert len(set(expected)) == len(cases)
