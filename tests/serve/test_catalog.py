@@ -74,7 +74,7 @@ def test_a_bad_table_harms_no_other(serve, tmp_path, folder, tables, expected, b
 
 
 @pytest.mark.parametrize("failure", [OSError(errno.EMFILE, "Too many open files"), MemoryError()])
-@pytest.mark.parametrize("call", ["read_schema", "ParquetFile"])
+@pytest.mark.parametrize("call", ["selfcond.io.outputs.open_parquet", "selfcond.io.parquet.open_parquet"])
 def test_a_passing_read_error_is_not_remembered(
     serve, tmp_path, tables, expected, monkeypatch, failure, call
 ):
@@ -85,7 +85,7 @@ def test_a_passing_read_error_is_not_remembered(
     asked = body("") | {"condition": "mine"}
     with serve(tmp_path) as server:
         with monkeypatch.context() as patched:
-            patched.setattr(f"pyarrow.parquet.{call}", fail)
+            patched.setattr(call, fail)  # the look at the file's kind fails, or else the read
             status, reply = server.ask(PATH, asked)
             assert status == 503 and "try again" in reply["error"]["message"]
             assert server.ask("/v1/concepts")[1]["unusable"][0]["problem"] == reply["error"]["message"]
