@@ -170,19 +170,20 @@ struct Int8Tile {
   int64_t inputs;
   const char* ahead;  // prefetched at `pace` bytes for each step
   int64_t pace;
+  bool is_streamed;  // Then the weights are prefetched with the hint that they will not be read again.
   const float* bias;
   float* out;
   int64_t out_stride, units;
 };
 
 // Inlined into its caller by GCC 12, this ran a third slower.
-template <int Rows, int Lines>
+template <int Rows, int Lines, int Locality>
 __attribute__((noinline)) void multiply_int8_tile(const Int8Tile& tile) {
   Floats totals[Rows][kVectors];
   const char *weights = tile.weights, *ahead = tile.ahead;
   const int64_t pace = tile.pace;
   const auto advance = [&] {
-    SELFCOND_UNROLL for (int line = 0; line < Lines; ++line) __builtin_prefetch(ahead + 64 * line, 0, 2);
+    SELFCOND_UNROLL for (int line = 0; line < Lines; ++line) __builtin_prefetch(ahead + 64 * line, 0, Locality);
     weights += kStepBytes, ahead += pace;
   };
   SELFCOND_UNROLL for (int row = 0; row < Rows; ++row) {
@@ -229,7 +230,18 @@ template <int Rows = kInt8Rows>
 void multiply_int8_rows(const Int8Tile& tile, int64_t rows) {
   if constexpr (Rows > 1)
     if (rows < Rows) return multiply_int8_rows<Rows - 1>(tile, rows);
-  tile.pace > 64 ? multiply_int8_tile<Rows, divide_up(kStepBytes, 64)>(tile) : multiply_int8_tile<Rows, 1>(tile);
+  constexpr int kLines = divide_up(kStepBytes, 64);
+  if (tile.is_streamed) return multiply_int8_tile<Rows, kLines, 0>(tile);
+  tile.pace > 64 ? multiply_int8_tile<Rows, kLines, 2>(tile) : multiply_int8_tile<Rows, 1, 2>(tile);
+}
+
+// Streamed weights leave the level 2 cache to the rest of a step. The gain was measured only on AMD processors.
+bool streaming_helps() {
+#if defined(__AVX2__)
+  return __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
 }
 
 // A thread's rounded copy of a block of x, which it keeps for as long as the block and the layer stay the same.
@@ -260,6 +272,7 @@ class RoundedRows {
       if (layer.bias) __builtin_memcpy(bias, layer.bias + panel * kPanel, 4 * tile.units);
       // Several tiles share the work of prefetching the next panel.
       tile.pace = tiles == 1 || panel + 1 < end ? divide_up(kStepBytes, tiles) : 0;
+      tile.is_streamed = tiles == 1 && streaming_helps();
       tile.ahead = tile.weights + (tiles == 1 ? kNearBytes : tile.pace ? bytes : 0);
       for (int64_t done = 0, left = tiles, some; left; --left, done += some) {
         some = divide_up(rows - done, left);

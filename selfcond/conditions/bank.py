@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from selfcond.conditions.condition import Condition
 from selfcond.conditions.fit import Fit
 from selfcond.errors import check_whole
-from selfcond.model.sites import select_sites
+from selfcond.model.sites import Layout, select_sites
 from selfcond.model.steps import UNFORCED
 
 MOST_UNITS = 2**30
@@ -58,8 +58,14 @@ class Bank:
     up when that no longer holds: when the tables grow and so move, or another site comes into use.
     """
 
-    def __init__(self, model: PreTrainedModel, slots: int, capacity: Capacity | None = None) -> None:
-        self.fit = Fit(model)
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        slots: int,
+        capacity: Capacity | None = None,
+        layout: Layout | None = None,
+    ) -> None:
+        self.fit = Fit(model, layout)
         self.sites = list(self.fit.layout.sites.values())
         self.in_use: set[int] = set()  # numbers of the sites that are or were forced, or reserved
         if capacity and capacity.sites is not None:

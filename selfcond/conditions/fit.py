@@ -8,14 +8,14 @@ from selfcond.conditions.extent import Extent
 from selfcond.errors import SelfcondError
 from selfcond.model.identity import Identity
 from selfcond.model.probing import token_sites
-from selfcond.model.sites import find_sites
+from selfcond.model.sites import Layout, find_sites
 
 
 class Fit:
     """Tells whether conditions belong to a model."""
 
-    def __init__(self, model: PreTrainedModel) -> None:
-        self.layout = find_sites(model)
+    def __init__(self, model: PreTrainedModel, layout: Layout | None = None) -> None:
+        self.layout = layout or find_sites(model)
         self.identity = Identity.of(model, self.layout)
         self._numbers = {name: number for number, name in enumerate(self.layout.sites)}
         running = token_sites(model, self.layout)
