@@ -31,7 +31,7 @@ def perplexities(
     model: torch.nn.Module,
     token_id_lists: Sequence[Sequence[int]],
     *,
-    first_scored: int | Sequence[int] = 1,
+    first_scored: int | Sequence[int] | None = None,
     condition: Condition | None = None,
     progress: bool | None = False,
 ) -> np.ndarray:
@@ -43,6 +43,7 @@ def perplexities(
         model: A causal language model.
         token_id_lists: The token ids of each text.
         first_scored: The index of the first token that counts; one for all texts, or one for each.
+            By default it is 1. A condition that forces only the prompt needs it to be given.
         condition: Forced while the texts are read.
         progress: Whether to draw a bar; None draws it on a terminal.
 
@@ -50,6 +51,13 @@ def perplexities(
         perplexities(model, [tokenizer.encode("The match ended in a draw.")], condition=experts.top(30))
     """
     token_id_lists = as_list(token_id_lists, "lists of token ids")
+    if first_scored is None:
+        first_scored, parts = 1, () if condition is None else condition.parts or [condition]
+        if any(len(part) and part.forced(1).stop == 1 for part in parts):
+            raise SelfcondError(
+                "this condition forces only the prompt, and nothing says where the prompt ends; give its "
+                "length as first_scored"
+            )
     with Runner(model, "perplexities") as runner:
         return read_perplexities(runner, token_id_lists, first_scored, condition, progress)
 

@@ -51,6 +51,18 @@ def test_condition_equals_plain_hooks(tokenizer, positions, first_forced, monkey
     assert not np.allclose(perplexities(model, given, first_scored=3), expected, 1e-2)
 
 
+def test_a_condition_on_the_prompt_needs_to_know_where_the_prompt_ends(tokenizer):
+    model, given = tiny_model(), texts(3)
+    condition = selfcond.find_experts(model, tokenizer, PETS).top(40, positions="prompt")
+    with pytest.raises(selfcond.SelfcondError, match="first_scored"):
+        perplexities(model, given, condition=condition)
+    with plain_hooks(model, condition, 0, 3):
+        expected = [reference(model, ids, 3) for ids in given]
+    np.testing.assert_allclose(
+        perplexities(model, given, first_scored=3, condition=condition), expected, 1e-4
+    )
+
+
 def test_a_text_with_nothing_to_score_is_nan():
     model = tiny_model()
     assert np.isnan(perplexities(model, [[], [5], [5, 6]])).tolist() == [True, True, False]
