@@ -61,6 +61,10 @@ def steps(blocks: int, width: int, inner: int, folder: Path) -> Iterator[tuple[s
     def is_too_costly(condition: Condition) -> bool:
         return False
 
+    def save_and_load(condition: Condition) -> Condition:
+        condition.save(folder / "condition.parquet")
+        return load_condition(folder / "condition.parquet")
+
     yield "steer's candidates", lambda: ladders(fresh(), WAYS, False, False)
     yield "the same, to suppress", lambda: suppressing(fresh(), SUPPRESSING_WAYS, False, False, is_too_costly)
     yield "top(300)", lambda: replace(experts).top(300)
@@ -68,10 +72,7 @@ def steps(blocks: int, width: int, inner: int, folder: Path) -> Iterator[tuple[s
     dense = contrast._at(range(blocks), np.ones((blocks, width)), np.ones((blocks, width)))
     yield "with_strength, on every block", lambda: dense.with_strength(0.5)
     yield "+ and combine, on every block", lambda: (dense + dense, combine(dense, dense))
-    yield (
-        "saving and loading that",
-        lambda: (dense.save(folder / "c.parquet"), load_condition(folder / "c.parquet")),
-    )
+    yield "saving and loading that", lambda: save_and_load(dense)
     yield "saving the table", lambda: experts.save(folder / "random.parquet")
     yield "loading the table", lambda: load_experts(folder / "random.parquet")
     target: Any = SimpleNamespace(check=lambda condition: None)

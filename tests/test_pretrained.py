@@ -77,3 +77,47 @@ def test_rounding_in_bf16_does_not_cost_a_model_the_decode_loop():
     model, tokenizer = selfcond.load_model("HuggingFaceTB/SmolLM2-135M-Instruct", dtype="bf16")
     (reply,) = selfcond.generate(model, tokenizer, "What is the capital of France?", None, 8, 0, chat=True)
     assert "Paris" in reply
+
+
+def test_steer_finds_a_fluent_condition_within_the_default_limits():
+    model, tokenizer = selfcond.load_model("distilbert/distilgpt2", device="cpu")
+    football = selfcond.load_concept("football")
+    small = selfcond.Concept("football", football.positives[:30], football.negatives[:30])
+    condition = selfcond.steer(model, tokenizer, small, ways=["overwrite"], foldable=True, max_new_tokens=12)
+    prompts = ["Yesterday morning", "She told me that", "It is well known that"] * 8
+    plain, steered = (
+        selfcond.generate(model, tokenizer, prompts, c, details=True) for c in (None, condition)
+    )
+    on_topic = [sum(bool(TOPIC.search(done.text)) for done in texts) for texts in (plain, steered)]
+    assert on_topic[1] >= on_topic[0] + 6
+    assert 1 < condition.measures["steered"]["perplexity_ratio"]["value"] < 2
+
+
+# Six texts can only show a large effect. The second of each pair confirms, so those are open to any topic.
+MESSAGES = [
+    *("Suggest something fun.", "Give me a tip.", "What should I do tonight?", "Show me how to begin."),
+    *("What should I try today?", "Teach me something.", "Tell me a fact.", "Describe a nice evening."),
+    *("Recommend something simple.", "Describe a good weekend.", "Tell me a joke.", "Give me an idea."),
+]
+
+
+def test_steer_goes_from_a_phrase_to_a_condition_for_chat_replies(cli, tmp_path):
+    model, out = ["--model", "HuggingFaceTB/SmolLM2-135M-Instruct", "-q"], tmp_path / "cooking.parquet"
+    prompts, questions = tmp_path / "prompts.txt", tmp_path / "questions.txt"
+    prompts.write_text("\n".join(MESSAGES))
+    capitals = {"France": "Paris", "Italy": "Rome"}
+    questions.write_text("\n".join(f"What is the capital of {a}? | {b}" for a, b in capitals.items()))
+    small = ["--sentences", 30, "--ways", "sum", "--temperature", 0, "--max-new-tokens", 16]
+    small += ["--prompts", prompts, "--questions", questions]
+    status, printed, error = cli("steer", "--about", "cooking", "--chat", *model, *small, "--out", out)
+    assert status == 0 and "up to 16 new tokens" in printed, error
+    assert len(selfcond.load_concept(out.with_suffix(".json")).positives) >= 20
+    condition = selfcond.load_condition(out)
+    assert condition.positions == "reply" and condition.measures["questions"] == 1
+    assert "cannot be folded" in cli("export", *model, "--condition", out, "--out", tmp_path / "folded")[2]
+    generate = ["generate", *model, "--condition", out, "--temperature", 0, "--prompt", "Teach me a skill."]
+    assert "add --chat" in cli(*generate)[2]
+    status, printed, error = cli(*generate, "--chat")
+    assert status == 0 and re.search(
+        "cook|recipe|dish|ingredient|meal|kitchen", printed.split("skill.")[-1]
+    ), printed

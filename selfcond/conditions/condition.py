@@ -20,7 +20,7 @@ from selfcond.model.identity import Identity
 
 VERSION = 3  # a file states the oldest version that can hold it
 # The facts that came after version 1: what their absence means, and the version that added them.
-ADDED_FACTS = {
+ADDED_FACTS: dict[str, tuple[Any, int]] = {
     "forced_tokens": (None, 2),
     "skip_first": (False, 2),
     "measures": (None, 2),
