@@ -231,7 +231,8 @@ def save_tiny_model(folder: str) -> None:
     template = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
     PreTrainedTokenizerFast(tokenizer_object=core, chat_template=template).save_pretrained(folder)
     torch.manual_seed(0)
-    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1}
+    sizes: dict[str, Any] = {"hidden_size": 32, "intermediate_size": 32}
+    sizes |= {"num_hidden_layers": 1, "num_attention_heads": 1}
     config = LlamaConfig(vocab_size=core.get_vocab_size(), bos_token_id=None, eos_token_id=None, **sizes)
     LlamaForCausalLM(config).save_pretrained(folder)
 
@@ -289,7 +290,8 @@ def host(args: argparse.Namespace) -> bool:
     with ExitStack() as stack:
         save_tiny_model(folder := stack.enter_context(tempfile.TemporaryDirectory()))
         model, tokenizer = selfcond.load_model(folder, device="cpu")
-        concept = selfcond.Concept("football", list(map(prompt, range(20))), list(map(prompt, range(20, 40))))
+        sentences = tuple(map(prompt, range(40)))
+        concept = selfcond.Concept("football", sentences[:20], sentences[20:])
         experts = selfcond.find_experts(model, tokenizer, concept)
         options = "--max-rows", str(args.clients), "--max-context", str(args.tokens + 64), "--device", "cpu"
         port, process = stack.enter_context(server(folder, experts, *options, program=program))
@@ -318,7 +320,7 @@ def host(args: argparse.Namespace) -> bool:
                 body |= {"messages": [{"role": "user", "content": text}]} if chat else {"prompt": text}
                 posts.append(http_post("chat/completions" if chat else "completions", body))
             library = partial(generate, list(map(prompt, range(total))), conditions, args.tokens, chat=chat)
-            times, gaps, wrong = [], [], 0
+            times, gaps, wrong = [], list[float](), 0
             for _ in range(args.rounds + 1):  # the first warms up
                 requests = [
                     builder.request(prompt(number), args.tokens, condition, sampling, number, chat)

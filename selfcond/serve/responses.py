@@ -54,7 +54,7 @@ class ReasoningOptions(Object):
 
 
 class TextOptions(Object):
-    format: dict[str, Any] = Field({"type": "text"})
+    format: dict[str, Any] = Field(default={"type": "text"})
     verbosity: Literal["medium"] = "medium"
 
     @model_validator(mode="after")
@@ -186,8 +186,9 @@ class ResponseReply:
 
     def _open_item(self, kind: str) -> Iterator[bytes]:
         self._texts, self._logprobs = [], []
-        prefix, own = ("msg_", {"role": "assistant"}) if kind == "message" else ("rs_", {"summary": []})
-        item = {"id": new_id(prefix), "type": kind, "status": "in_progress", "content": []}
+        prefix = "msg_" if kind == "message" else "rs_"
+        own: dict[str, Any] = {"role": "assistant"} if kind == "message" else {"summary": []}
+        item: dict[str, Any] = {"id": new_id(prefix), "type": kind, "status": "in_progress", "content": []}
         self._items.append(item | own)
         yield self._event("output_item.added", output_index=len(self._items) - 1, item=self._items[-1])
         yield self._part_event("content_part.added", part=self._part())
