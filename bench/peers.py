@@ -2,8 +2,10 @@
 
 Every row of ours has a condition of its own, and the peers have none. They come from their PyPI packages:
 
-    pip install ctranslate2 llama-cpp-python
+    pip install ctranslate2 llama-cpp-python --no-binary llama-cpp-python
     python -m bench.peers --model openai-community/gpt2 [--gguf f32.gguf q8_0.gguf]
+
+llama.cpp's `convert_hf_to_gguf.py` writes those files with `--outtype f32` and `--outtype q8_0`.
 """
 
 import argparse
