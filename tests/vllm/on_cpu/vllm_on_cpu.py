@@ -66,6 +66,10 @@ class Steps:
         ids[last[decoding]] = sampled.view(-1)[rows[decoding]].to(ids.dtype)
         return last
 
+    def get_prompt_logprobs_token_ids_cpu(count, starts, rows, done, texts):
+        owner, offset = _tokens(rows, starts)
+        return texts[owner, done[owner] + offset + 1].long()
+
     def gumbel_sample_cpu(logits, rows, temperatures, *args):
         assert not temperatures[rows].any()
         return logits.argmax(-1)
