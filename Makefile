@@ -41,7 +41,7 @@ gpu-check:
 # tests need. The last step upgrades chardet; pip warns of the conflict, and lm-eval still works.
 $(READY): pyproject.toml CMakeLists.txt $(wildcard kernels/csrc/*)
 	test -x $(PYTHON) || python3 -m venv $(VENV)
-	$(PYTHON) -m pip install --quiet "lm-eval>=0.4.13"
+	$(PYTHON) -m pip install --quiet torch==2.13.0 "lm-eval>=0.4.13"
 	$(PYTHON) -m pip install --quiet torch==2.13.0 --editable ".[dev]"
 	touch $@
 

@@ -76,7 +76,7 @@ def generate(
         stop_tokens: Ids that end a text, in place of the model's own.
         max_rows: The batch size; by default 64 on a CPU and 256 on CUDA.
         cache_tokens: The key/value budget of all rows together.
-        backend: How units are forced: "sparse" or "fused".
+        backend: How the overwrite runs: "auto" (the default), "sparse" or "fused"; see docs/conditions.md.
         weights: "int8" runs a CPU model on rounded copies of its weights, which is faster and not exact.
         progress: Whether to draw a bar; None draws it on a terminal.
 
