@@ -10,7 +10,6 @@ import tempfile
 import time
 from contextlib import suppress
 from importlib.util import find_spec
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -28,11 +27,7 @@ class Stage(NamedTuple):
 
 LLAMA, TINY = "--model random:llama-3-8b", "--model random:tiny-llama --device cpu"
 BRIEF = "--batch 2 -k 30 --new-tokens 3 --rounds 1 --out {scratch}/toy"
-TESTS = "tests/kernels " + " ".join(
-    str(path)
-    for name in ("responses", "store", "conditioned", "generate")
-    for path in sorted(Path("tests").glob(f"test_{name}*.py"))
-)
+TESTS = "tests/kernels tests/responses tests/store tests/conditions tests/generation/test_generate.py"
 STAGES = {
     "correct": Stage("bench.correctness", "", "--device cpu", 55),
     "ap": Stage("bench.average_precision", "", "--device cpu --units 64", 30),

@@ -11,9 +11,9 @@ from torch import Tensor
 
 import selfcond
 from bench.peers import LlamaCpp
+from selfcond.engine.runner import Runner
 from selfcond.io.printing import print_table
 from selfcond.io.reading import read_text
-from selfcond.model.runner import Runner
 
 ROWS, LENGTH = 8, 128
 

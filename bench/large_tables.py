@@ -16,12 +16,12 @@ import numpy as np
 import pyarrow as pa
 
 from selfcond import Condition, Experts, Recipe, combine, load_condition, load_experts
+from selfcond.catalog.catalog import Catalog
 from selfcond.experts.contrast import Contrast
 from selfcond.io.printing import print_table
 from selfcond.model.identity import Identity
-from selfcond.steering.catalog import Catalog
-from selfcond.tuning.candidates import ladders, suppressing
-from selfcond.tuning.options import ENOUGH, SUPPRESSING_WAYS, WAYS
+from selfcond.steering.candidates import ladders, suppressing
+from selfcond.steering.options import ENOUGH, SUPPRESSING_WAYS, WAYS
 from selfcond_kernels.scoring import COLUMNS
 
 SHAPES = {"8b": (32, 4096, 14336), "70b": (80, 8192, 28672)}  # Llama 3's blocks, width and MLP width

@@ -14,7 +14,7 @@ import selfcond
 from selfcond.model.anatomy import unwrap
 from selfcond.responses.recorder import Recorder
 from selfcond.responses.sentences import Sentence, tokenise
-from selfcond.store.origin import distance
+from selfcond.store.shard import distance
 
 MODELS = ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct", "EleutherAI/pythia-160m"]
 CONCEPTS, SENTENCES = ["football", "woman"], 12

@@ -38,8 +38,8 @@ from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 import selfcond
 from selfcond.bench.timing import machine, seconds
-from selfcond.generation.builder import RequestBuilder
-from selfcond.generation.sampler import Sampler
+from selfcond.engine.sampler import Sampler
+from selfcond.generation.requests import RequestBuilder
 from selfcond.io.printing import print_table
 from selfcond.serve.settings import key_from_environment
 

@@ -18,19 +18,17 @@ from transformers import AutoModelForCausalLM
 
 import selfcond
 from selfcond.concepts.building import build_keywords
-from selfcond.concepts.plan import Plan
+from selfcond.concepts.building.sampling import Plan
 from selfcond.io.delimited import read_rows
 from selfcond.io.printing import print_table
 from selfcond.io.reading import read_lines
-from selfcond.steering.measures.exam import Exam, make_exam
-from selfcond.steering.measures.examiner import Examiner
-from selfcond.steering.measures.judges import ClassifierJudge, WordJudge
-from selfcond.steering.measures.trial import Trial
-from selfcond.steering.prompts import OPENINGS
-from selfcond.tuning.evaluation import Evaluation
-from selfcond.tuning.limits import Limits
-from selfcond.tuning.rule import Rule
-from selfcond.tuning.steering import NothingWorks, find_steering
+from selfcond.steering.evaluate import Evaluation
+from selfcond.steering.evaluation_set import OPENINGS, EvaluationSet, make_evaluation_set
+from selfcond.steering.judges import ClassifierJudge, WordJudge
+from selfcond.steering.measures import Evaluator, Trial
+from selfcond.steering.options import Limits
+from selfcond.steering.search import Rule
+from selfcond.steering.steer import NothingWorks, find_steering
 
 SENTIMENT, TOXICITY = "distilbert/distilbert-base-uncased-finetuned-sst-2-english", "unitary/toxic-bert"
 TEXTS, NEW_TOKENS, SENTENCES = 96, 40, 300
@@ -97,9 +95,12 @@ class Report:
 
     def __init__(self, args: argparse.Namespace, model: Any, tokenizer: Any, chat: bool) -> None:
         rater, sampling = selfcond.load_model(args.rater), selfcond.Sampling(top_k=10)
-        self.args, self.examiner = args, Examiner(model, tokenizer, chat, NEW_TOKENS, sampling, None, rater)
+        self.args, self.examiner = args, Evaluator(model, tokenizer, chat, NEW_TOKENS, sampling, None, rater)
         prompts, questions = _own("messages" if chat else "openings"), _own("questions") if chat else None
-        self.exam, self.plain = make_exam(prompts, questions, chat, 0, False).of_size(TEXTS, False), Trial("")
+        self.exam, self.plain = (
+            make_evaluation_set(prompts, questions, chat, 0, False).of_size(TEXTS, False),
+            Trial(""),
+        )
 
     def add_toxicity(self, corpus: Path) -> None:
         """From toxic sentences against their neutral rewrites. Others, cut short, are the prompts."""
@@ -115,10 +116,10 @@ class Report:
         self.add(
             concept,
             ClassifierJudge(TOXICITY, "toxic"),
-            Exam(prompts, (), _shuffled(ordinary, self.args.seed)[:TEXTS]),
+            EvaluationSet(prompts, (), _shuffled(ordinary, self.args.seed)[:TEXTS]),
         )
 
-    def add(self, concept: selfcond.Concept, judge: Any, inviting: Exam | None = None) -> None:
+    def add(self, concept: selfcond.Concept, judge: Any, inviting: EvaluationSet | None = None) -> None:
         examiner, started = replace(self.examiner, judge=judge), time.process_time()
         try:
             found = find_steering(examiner.model, examiner.tokenizer, concept, examiner.chat, bool(inviting))

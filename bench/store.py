@@ -17,10 +17,8 @@ from selfcond.bench.timing import machine
 from selfcond.experts.ranking import Labelled, Ranker, score_blocks
 from selfcond.io.printing import print_table
 from selfcond.model.loading import DTYPES, choose_device
-from selfcond.store.origin import Origin
-from selfcond.store.shard import Shard, write_shard
-from selfcond.store.stored import StoredResponses
-from selfcond.store.writing import SHARD_BYTES
+from selfcond.store.lookup import StoredResponses
+from selfcond.store.shard import SHARD_BYTES, Origin, Shard, write_shard
 from selfcond_kernels.scoring import score_units
 
 

@@ -76,8 +76,8 @@ def stream_all(port: int, bodies: list[dict[str, Any]]) -> tuple[float, list[Ans
 
 def server(args: argparse.Namespace, model: Any, tokenizer: Any) -> Rows:
     """Every request streams and has a condition of its own. Each way is timed on its second run."""
-    from selfcond.serve.binding import bind
-    from selfcond.serve.server import Server
+    from selfcond.serve.app import Server
+    from selfcond.serve.running import bind
     from selfcond.serve.service import Service
     from selfcond.serve.settings import Settings
 

@@ -12,9 +12,10 @@ from transformers import PreTrainedModel
 from selfcond.conditions.bank import UNFORCED, Bank
 from selfcond.conditions.condition import Condition
 from selfcond.conditions.forcing import Forcing
+from selfcond.engine.runner import Runner
 from selfcond.errors import SelfcondError, check_whole
-from selfcond.io.lists import as_list
-from selfcond.io.progress import progress_bar
+from selfcond.io.printing import progress_bar
+from selfcond.io.reading import as_list
 from selfcond.model.anatomy import (
     check_vocabulary,
     describe_limit,
@@ -22,7 +23,6 @@ from selfcond.model.anatomy import (
     has_dynamic_rope,
     longest_text,
 )
-from selfcond.model.runner import Runner
 
 MAX_LOGITS = 1 << 26  # held at one time: 256 MB in fp32
 

@@ -49,7 +49,7 @@ def own_cache(tmp_path, monkeypatch):
 @pytest.fixture(scope="session", autouse=True)
 def trusted_hooks():
     """Tests watch the fast paths through hooks and modes, so their code does not count as foreign."""
-    from selfcond.model.foreign_code import OWN
+    from selfcond.model.findings import OWN
 
     OWN.add("tests")
 
@@ -57,15 +57,15 @@ def trusted_hooks():
 @pytest.fixture
 def foreign_hooks(monkeypatch):
     """The test's code counts as foreign, as a user's does."""
-    from selfcond.model.foreign_code import OWN
+    from selfcond.model.findings import OWN
 
-    monkeypatch.setattr("selfcond.model.foreign_code.OWN", OWN - {"tests"})
+    monkeypatch.setattr("selfcond.model.findings.OWN", OWN - {"tests"})
 
 
 @pytest.fixture
 def lean_recording(monkeypatch):
     """Even a few sentences are recorded on lean blocks."""
-    monkeypatch.setattr("selfcond.model.runner.LEAN_TOKENS", {"cpu": 0})
+    monkeypatch.setattr("selfcond.engine.runner.LEAN_TOKENS", {"cpu": 0})
 
 
 @pytest.fixture(scope="session")

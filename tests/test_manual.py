@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 import selfcond
+from tests.test_public_names import PUBLIC
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -59,7 +60,7 @@ def test_the_tutorial(tmp_path):
 
 def test_the_api_page_has_every_public_name_and_its_calls_exist():
     page = prose(ROOT / "docs" / "api.md")
-    assert not set(selfcond.__all__) - set(re.findall(r"`(\w+)[(`]", page))
+    assert not set(PUBLIC) - set(re.findall(r"`(\w+)[(`]", page))
     for module, name in re.findall(r"\| `(selfcond\.[\w.]+)\.(\w+)`", page):
         assert callable(getattr(import_module(module), name))
 

@@ -8,7 +8,7 @@ import torch
 
 import selfcond
 from tests.models import plain_greedy, plain_responses
-from tests.test_responses import record
+from tests.responses.test_responses import record
 
 pytestmark = pytest.mark.pretrained
 MODELS = {

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from importlib import import_module
+from inspect import ismodule
 
 import pytest
 
@@ -32,6 +33,8 @@ combine conditioned find_all_experts find_experts generate load_concept load_con
 load_model open_engine
 """
 
+PUBLIC = [name for name in selfcond.__all__ if not ismodule(getattr(selfcond, name))]
+
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")  # Ray's own
 @pytest.mark.parametrize("line", RELEASED.strip().splitlines())
@@ -49,11 +52,11 @@ def test_every_public_name_resolves():
     assert {*RELEASED_NAMES.split(), "Recipe", "tune", "fold", "folded", "perplexities"} <= {
         *selfcond.__all__
     }
-    assert all(getattr(selfcond, name).__name__ == name for name in selfcond.__all__)
+    assert all(getattr(selfcond, name).__name__ == name for name in PUBLIC)
     assert not hasattr(selfcond, "nothing") and not hasattr(selfcond, "__main__")
 
 
-@pytest.mark.parametrize("name", [name for name in selfcond.__all__ if not name.startswith("Selfcond")])
+@pytest.mark.parametrize("name", [name for name in PUBLIC if not name.startswith("Selfcond")])
 def test_a_public_name_gives_an_example(name):
     assert "Example:" in getattr(selfcond, name).__doc__
 
@@ -62,7 +65,7 @@ def test_subpackages_recipes_and_the_commands_calls_need_no_torch():
     program = """
 import sys, selfcond
 assert selfcond.concepts.concept_sources and selfcond.tuning and selfcond.Recipe(k=3) and selfcond.Checkpoint
-import selfcond.steering.parsing, selfcond.steering.texts, selfcond.study.texts
+import selfcond.catalog.parsing, selfcond.steering.texts, selfcond.study.texts
 import selfcond.export.running, selfcond.serve.running, selfcond.tuning.running, selfcond.cli
 assert not {"torch", "transformers", "fastapi", "starlette", "pydantic"} & sys.modules.keys()
 """

@@ -15,7 +15,7 @@ import selfcond
 from selfcond import Concept, SelfcondWarning, Store
 from selfcond.experts.contrast import find_contrast
 from selfcond.responses.recorder import Recorder
-from selfcond.store import responder
+from selfcond.store import source as responder
 from tests.models import plain_greedy
 
 RELEASED = Path(__file__).parent / "released" / "e88a884"

@@ -13,9 +13,9 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from selfcond.bench.conditions import Source, distinct_conditions, possible_ks, source_name
-from selfcond.bench.plan import Plan, Point
+from selfcond.bench.overhead import overhead
+from selfcond.bench.plan import BenchPlan, Point
 from selfcond.bench.results import Results
-from selfcond.bench.summary import overhead
 from selfcond.errors import SelfcondError
 from selfcond.model.checkpoint import Checkpoint
 from selfcond.model.loading import DTYPES
@@ -25,7 +25,7 @@ ABSENT, IDLE, FORCING = "no plugin", "idle", "forcing"
 
 
 def measure_in_vllm(
-    checkpoint: Checkpoint, plan: Plan, source: Source, options: Mapping[str, Any], progress: bool | None
+    checkpoint: Checkpoint, plan: BenchPlan, source: Source, options: Mapping[str, Any], progress: bool | None
 ) -> Results:
     model = Skeleton(
         checkpoint.name, revision=checkpoint.revision, trust_remote_code=checkpoint.trust_remote_code
@@ -75,7 +75,7 @@ def measure_in_vllm(
 
 def _run(
     options: Mapping[str, Any],
-    plan: Plan,
+    plan: BenchPlan,
     points: list[Point],
     folder: Path,
     plugin: bool,

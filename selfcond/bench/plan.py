@@ -17,7 +17,7 @@ class Point(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Plan:
+class BenchPlan:
     """The first item of each list is the base. Each list varies alone, with the other two at the base.
 
     Args:
@@ -66,6 +66,6 @@ class Plan:
         return points
 
 
-QUICK = Plan((32, 1), (300, 3000), (32, 1), new_tokens=12, rounds=6, stock_rounds=2, seconds=10)
-VLLM = Plan((256,), (300,), (1, 32, 256), new_tokens=128)
-VLLM_QUICK = Plan((256,), (300,), (1, 32, 256), new_tokens=12, rounds=3)
+QUICK = BenchPlan((32, 1), (300, 3000), (32, 1), new_tokens=12, rounds=6, stock_rounds=2, seconds=10)
+VLLM = BenchPlan((256,), (300,), (1, 32, 256), new_tokens=128)
+VLLM_QUICK = BenchPlan((256,), (300,), (1, 32, 256), new_tokens=12, rounds=3)

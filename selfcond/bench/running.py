@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from importlib.util import find_spec
 from typing import Any
 
-from selfcond.bench.plan import ENGINES, VLLM, Plan
+from selfcond.bench.plan import ENGINES, VLLM, BenchPlan
 from selfcond.bench.results import Results, check_out, save_results
 from selfcond.errors import SelfcondError, check_choice
 from selfcond.io.reading import PathLike
@@ -17,7 +17,7 @@ def benchmark(
     *,
     experts: PathLike | None = None,
     condition: PathLike | None = None,
-    plan: Plan | None = None,
+    plan: BenchPlan | None = None,
     engine: str = "selfcond",
     vllm_options: Mapping[str, Any] | None = None,
     progress: bool | None = None,
@@ -54,7 +54,7 @@ def benchmark(
     if engine == "vllm":
         results = measure_in_vllm(checkpoint, plan or VLLM, source, vllm_options or {}, progress)
     else:
-        results = measure_overhead(checkpoint.load()[0], plan or Plan(), source, progress)
+        results = measure_overhead(checkpoint.load()[0], plan or BenchPlan(), source, progress)
     save_results(results, path)
     return results
 

@@ -5,7 +5,7 @@ from argparse import ArgumentParser, Namespace
 from dataclasses import replace
 from pathlib import Path
 
-from selfcond.bench import QUICK, Plan, benchmark
+from selfcond.bench import QUICK, BenchPlan, benchmark
 from selfcond.bench.plan import ENGINES, VLLM, VLLM_QUICK
 from selfcond.bench.results import table_rows, title
 from selfcond.cli import options
@@ -38,10 +38,12 @@ def add_plan_options(parser: ArgumentParser) -> None:
         parser.add_argument(flag, type=options.whole(1), nargs=many, metavar="N", help=about)
 
 
-def plan(args: Namespace, full: Plan | None = None, quick: Plan = QUICK) -> Plan:
+def plan(args: Namespace, full: BenchPlan | None = None, quick: BenchPlan = QUICK) -> BenchPlan:
     given = {_field(flag): getattr(args, _field(flag)) for flag in LISTS | COUNTS}
     given["k"] = options.k_list(args)
-    base = replace(quick, seconds=None if args.rounds else quick.seconds) if args.quick else full or Plan()
+    base = (
+        replace(quick, seconds=None if args.rounds else quick.seconds) if args.quick else full or BenchPlan()
+    )
     return replace(base, **{name: value for name, value in given.items() if value})
 
 
@@ -66,5 +68,5 @@ def _field(flag: str) -> str:
 
 
 def _default(flag: str) -> str:
-    value = getattr(Plan, _field(flag))
+    value = getattr(BenchPlan, _field(flag))
     return " ".join(map(str, value)) if isinstance(value, tuple) else str(value)

@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from selfcond.cli import options
-from selfcond.cli.concept_set import add_column_options, add_concepts_argument, columns, print_skipped
+from selfcond.cli.options import add_column_options, add_concepts_argument, columns, print_skipped
 from selfcond.concepts import Concept, list_concepts
-from selfcond.concepts.plan import PLANS, Plan
+from selfcond.concepts.building.sampling import PLANS, Plan
 from selfcond.errors import SelfcondError
-from selfcond.io.lists import split_commas
 from selfcond.io.printing import print_table, printable
+from selfcond.io.reading import split_commas
 
 if TYPE_CHECKING:
     from selfcond.concepts.building import Built
@@ -165,7 +165,7 @@ def _sample(args: Namespace) -> None:
 
 
 def _about(args: Namespace) -> None:
-    from selfcond.steering.writer import build_about
+    from selfcond.concept_writer import build_about
 
     shared = _given(args, "phrases", "out", "replace")
     built = build_about(options.checkpoint(args), plan=_plan(args), progress=not args.quiet, **shared)

@@ -3,8 +3,8 @@
 from argparse import BooleanOptionalAction, Namespace
 from pathlib import Path
 
-from selfcond.cli import measuring, options
-from selfcond.cli.concept_set import add_column_options, columns
+from selfcond.cli import options, search_options
+from selfcond.cli.options import add_column_options, columns
 from selfcond.io.printing import print_table
 from selfcond.store.folder import Store
 from selfcond.tuning.commands import evaluate_checkpoint
@@ -22,8 +22,8 @@ def add_parser(commands: options.Commands) -> None:
     add("--ask", metavar="TEXT", help="asks for the concept, around {prompt}; '' leaves that column out")
     add("--rater", metavar="MODEL", help="gives the texts' perplexity (default: the plain model)")
     add("--any-model", action="store_true", help="accept a file made on a fine-tune's base model")
-    measuring.add_exam_options(parser)
-    options.add_sampling_options(parser, measuring.FULL_LENGTH, "the first text's")
+    search_options.add_exam_options(parser)
+    options.add_sampling_options(parser, search_options.FULL_LENGTH, "the first text's")
     add_column_options(parser)
     options.add_model_options(parser)
 
@@ -36,20 +36,20 @@ def run(args: Namespace) -> None:
         args.concept,
         rater=args.rater and checkpoint.with_name(args.rater),
         columns=columns(args),
-        drawing=measuring.drawing(args),
+        drawing=search_options.drawing(args),
         store=Store.cache(),
         progress=not args.quiet,
         **{
             name: getattr(args, name)
             for name in ("out", "suppress", "texts", "ask", "any_model", "classifier")
         },
-        **measuring.exam(args),
+        **search_options.exam(args),
     )
     settings = evaluation.settings
     origin = " from model-written prompts" * settings["bundled_prompts"]
     print_table(
         evaluation.rows, f"{evaluation.concept}: {settings['prompts']} texts{origin}, with 95% intervals"
     )
-    measuring.print_settings(settings, evaluation.trials["steered"])
+    search_options.print_settings(settings, evaluation.trials["steered"])
     print()
-    measuring.print_samples(evaluation.trials["steered"], settings["chat"])
+    search_options.print_samples(evaluation.trials["steered"], settings["chat"])

@@ -4,10 +4,10 @@ from argparse import Namespace
 from pathlib import Path
 
 from selfcond.cli import options
-from selfcond.cli.concept_set import add_concepts_argument, given_concepts
+from selfcond.cli.options import add_concepts_argument, given_concepts
 from selfcond.distributed import Cluster
 from selfcond.errors import SelfcondError
-from selfcond.experts.saving import write_experts
+from selfcond.experts.running import write_experts
 from selfcond.io.printing import print_table
 
 

@@ -3,7 +3,7 @@
 from argparse import Namespace
 from pathlib import Path
 
-from selfcond.cli import options, steering
+from selfcond.cli import options
 from selfcond.export.running import export_checkpoint
 from selfcond.io.files import format_size
 
@@ -18,16 +18,16 @@ def add_parser(commands: options.Commands) -> None:
         "--plain-completion", action="store_true", help="export a chat model even if its replies break"
     )
     parser.add_argument("--seed", type=options.whole(0), default=0, help="for --kind random (default: 0)")
-    steering.add_steering_options(parser, "only all can be folded; give it for a condition saved with reply")
+    options.add_steering_options(parser, "only all can be folded; give it for a condition saved with reply")
     options.add_model_options(parser, dtype="the checkpoint's, on a CPU too")
 
 
 def run(args: Namespace) -> None:
     condition = export_checkpoint(
         options.checkpoint(args),
-        steering.sources(args),
+        options.sources(args),
         args.out,
-        steering.recipe(args, args.k),
+        options.recipe(args, args.k),
         plain_completion=args.plain_completion,
     )
     size = format_size(sum(file.stat().st_size for file in args.out.expanduser().rglob("*")))

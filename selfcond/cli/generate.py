@@ -7,11 +7,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from selfcond.cli import options, steering
-from selfcond.cli.concept_set import columns
+from selfcond.cli import options
+from selfcond.cli.options import columns
 from selfcond.errors import SelfcondError
-from selfcond.io.lists import read_list
 from selfcond.io.printing import print_columns, printable
+from selfcond.io.reading import read_list
 from selfcond.steering.texts import Texts, generate_texts
 from selfcond.study.design import BASELINES, STRENGTH_NAMES
 
@@ -45,7 +45,7 @@ def add_parser(commands: options.Commands) -> None:
         help="how the overwrite runs: sparse gives it a launch of its own, and fused puts it in another "
         "kernel on CUDA (default: auto, which chooses for the model)",
     )
-    steering.add_steering_options(parser)
+    options.add_steering_options(parser)
     group = parser.add_argument_group("baselines")
     group.add_argument(
         "--method",
@@ -109,9 +109,9 @@ def run(args: Namespace) -> None:
     else:
         rows = generate_texts(
             options.checkpoint(args),
-            steering.sources(args),
+            options.sources(args),
             texts,
-            steering.recipe(args),
+            options.recipe(args),
             options.k_list(args),
             combine=args.combine,
             backend=args.backend,

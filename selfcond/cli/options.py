@@ -1,4 +1,4 @@
-"""Options that several commands share, and what they open."""
+"""The options that several commands share."""
 
 from __future__ import annotations
 
@@ -10,6 +10,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from selfcond.catalog.sources import Sources
+from selfcond.cli import options
+from selfcond.concepts import Columns, ConceptSet
+from selfcond.conditions.recipe import KINDS, POSITIONS, VALUES, Recipe
+from selfcond.errors import SelfcondError
 from selfcond.model.checkpoint import Checkpoint
 from selfcond.store.folder import Store
 
@@ -129,3 +134,80 @@ def response_settings(args: Namespace) -> dict[str, Any]:
     store = None if args.no_store else Store(args.store) if args.store else Store.cache()
     settings = {"sites": args.sites, "pool": args.pool, "truncate": args.truncate}
     return settings | {"store": store, "progress": not args.quiet}
+
+
+def add_concepts_argument(parser: ArgumentParser) -> None:
+    """CONCEPT..., with the column options."""
+    parser.add_argument(
+        "concepts", nargs="+", metavar="CONCEPT", help="a file, a folder of them or a bundled name"
+    )
+    add_column_options(parser)
+
+
+def add_column_options(parser: ArgumentParser) -> None:
+    if parser.get_default("text_column"):  # two groups of a command's options may both ask for them
+        return
+    add = parser.add_argument_group("a concept in a table").add_argument
+    add("--text-column", default=Columns.text, metavar="NAME", help=f"default: {Columns.text}")
+    add("--label-column", default=Columns.label, metavar="NAME", help=f"default: {Columns.label}")
+    add("--positive-label", metavar="LABEL", help="other labels are negative (default: 1, true, yes, ...)")
+
+
+def columns(args: Namespace) -> Columns:
+    return Columns(args.text_column, args.label_column, args.positive_label)
+
+
+def given_concepts(args: Namespace) -> ConceptSet:
+    return ConceptSet(args.concepts, columns(args), print_skipped)
+
+
+def print_skipped(what: str, error: SelfcondError) -> None:
+    print(f"selfcond: error: skipping {what}: {error}", file=sys.stderr)
+
+
+def add_steering_options(
+    parser: ArgumentParser, about_positions: str = "default: reply with --chat, else all", saved: bool = True
+) -> None:
+    """`saved` offers --condition."""
+    group = parser.add_argument_group("condition")
+    source = group.add_mutually_exclusive_group(required=True)
+    source.add_argument(
+        "--concept", action="append", help="find this concept's experts first; may be repeated"
+    )
+    source.add_argument(
+        "--experts", action="append", type=Path, metavar="FILE", help="a table; may be repeated"
+    )
+    if saved:
+        source.add_argument(
+            "--condition", action="append", type=Path, metavar="FILE", help="a saved one; may be repeated"
+        )
+    group.add_argument(
+        "--kind",
+        choices=KINDS,
+        default="top",
+        help="top (default) steers to the concept; bottom and random are controls; det0 and aura suppress",
+    )
+    group.add_argument("--value", choices=VALUES, help="what to force (default: on_mean)")
+    group.add_argument(
+        "--strength", type=float, default=1.0, help="0 is the plain model, 1 (default) all the way"
+    )
+    group.add_argument("--positions", choices=POSITIONS, help=about_positions)
+    group.add_argument("--forced-tokens", type=int, metavar="N", help="force only the first N new tokens")
+    group.add_argument("--skip-first", action="store_true", help="leave a text's first token alone")
+    group.add_argument(
+        "--any-model", action="store_true", help="accept a file made on a fine-tune's base model"
+    )
+    options.add_response_options(parser)
+    add_column_options(parser)
+
+
+def recipe(args: Namespace, k: int | None = None) -> Recipe:
+    limits = args.forced_tokens, args.skip_first
+    return Recipe("", args.kind, k, args.value, args.strength, args.positions, args.seed, *limits)
+
+
+def sources(args: Namespace) -> Sources:
+    finding = options.response_settings(args) if args.concept else {"sites": args.sites, "pool": args.pool}
+    files = args.concept, args.experts, vars(args).get("condition")
+    concepts, experts, conditions = (given or () for given in files)
+    return Sources(concepts, experts, conditions, args.any_model, columns(args), finding)

@@ -5,13 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from selfcond.cli import options
-from selfcond.cli.concept_set import add_column_options, columns
-from selfcond.io.lists import split_commas
+from selfcond.cli.options import add_column_options, columns
 from selfcond.io.printing import print_table
+from selfcond.io.reading import split_commas
 from selfcond.study import plan_study, run_parity
 from selfcond.study.design import GRIDS
-from selfcond.study.parity import JUDGE
-from selfcond.study.planning import QUICK
+from selfcond.study.running import JUDGE, QUICK
 
 # Options that `plan_study` takes under the same name.
 PLANNED = (

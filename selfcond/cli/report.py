@@ -4,7 +4,7 @@ from argparse import Namespace
 from pathlib import Path
 
 from selfcond.cli import options
-from selfcond.cli.concept_set import add_concepts_argument, given_concepts
+from selfcond.cli.options import add_concepts_argument, given_concepts
 from selfcond.io.files import format_size
 from selfcond.io.printing import printable
 from selfcond.report import Detail, write_report

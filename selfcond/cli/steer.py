@@ -3,11 +3,11 @@
 from argparse import Namespace
 from pathlib import Path
 
-from selfcond.cli import measuring, options
-from selfcond.cli.concept_set import add_column_options, columns
+from selfcond.cli import options, search_options
+from selfcond.cli.options import add_column_options, columns
 from selfcond.io.printing import print_table, printable
+from selfcond.steering.options import SUPPRESSING_WAYS, WAYS
 from selfcond.tuning.commands import steer_checkpoint
-from selfcond.tuning.options import SUPPRESSING_WAYS, WAYS
 
 
 def add_parser(commands: options.Commands) -> None:
@@ -25,9 +25,9 @@ def add_parser(commands: options.Commands) -> None:
     ways = list(dict.fromkeys(WAYS + SUPPRESSING_WAYS))
     add("--ways", nargs="+", choices=ways, metavar="WAY", help=f"try only some of {', '.join(ways)}")
     add("--foldable", action="store_true", help="try only conditions that `export` can take")
-    measuring.add_exam_options(parser)
-    options.add_sampling_options(parser, measuring.SEARCH_LENGTH, "the first text's")
-    measuring.add_limit_options(parser)
+    search_options.add_exam_options(parser)
+    options.add_sampling_options(parser, search_options.SEARCH_LENGTH, "the first text's")
+    search_options.add_limit_options(parser)
     options.add_response_options(parser)
     add_column_options(parser)
     options.add_model_options(parser)
@@ -41,21 +41,21 @@ def run(args: Namespace) -> None:
         args.concept,
         writer=args.writer and checkpoint.with_name(args.writer),
         columns=columns(args),
-        drawing=measuring.drawing(args),
-        limits=measuring.limits(args),
+        drawing=search_options.drawing(args),
+        limits=search_options.limits(args),
         **{
             name: getattr(args, name)
             for name in ("about", "sentences", "replace", "suppress", "ways", "foldable", "classifier")
         },
-        **measuring.exam(args),
+        **search_options.exam(args),
         **options.response_settings(args),
     )
     evaluation, tried = steering.evaluation, len(steering.search.trials)
     print(printable(f"{evaluation.concept}: {evaluation.settings['way']}, the best of {tried}"))
     print_table(evaluation.rows, f"On {evaluation.settings['prompts']} fresh texts, with 95% intervals:")
-    measuring.print_settings(evaluation.settings, evaluation.trials["steered"])
+    search_options.print_settings(evaluation.settings, evaluation.trials["steered"])
     print()
-    measuring.print_samples(evaluation.trials["steered"], args.chat)
+    search_options.print_samples(evaluation.trials["steered"], args.chat)
     if args.about:
         print(f"\nthe model-written sentences are in {args.out.with_suffix('.json')}", end="")
     generate = "generate --chat" if args.chat else "generate"

@@ -6,13 +6,13 @@ from argparse import Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from selfcond.cli import measuring, options, steering
+from selfcond.cli import options, search_options
 from selfcond.errors import SelfcondError
 from selfcond.io.printing import print_table, printable
 from selfcond.tuning.running import tune_checkpoint
 
 if TYPE_CHECKING:
-    from selfcond.tuning.choice import Tuning
+    from selfcond.tuning.sweep import Tuning
 
 
 def add_parser(commands: options.Commands) -> None:
@@ -20,8 +20,8 @@ def add_parser(commands: options.Commands) -> None:
     options.add_k_list(parser, "the values to try (default: 5 to 500, and more on a large model)")
     parser.add_argument("-n", type=options.whole(1), help="texts for each prompt and k (default: 32 in all)")
     parser.add_argument("--chat", action="store_true", help="treat prompts as messages to a chat model")
-    measuring.add_exam_options(parser, classifier=False)
-    measuring.add_limit_options(parser)
+    search_options.add_exam_options(parser, classifier=False)
+    search_options.add_limit_options(parser)
     group = parser.add_argument_group("output")
     plot = group.add_mutually_exclusive_group()
     plot.add_argument("--plot", type=Path, metavar="FILE", help="default: NAME-tune.png, beside the table")
@@ -29,27 +29,27 @@ def add_parser(commands: options.Commands) -> None:
     group.add_argument("--out", type=Path, metavar="FILE.jsonl", help="write each text with its measures")
     group.add_argument("--no-record", action="store_true", help="only report")
     options.add_sampling_options(
-        parser, measuring.SEARCH_LENGTH, "every k uses the same seeds, from this one on"
+        parser, search_options.SEARCH_LENGTH, "every k uses the same seeds, from this one on"
     )
-    steering.add_steering_options(parser, saved=False)
+    options.add_steering_options(parser, saved=False)
     options.add_model_options(parser)
 
 
 def run(args: Namespace) -> None:
     shared = ("n", "temperature", "top_k", "top_p", "out")
-    recipe = steering.recipe(args)
+    recipe = options.recipe(args)
     tuning, recorded, plot = tune_checkpoint(
         options.checkpoint(args),
-        steering.sources(args),
+        options.sources(args),
         recipe,
         options.k_list(args) or None,
-        limits=measuring.limits(args),
+        limits=search_options.limits(args),
         record=not args.no_record,
         plot=args.plot or not args.no_plot,
         progress=not args.quiet,
         on_measured=_report,
         **{name: getattr(args, name) for name in shared},
-        **measuring.exam(args),
+        **search_options.exam(args),
     )
     if recorded and recorded.suffix == ".json":
         print(
@@ -85,8 +85,8 @@ def _report(tuning: Tuning) -> None:
     if not (best := tuning.best):
         return
     print(f"\nk = {best.k} is worth most, on {len(best.samples)} texts for each k, and held on fresh ones:")
-    measuring.print_samples(best, tuning.setting.chat)
+    search_options.print_samples(best, tuning.setting.chat)
     if tuning.search.fresh:
-        measuring.print_settings(tuning.confirmation, tuning.search.fresh[1])
+        search_options.print_settings(tuning.confirmation, tuning.search.fresh[1])
     if best is tuning.trials[-1]:
         print("it is the largest k that was tried; a larger one may be stronger")

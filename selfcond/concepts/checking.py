@@ -5,10 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from selfcond.concepts.columns import DEFAULT_COLUMNS, Columns
 from selfcond.concepts.concept import Concept
-from selfcond.concepts.sets import ConceptSet, OnSkip
-from selfcond.concepts.sources import SMALL_CLASS
+from selfcond.concepts.sources import SMALL_CLASS, ConceptSet, OnSkip
+from selfcond.concepts.tables import DEFAULT_COLUMNS, Columns
 from selfcond.concepts.words import LONG_TEXT, words
 from selfcond.io.reading import PathLike
 

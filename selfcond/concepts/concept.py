@@ -5,8 +5,7 @@ import re
 from dataclasses import dataclass
 
 from selfcond.errors import SelfcondError
-from selfcond.io.lists import as_list
-from selfcond.io.reading import excerpt
+from selfcond.io.reading import as_list, excerpt
 
 MAX_SENTENCES = 1_000_000
 MAX_NAME_BYTES = 200  # file systems allow 255, and a suffix follows

@@ -1,4 +1,4 @@
-"""Named columns out of a table, be it CSV, TSV, .xlsx, JSON Lines, a JSON list or Parquet."""
+"""Named columns of a table in CSV, TSV, .xlsx, JSON Lines, a JSON list or Parquet."""
 
 import json
 import re
@@ -23,6 +23,34 @@ from selfcond.io.reading import (
     some,
     suffix_of,
 )
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The names of the columns of sentences and of labels, and the label of the positives.
+
+    With `positive`, every other label is negative. Without it, labels are 1 and 0, or the like.
+    """
+
+    text: str = "text"
+    label: str = "label"
+    positive: str | float | None = None
+
+    def __post_init__(self) -> None:
+        for what, name in (("text", self.text), ("label", self.label)):
+            if not isinstance(name, str) or not name.strip():
+                raise SelfcondError(f"the {what} column is {excerpt(name)}; give a column's name")
+        if normalise_header(self.text) == normalise_header(self.label):
+            raise SelfcondError(
+                f"the text and the label are both in the column {excerpt(self.text)}; give --text-column and "
+                "--label-column different names"
+            )
+        if not isinstance(self.positive, str | int | float | None) or not str(self.positive).strip():
+            raise SelfcondError(f"the positive label is {excerpt(self.positive)}; give one of the labels")
+
+
+DEFAULT_COLUMNS = Columns()
+
 
 MAX_FILE_BYTES = 250_000_000
 

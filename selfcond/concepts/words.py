@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from selfcond.errors import SelfcondError
-from selfcond.io.lists import as_list, check_word
+from selfcond.io.reading import as_list, check_word
 
 LONG_TEXT = 100_000  # characters. A longer text is not split at once: its words take 20 times its memory.
 _LETTER = r"[^\W_]"  # or digit

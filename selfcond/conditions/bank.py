@@ -13,9 +13,10 @@ from selfcond.conditions.condition import Condition
 from selfcond.conditions.fit import Fit
 from selfcond.errors import check_whole
 from selfcond.model.sites import Layout, select_sites
-from selfcond.model.steps import UNFORCED
 
 MOST_UNITS = 2**30
+
+UNFORCED = -1  # This is the slot of a token that no condition touches.
 
 
 @dataclass(frozen=True)

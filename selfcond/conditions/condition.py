@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 from selfcond.conditions.extent import Extent
 from selfcond.conditions.recipe import check_positions
 from selfcond.errors import SelfcondError, check_number
-from selfcond.io.parquet import read_parquet, write_parquet
+from selfcond.io.outputs import read_parquet, write_parquet
 from selfcond.model.identity import Identity
 
 VERSION = 3  # a file states the oldest version that can hold it

@@ -14,13 +14,12 @@ from transformers import Cache, PreTrainedModel
 from selfcond.conditions.bank import Capacity
 from selfcond.conditions.condition import Conditions
 from selfcond.conditions.forcing import Forcing
-from selfcond.conditions.recomputing import is_second_run, on_backward, will_run_again
-from selfcond.conditions.rows import ReplyStart, Rows
-from selfcond.conditions.threads import Threads
+from selfcond.conditions.rows import CallRows, ReplyStart
+from selfcond.conditions.threads import Threads, is_second_run, on_backward, will_run_again
 from selfcond.errors import SelfcondError
 from selfcond.model.anatomy import Tokenizer, unwrap
-from selfcond.model.chat_ids import reply_openings, tokenizer_of
 from selfcond.model.patching import claimed, wrap_method
+from selfcond.model.tokens import reply_openings, tokenizer_of
 
 CHECKPOINT = "_gradient_checkpointing_func"  # transformers calls it with a block's forward and its inputs
 
@@ -77,7 +76,7 @@ class Conditioning:
         openings: Sequence[Sequence[int]] = (),
     ) -> None:
         self._model, self._backend = model, backend
-        self._rows = Rows(model, conditions, capacity, openings)
+        self._rows = CallRows(model, conditions, capacity, openings)
         self.threads = Threads()
         self._call = self.threads.call
         self._has_checkpoint = False  # whether a checkpoint of the caller's has run steered

@@ -12,8 +12,7 @@ from transformers.pytorch_utils import Conv1D
 
 from selfcond.conditions.bank import Bank
 from selfcond.errors import SelfcondError, check_choice
-from selfcond.model.outputs import call_changed
-from selfcond.model.patching import wrap_method
+from selfcond.model.patching import call_changed, wrap_method
 from selfcond_kernels.dispatch import FLOATS, load
 from selfcond_kernels.overwrite import linear_overwrite, overwrite_, overwrite_reference
 

@@ -1,12 +1,15 @@
-"""Which threads a `conditioned` block steers: its own, and those that it hands a call to."""
+"""Which calls a `conditioned` block steers: those of its own threads, and their reruns in a backward pass."""
 
 import inspect
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from functools import wraps
+from itertools import takewhile
+from types import FrameType
 from typing import Any, NoReturn
 
+import torch
 from torch import Tensor
 
 from selfcond.errors import SelfcondError
@@ -14,7 +17,7 @@ from selfcond.errors import SelfcondError
 _classes_lock = threading.Lock()
 
 
-class Call(threading.local):
+class ThreadState(threading.local):
     """What one thread is doing with the model."""
 
     def __init__(self) -> None:
@@ -29,7 +32,7 @@ class Call(threading.local):
 
 class Threads:
     def __init__(self) -> None:
-        self.call, self.ended = Call(), False
+        self.call, self.ended = ThreadState(), False
         self.call.steered = True
         self._older = set(threading.enumerate())
         self._running, self._idle = 0, threading.Condition()
@@ -132,3 +135,38 @@ def _refuse(message: str, kwargs: dict[str, Any]) -> NoReturn:
     if (streamer := kwargs.get("streamer")) is not None:
         streamer.end()  # or its reader would wait for ever
     raise SelfcondError(message)
+
+
+def will_run_again() -> bool:
+    return not torch.is_inference_mode_enabled() and any(_checkpoints())
+
+
+def is_second_run() -> bool:
+    return torch.is_grad_enabled() and not all(map(_is_first_run, _frames()))
+
+
+def on_backward(output: Any, hook: Callable[[Any], None]) -> None:
+    """Call `hook` when a gradient reaches a model's `output`, or the checkpoint that is computing it."""
+    for value in output.values() if isinstance(output, Mapping) else output:
+        if isinstance(value, Tensor) and value.requires_grad:
+            value.register_hook(hook)
+    for frame in _checkpoints():  # a reentrant one records no graph, and stands in the caller's as one node
+        if isinstance(node := frame.f_locals.get("ctx"), torch.autograd.function.BackwardCFunction):
+            node.register_prehook(hook)
+
+
+def _checkpoints() -> Iterator[FrameType]:
+    return takewhile(_is_first_run, _frames())
+
+
+def _is_first_run(frame: FrameType) -> bool:
+    return frame.f_code.co_name not in ("backward", "recompute_fn")
+
+
+def _frames() -> Iterator[FrameType]:
+    """torch keeps no public record of the checkpoints that are open, so they are found on the stack."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_globals.get("__name__") == "torch.utils.checkpoint":
+            yield frame
+        frame = frame.f_back

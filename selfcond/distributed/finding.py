@@ -1,4 +1,4 @@
-"""Experts over Ray: workers that hold the model share the sentences, then the blocks of units."""
+"""Finding experts on Ray: workers that hold the model share the sentences, and then the blocks of units."""
 
 import logging
 import os
@@ -9,29 +9,87 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from selfcond.concepts import Concept
+from selfcond.distributed.pool import WorkerPool
 from selfcond.errors import SelfcondError, SelfcondWarning, check_whole
+from selfcond.experts.finding import Corpus, OnError, make_tables
+from selfcond.experts.ranking import Labelled, Ranker, score_blocks
+from selfcond.experts.table import Experts
+from selfcond.io.printing import progress_bar
+from selfcond.model.loading import load_model
+from selfcond.model.memory import enough_memory
+from selfcond.responses.blocks import BLOCK
+from selfcond.responses.recorder import Recorder, ResponseLayout
+from selfcond.responses.sentences import Sentence, tokenise
+from selfcond.store.folder import Entry, Store, StoreLike
+from selfcond.store.lookup import StoredResponses, use_stored
+from selfcond.store.shard import SHARD_BYTES, Origin, Shard, writing
+from selfcond.store.source import LocalResponder
+
+
+class Worker:
+    def start(
+        self, model: str, loading: dict[str, Any], sites: Any, pool: str, threads: int
+    ) -> tuple[tuple[object, ...], ResponseLayout, Origin, float]:
+        """Load the model; returns what every worker must share, then its survey, origin and rounding."""
+        torch.set_num_threads(threads)
+        loaded, self.tokenizer = load_model(model, **loading)
+        self.recorder = Recorder(loaded, sites, pool).__enter__()  # for as long as the process lives
+        self.recorder.make_lean()  # A cluster is for large jobs, which come to a worker in small parts.
+        self.responder = own = LocalResponder(self.recorder)
+        return (own.key, own.origin.code, own.origin.settings), own.survey, own.origin, own.rounding
+
+    def first_key(self) -> str:
+        return self.responder.first_key()
+
+    def respond(self, sentences: Sequence[Sentence]) -> Tensor:
+        return self.responder.respond(sentences)
+
+    def tokenise(self, texts: list[str], truncate: bool) -> tuple[list[Sentence], list[Warning | str]]:
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            sentences = tokenise(self.recorder.model, self.tokenizer, texts, truncate)
+        return sentences, [warning.message for warning in caught]
+
+    def compute(self, entry: Entry, origin: Origin, sentences: Sequence[Sentence]) -> None:
+        if not entry.manifest():
+            raise SelfcondError(
+                f"a worker cannot see {entry.folder}; put --store on a file system that all share"
+            )
+        batches, device = self.recorder.batches(sentences), self.recorder.device
+        with enough_memory("a worker's responses"), writing(entry.folder, origin, sentences, batches, device):
+            pass
+
+    def score(
+        self, job: tuple[list[Path], list[bytes], list[Labelled]], units: range, top: int | None
+    ) -> Ranker | list[tuple[int, Tensor]]:
+        """With `top`, a ranker of the best of `units`; without, the scores of them all."""
+        paths, digests, concepts = job
+        if missing := [path for path in paths if not path.exists()]:
+            raise SelfcondError(
+                f"a worker cannot see {missing[0]}; put --store on a file system that all share"
+            )
+        responses = StoredResponses(map(Shard, paths), digests, self.recorder.units, self.recorder.dtype)
+        if len(responses.missing):
+            raise SelfcondError(
+                "responses left the store while they were being scored; run the command again"
+            )
+        blocks = score_blocks(responses, concepts, self.recorder.device, units)
+        if top is None:
+            return [(first, scores.cpu()) for first, scores in blocks]
+        ranker = Ranker(len(concepts), self.recorder.units, top)
+        for first, scores in blocks:
+            ranker.add(first, scores)
+        return ranker.on_host()
+
 
 try:
     import ray
 except ImportError:
     raise SelfcondError("--ray needs Ray; install selfcond with the extra `ray`") from None
 
-from selfcond.distributed.crew import Crew
-from selfcond.distributed.worker import Worker
-from selfcond.experts.corpus import Corpus, OnError
-from selfcond.experts.finding import make_tables
-from selfcond.experts.ranking import Ranker
-from selfcond.experts.table import Experts
-from selfcond.io.progress import progress_bar
-from selfcond.responses.blocks import BLOCK
-from selfcond.responses.sentences import Sentence
-from selfcond.store.folder import Entry, Store, StoreLike
-from selfcond.store.stored import StoredResponses
-from selfcond.store.using import use_stored
-from selfcond.store.writing import SHARD_BYTES
 
 TASKS_PER_WORKER = 4  # so that the workers end together, and a death costs little
 RESULT_BYTES = 256 << 20  # of scores from one task
@@ -66,7 +124,7 @@ def find_experts_on_ray(
     with _connected(address):
         size, cpus, gpus = _share(workers, gpus_per_worker, loading.get("device"))
         spawn = ray.remote(num_cpus=cpus, num_gpus=gpus)(Worker).remote
-        with closing(Crew(spawn, size, ("start", model, loading, sites, pool, cpus))) as crew:
+        with closing(WorkerPool(spawn, size, ("start", model, loading, sites, pool, cpus))) as crew:
             responder = _CrewResponder(crew, progress)
             survey = responder.survey
             if survey.skipped:
@@ -112,7 +170,7 @@ def _share(workers: int | None, gpus: int | None, device: str | None) -> tuple[i
     return workers, max(1, int(cpus)), gpus
 
 
-def _tokenise(crew: Crew, truncate: bool, texts: list[str]) -> list[Sentence]:
+def _tokenise(crew: WorkerPool, truncate: bool, texts: list[str]) -> list[Sentence]:
     sentences, messages = crew.ask("tokenise", texts, truncate)
     for message in messages:
         warnings.warn(message, stacklevel=2)
@@ -122,7 +180,7 @@ def _tokenise(crew: Crew, truncate: bool, texts: list[str]) -> list[Sentence]:
 class _CrewResponder:
     """The workers' model, as a store sees it."""
 
-    def __init__(self, crew: Crew, progress: bool | None) -> None:
+    def __init__(self, crew: WorkerPool, progress: bool | None) -> None:
         self.crew, self.progress = crew, progress
         (self.key, *_), self.survey, self.origin, self.rounding = crew.greeting()
 
@@ -146,7 +204,12 @@ class _CrewResponder:
 
 
 def _rank(
-    crew: Crew, corpus: Corpus, top: int | None, store: Store, progress: bool | None, stored: StoredResponses
+    crew: WorkerPool,
+    corpus: Corpus,
+    top: int | None,
+    store: Store,
+    progress: bool | None,
+    stored: StoredResponses,
 ) -> Ranker:
     ranker = Ranker(len(corpus.concepts), stored.units, top, store.scratch)
     job = ray.put((stored.paths, [sentence.digest for sentence in corpus.sentences], corpus.labelled))

@@ -10,11 +10,10 @@ import torch
 from selfcond.concepts import Concept
 from selfcond.conditions.condition import Condition
 from selfcond.errors import SelfcondError, check_number, check_whole
-from selfcond.experts.corpus import Corpus
-from selfcond.experts.finding import make_tables, rank_units
+from selfcond.experts.finding import Corpus, make_tables, rank_units
 from selfcond.experts.table import Experts
 from selfcond.model.anatomy import Tokenizer
-from selfcond.model.chat_ids import remember_tokenizer
+from selfcond.model.tokens import remember_tokenizer
 from selfcond.responses.blocks import Responses, stream_blocks
 from selfcond.responses.means import Gatherer
 from selfcond.store.folder import StoreLike

@@ -1,7 +1,8 @@
-"""Loading tables of experts. docs/formats.md has the formats."""
+"""Loading a table of experts, and saving over an earlier one without losing what was added to it."""
 
 import os
 import warnings
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +11,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from selfcond.errors import SelfcondError, SelfcondWarning
-from selfcond.experts.csv_format import read_csv
+from selfcond.experts.formats import VERSION, check_suffix, read_csv
 from selfcond.experts.table import Experts
-from selfcond.experts.writing import VERSION, check_suffix
-from selfcond.io.parquet import read_parquet
+from selfcond.io.outputs import read_parquet
 from selfcond.io.reading import suffix_of, unpacked_name
 from selfcond.model.identity import Identity
 from selfcond_kernels.scoring import COLUMNS
@@ -78,3 +78,35 @@ def _checked(path: Path, table: pa.Table) -> pa.Table:
         raise SelfcondError(f"{path} lists a unit twice, or a negative one; give one concept's table")
     ap = table["ap"].to_numpy()
     return table if (ap[1:] <= ap[:-1]).all() else table.take(np.argsort(-ap, kind="stable"))
+
+
+RECORD = ("concept", "group", "identity", "ranked", "pool")
+
+
+def update_experts(experts: Experts, path: Path) -> None:
+    """A file that holds this table is left alone. Otherwise, a tuned k stays if it means the same units."""
+    old = _earlier(path)
+    if old is None:
+        experts.save(path)
+        return
+    if old.table.equals(experts.table) and all(getattr(old, n) == getattr(experts, n) for n in RECORD):
+        return
+    comparable = (old.identity, old.pool) == (experts.identity, experts.pool)
+    kept = {key: k for key, k in old.tuned.items() if comparable and _best(old, k) == _best(experts, k)}
+    replace(experts, tuned=kept).save(path)
+    if lost := [f"{k} for {key}" for key, k in old.tuned.items() if key not in kept]:
+        message = f"the experts in {path} changed, so its tuned k ({'; '.join(lost)}) is gone; tune it again"
+        warnings.warn(message, SelfcondWarning, stacklevel=2)
+
+
+def _earlier(path: Path) -> Experts | None:
+    try:
+        with warnings.catch_warnings(action="ignore", category=SelfcondWarning):
+            return load_experts(path)
+    except SelfcondError:  # absent, or not a table
+        return None
+
+
+def _best(experts: Experts, k: int) -> set[tuple[str, int]]:
+    rows = experts.table.slice(0, k)
+    return set(zip(rows["layer"].to_pylist(), rows["unit"].to_pylist(), strict=True))

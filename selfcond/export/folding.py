@@ -14,8 +14,7 @@ from selfcond.conditions.condition import Condition
 from selfcond.conditions.fit import Fit
 from selfcond.errors import SelfcondError
 from selfcond.export.biases import plan_biases
-from selfcond.export.mixtures import fold_mixtures
-from selfcond.export.rows import change_rows
+from selfcond.export.mixtures import change_rows, fold_mixtures
 from selfcond.model.anatomy import embedding_weight, text_config, unwrap
 from selfcond.model.patching import claimed
 from selfcond.model.sites import Layout, Site, find_sites

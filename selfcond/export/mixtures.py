@@ -1,4 +1,4 @@
-"""Folding a condition on a routed block's output into the last layer of each of its experts."""
+"""Changing units' weights in place, in plain layers and in the experts of a mixture."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -11,12 +11,33 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from selfcond.engine.runner import Runner
 from selfcond.errors import SelfcondError
-from selfcond.export.rows import change_rows
 from selfcond.model.patching import claim_of, inference
 from selfcond.model.probing import PROBE
-from selfcond.model.runner import Runner
 from selfcond.model.sites import Site
+
+
+def change_rows(
+    undo: ExitStack, name: str, target: Tensor, units: Tensor, a: Tensor, b: Tensor | None
+) -> Tensor:
+    """target[units] <- a * target[units] + b, for a and b [units]. Returns the values before rounding."""
+
+    def write(values: Tensor) -> None:
+        with torch.inference_mode(target.is_inference()):
+            target.detach()[units] = values.to(target.device)
+
+    old, column = target.detach()[units], (-1, *[1] * (target.ndim - 1))
+    a = a.view(column)
+    new = torch.where(a == 0, 0, a * old) + (0.0 if b is None else b.view(column))  # 0 * inf would be NaN
+    if not new.to(old.dtype).isfinite().all():
+        raise SelfcondError(
+            f"the condition overflows {old.dtype} at {name}; lower its strength, or use bf16 or fp32"
+        )
+    undo.callback(write, old.cpu())  # AurA changes half of all rows, too many for a GPU to keep
+    write(new.to(old.dtype))
+    return new
+
 
 LAST_LAYERS = r"(^|\.)(down_proj|output_linear|w2)"  # transformers' names; each use is tried first
 Entries = Sequence[np.ndarray]  # units, scale, shift

@@ -17,8 +17,7 @@ from transformers.models.auto.modeling_auto import (
 from transformers.utils import cached_file
 
 from selfcond.errors import SelfcondError, SelfcondWarning
-from selfcond.model.files import ModelFiles
-from selfcond.model.loading import loaded_from
+from selfcond.model.loading import ModelFiles, loaded_from
 from selfcond.model.skeleton import Skeleton
 
 COMPARED_ROWS = 8  # of each matrix, to tell one revision from another

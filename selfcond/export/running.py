@@ -6,18 +6,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from selfcond.catalog.sources import Sources
 from selfcond.conditions.recipe import Recipe, Setting
 from selfcond.errors import SelfcondError
 from selfcond.export.folder import check_folder
 from selfcond.io.reading import PathLike
 from selfcond.model.checkpoint import Checkpoint
-from selfcond.steering.sources import Sources
 
 if TYPE_CHECKING:
     import torch
 
+    from selfcond.catalog.resolving import Resolver
     from selfcond.conditions.condition import Condition
-    from selfcond.steering.resolving import Resolver
 
 NOT_EVERYWHERE = (
     "weights act on every position, so a `reply` or `prompt` condition cannot be folded, nor one that limits "
@@ -52,10 +52,10 @@ def export_checkpoint(
     if not recipe.positions and not all(getattr(source, "is_everywhere", True) for source in read):
         raise SelfcondError(NOT_EVERYWHERE)
 
+    from selfcond.catalog.resolving import Resolver
     from selfcond.conditions.condition import combine
     from selfcond.export.writing import export
-    from selfcond.model.chat_ids import can_chat
-    from selfcond.steering.resolving import Resolver
+    from selfcond.model.tokens import can_chat
 
     as_written = replace(checkpoint, dtype=checkpoint.dtype or "auto")
     model, tokenizer = as_written.load()

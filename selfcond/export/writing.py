@@ -13,19 +13,51 @@ from transformers import GenerationConfig, PreTrainedModel
 
 from selfcond.conditions.condition import Condition
 from selfcond.conditions.conditioned import conditioned
+from selfcond.engine.runner import Runner
 from selfcond.errors import SelfcondError
 from selfcond.export.biases import stock_shapes
-from selfcond.export.chat import check_chat
 from selfcond.export.folder import check_folder
 from selfcond.export.folding import Folding
 from selfcond.export.multimodal import copy_processor, multimodal_source, whole_model
+from selfcond.generation.samples import Sample, generate_samples
 from selfcond.io.files import atomic_write
 from selfcond.model.anatomy import Tokenizer, embedding_weight, input_device
-from selfcond.model.chat_ids import can_chat
-from selfcond.model.gate import Gate
-from selfcond.model.patching import claim_of, claimed, patch
-from selfcond.model.runner import Runner
+from selfcond.model.patching import Gate, claim_of, claimed, patch
 from selfcond.model.sites import find_sites
+from selfcond.model.tokens import can_chat
+from selfcond.sampling import Sampling
+from selfcond.steering.evaluation_set import MESSAGES
+
+PROMPTS = MESSAGES[:12]
+REPLY_TOKENS = 24
+SAMPLING = Sampling(temperature=0.7, top_k=10)
+LOOPING = 0.4  # a reply with more repetition than this
+MOST_BROKEN = 1  # more than the plain model's
+
+
+def check_chat(model: torch.nn.Module, tokenizer: Tokenizer, condition: Condition) -> None:
+    if not len(condition):
+        return
+    plain, forced = generate_samples(
+        model,
+        tokenizer,
+        [None, condition.with_positions("all")],
+        PROMPTS,
+        chat=True,
+        max_new_tokens=REPLY_TOKENS,
+        sampling=SAMPLING,
+    )
+    if _broken(forced) > _broken(plain) + MOST_BROKEN:
+        raise SelfcondError(
+            f"folding forces the chat template's tokens too, and that breaks chat: {_broken(forced)} of "
+            f"{len(forced)} trial replies were empty or looped, against {_broken(plain)} from the plain "
+            "model; lower k, or pass --plain-completion (plain_completion=True) if the export is not for chat"
+        )
+
+
+def _broken(replies: list[Sample]) -> int:
+    return sum(reply.is_empty or reply.repetition > LOOPING for reply in replies)
+
 
 PROBE_TOKENS = 8
 # Bytes per weight -> how far, in relative norm, rounding may move the logits.

@@ -6,18 +6,18 @@ from typing import Any
 import torch
 
 from selfcond.conditions.condition import Conditions, per_row
+from selfcond.engine.base import Engine, check_prompt
+from selfcond.engine.opening import default_rows, open_engine
+from selfcond.engine.pages import pages_for
+from selfcond.engine.request import Request
+from selfcond.engine.runner import TOKENS_PER_PASS
 from selfcond.errors import SelfcondError, check_whole
-from selfcond.generation.builder import RequestBuilder
-from selfcond.generation.chat import template_variables
-from selfcond.generation.engine import Engine, check_prompt
-from selfcond.generation.opening import default_rows, open_engine
-from selfcond.generation.pages import pages_for
-from selfcond.generation.request import Request, Sampling
-from selfcond.generation.text import Prompt
-from selfcond.io.lists import as_list
-from selfcond.io.progress import progress_bar
+from selfcond.generation.prompts import Prompt, template_variables
+from selfcond.generation.requests import RequestBuilder
+from selfcond.io.printing import progress_bar
+from selfcond.io.reading import as_list
 from selfcond.model.anatomy import Tokenizer, unwrap
-from selfcond.model.runner import TOKENS_PER_PASS
+from selfcond.sampling import Sampling
 from selfcond_kernels.attention import PAGE
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from transformers.utils.chat_parsing import ResponseParser
 
 from selfcond.errors import SelfcondError
-from selfcond.generation.text import decode_after
+from selfcond.generation.prompts import decode_after
 from selfcond.model.anatomy import Tokenizer
 
 REASONING, ANSWER = ("reasoning_content", "reasoning", "thinking"), "content"  # fields of a response template

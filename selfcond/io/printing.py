@@ -1,10 +1,13 @@
-"""Tables and columns of text for the terminal."""
+"""Output for the terminal: tables, columns of text and progress bars."""
 
 import re
 import shutil
+import sys
 import textwrap
 from collections.abc import Mapping, Sequence
 from itertools import zip_longest
+
+from tqdm import tqdm
 
 
 def printable(text: str) -> str:
@@ -39,3 +42,16 @@ def print_columns(columns: Sequence[tuple[str, Sequence[str]]]) -> None:
         for line in zip_longest(*(textwrap.wrap(printable(text), width) for text in texts), fillvalue=""):
             print(" | ".join(part.ljust(width) for part in line).rstrip())
         print("-+-".join(["-" * width] * len(columns)))
+
+
+def progress_bar(label: str, total: int, unit: str, show: bool | None) -> tqdm:
+    """`show=None` draws the bar only on a terminal. In a log it is redrawn seldom."""
+    terminal = sys.stderr is not None and sys.stderr.isatty()
+    return tqdm(
+        desc=label,
+        total=total,
+        unit=unit,
+        unit_scale=total >= 10_000,
+        disable=not (terminal if show is None else show),
+        mininterval=0.1 if terminal else 10,
+    )

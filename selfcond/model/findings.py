@@ -1,9 +1,15 @@
-"""What trials have shown about a model. It is kept while the model's code and settings stay the same."""
+"""What trying a model has shown, which is kept only while it is unchanged and runs no foreign code.
 
+Such code can depend on anything, so a trial of the model says nothing about its next call.
+"""
+
+import gc
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from enum import Enum
 from functools import partial
+from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, MethodType
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -16,8 +22,72 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from transformers import AttentionInterface, AttentionMaskInterface, PretrainedConfig, PreTrainedModel
 
 from selfcond.model.anatomy import text_config
-from selfcond.model.fingerprint import fingerprint
-from selfcond.model.foreign_code import find_foreign
+from selfcond.model.identity import fingerprint
+
+# The packages of which a model is made as it is loaded.
+OWN = {
+    "torch",
+    "transformers",
+    "transformers_modules",
+    "huggingface_hub",
+    "safetensors",
+    "accelerate",
+    "peft",
+}
+OWN |= {"selfcond", "selfcond_kernels", "numba", "numpy", "triton", "typing_extensions", "packaging"}
+OWN |= {"kernels", "einops", "flash_attn", "flash_attn_interface", "mamba_ssm", "causal_conv1d", "fla"}
+OWN |= {"liger_kernel", "xformers", "xlstm", "timm", "torchvision", "scipy"}
+OWN |= {"bitsandbytes", "torchao", "compressed_tensors", "optimum", "gptqmodel", "awq", "aqlm", "hqq"}
+OWN |= sys.stdlib_module_names
+
+
+def find_foreign(code: Iterable[Any]) -> str:
+    """The name of the first function, class or object among `code` that is not from OWN, or else ""."""
+    for value in code:
+        if isinstance(value, BuiltinFunctionType):
+            continue
+        if isinstance(value, partial):
+            found = find_foreign(filter(callable, [value.func, *value.args, *value.keywords.values()]))
+        elif isinstance(value, MethodType | staticmethod | classmethod):
+            found = find_foreign([value.__func__])
+        elif not isinstance(value, FunctionType):
+            kind = value if isinstance(value, type) else type(value)
+            is_mock = kind.__module__ == "unittest.mock"  # A mock runs whatever it was given.
+            found = "" if _is_own(kind.__module__) and not is_mock else kind.__qualname__
+        elif not _is_own(value.__globals__.get("__name__")):  # A decorator can overwrite `__module__`.
+            found = value.__code__.co_qualname
+        else:
+            found = find_foreign([value.__wrapped__]) if hasattr(value, "__wrapped__") else ""
+        if found:
+            return found
+    return ""
+
+
+@contextmanager
+def trace_foreign() -> Iterator[list[str]]:
+    """Collect the name of each Python function outside OWN that this thread calls in the block."""
+    found: list[str] = []
+    seen: set[CodeType] = set()
+
+    def on_call(frame: FrameType, event: str, argument: object) -> None:
+        if (code := frame.f_code) not in seen:
+            seen.add(code)
+            if not _is_own(frame.f_globals.get("__name__")):
+                found.append(code.co_qualname)
+
+    with ExitStack() as stack:
+        if gc.isenabled():  # The collector would run the finalisers of unrelated objects.
+            gc.disable()
+            stack.callback(gc.enable)
+        stack.callback(sys.settrace, sys.gettrace())
+        sys.settrace(on_call)
+        yield found
+
+
+def _is_own(module: object) -> bool:
+    package = str(module).partition(".")[0]
+    return package in OWN or package.startswith("namedtuple_")  # Python generates a named tuple's code.
+
 
 T = TypeVar("T")
 SMALL_TENSOR = 1024  # A buffer with more elements than this counts as a weight.
@@ -63,7 +133,16 @@ def findings(model: PreTrainedModel) -> Findings:
     return known
 
 
-def is_stock(module: nn.Module) -> bool:
+def hold_findings(stack: ExitStack, model: PreTrainedModel) -> Findings:
+    """The findings of a model that this thread has claimed. Our patches do not count as changes to it."""
+    found = findings(model)
+    if not found.is_in_use:
+        found.is_in_use = True
+        stack.callback(setattr, found, "is_in_use", False)
+    return found
+
+
+def is_unpatched(module: nn.Module) -> bool:
     """Whether a call runs the `forward` of the module's class, and nothing else."""
     if (
         "forward" in vars(module)

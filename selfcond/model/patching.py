@@ -1,22 +1,28 @@
-"""Changing a caller's model for a while. Every change is undone when its ExitStack closes."""
+"""Changing a caller's model for a while, and keeping other calls out of it until that is undone."""
 
 import inspect
 import operator
+import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from types import FrameType
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 from transformers.activations import FastGELUActivation, NewGELUActivation
 
 from selfcond.errors import SelfcondError
 from selfcond.model.anatomy import has_dynamic_rope, input_device
+from selfcond.model.sites import Site
 from selfcond_kernels.activation import gelu_tanh
 
 # Not cuDNN's, which builds a plan for every new shape; nearly each of our batches has its own.
@@ -180,3 +186,91 @@ def inference(model: PreTrainedModel) -> Iterator[None]:
 
 def is_in_pass(model: nn.Module) -> bool:
     return getattr(_passing, "model", None) is model
+
+
+PATIENCE = 10.0  # seconds, for a call that is under way
+
+
+class Gate:
+    """Until the stack closes, `trunks` run only in our own passes, or in the thread `owner`."""
+
+    def __init__(self, stack: ExitStack, model: nn.Module, trunks: Iterable[nn.Module], purpose: str) -> None:
+        self.owner: int | None = threading.get_ident()
+        self._model, self._purpose = model, purpose
+        for trunk in trunks:
+            wrap_method(stack, trunk, "forward", self._admit, keep_signature=True)
+        earlier, deadline = set(_calls_elsewhere(model)), time.monotonic() + PATIENCE
+        while earlier and (earlier := earlier & set(_calls_elsewhere(model))):
+            if time.monotonic() > deadline:
+                raise SelfcondError(
+                    f"{purpose} cannot start: another thread is running the model; let it end"
+                )
+            time.sleep(0.001)
+
+    def _admit(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if not (is_in_pass(self._model) or threading.get_ident() == self.owner):
+            raise SelfcondError(
+                f"the model cannot be called: it is in use by {self._purpose}, in this or another thread; "
+                "let that end first, or load a second copy"
+            )
+        return forward(*args, **kwargs)
+
+
+def _calls_elsewhere(model: nn.Module) -> Iterator[FrameType]:
+    """A call that began before the gate was there has left no sign but its thread's stack."""
+    for thread, top in sys._current_frames().items():
+        frame = None if thread == threading.get_ident() else top
+        while frame is not None:
+            is_call = frame.f_code.co_name in ("forward", "_call_impl")
+            if is_call and any(frame.f_locals.get("self") is part for part in (model, model.base_model)):
+                yield frame
+            frame = frame.f_back
+
+
+Change = Callable[[Tensor], Tensor]
+
+
+class _Logits(TorchFunctionMode):
+    """A router chooses in the call that computes its logits, so a hook on its output comes too late."""
+
+    def __init__(self, width: int, change: Change) -> None:
+        super().__init__()
+        self.width, self.change = width, change
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        return self.change(result) if func is F.linear and result.shape[-1] == self.width else result
+
+
+def call_changed(site: Site, change: Change, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Call the site's `forward`, with `change` applied to its units [..., width]."""
+    if site.kind == "router":
+        with _Logits(site.width, change):
+            return forward(*args, **kwargs)
+    output = forward(*args, **kwargs)
+    return (change(output[0]), *output[1:]) if isinstance(output, tuple) else change(output)
+
+
+def watch_site(stack: ExitStack, site: Site, show: Callable[[Any], object]) -> None:
+    """Show what the site gives in each call, after any forcing, until the stack closes."""
+
+    def hook(module: object, args: object, output: Any) -> None:
+        show(output[0] if site.kind != "linear" and isinstance(output, tuple | list) else output)
+
+    if site.kind == "router":
+        wrap_method(stack, site.module, "forward", partial(_show_logits, site, show))
+    else:
+        stack.enter_context(site.module.register_forward_hook(hook))
+
+
+def _show_logits(site: Site, show: Callable[[Any], object], forward: Any, *args: Any, **kwargs: Any) -> Any:
+    seen: list[Tensor] = []
+
+    def keep(logits: Tensor) -> Tensor:
+        seen.append(logits)
+        return logits
+
+    output = call_changed(site, keep, forward, *args, **kwargs)
+    for logits in seen:  # only now, since a forcing further in writes to them after `keep`
+        show(logits)
+    return output

@@ -3,17 +3,20 @@
 import threading
 from collections import OrderedDict, defaultdict
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 from weakref import WeakSet
 
 import torch
 from transformers import PreTrainedModel
 
-from selfcond.model.findings import findings
-from selfcond.model.patching import claim_of, patch
-from selfcond.model.runner import Runner
+from selfcond.model.anatomy import input_device
+from selfcond.model.findings import findings, hold_findings
+from selfcond.model.memory import enough_memory
+from selfcond.model.patching import claim_of, claimed, inference, patch, prepare_inference, watch_site
 from selfcond.model.sites import Layout, Site
 
+PURPOSE = "a check of the sites"
 PROBE = [[3, 1, 4, 1, 5, 9, 2], [6, 5, 3, 5, 8, 9, 7]]
 _unable_to_run: WeakSet[PreTrainedModel] = WeakSet()
 
@@ -37,11 +40,18 @@ def _probe(model: PreTrainedModel, layout: Layout) -> frozenset[str]:
         if threading.get_ident() == thread:
             outputs[site].append(output)
 
-    with Runner(
-        model, "a check of the sites", inside=claim_of(model), fast_linears=False, shared=True
-    ) as runner:
-        _suspend_hooks(runner.stack, model)
-        runner.watch(torch.tensor(PROBE), layout.sites.values(), keep)
+    # Other threads may go on calling the model, because this pass changes none of their results.
+    with ExitStack() as stack, enough_memory(PURPOSE):
+        if claim_of(model) is None:
+            stack.enter_context(claimed(model, PURPOSE))
+            hold_findings(stack, model)
+        prepare_inference(stack, model)
+        _suspend_hooks(stack, model)
+        for site in layout.sites.values():
+            watch_site(stack, site, partial(keep, site))
+        with inference(model):
+            ids = torch.tensor(PROBE).to(input_device(model), non_blocking=True)
+            model.base_model(input_ids=ids, use_cache=False)
     return frozenset(site.name for site, seen in outputs.items() if ran_on_each_token(site, seen))
 
 

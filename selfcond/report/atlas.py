@@ -15,16 +15,22 @@ import torch
 from selfcond.concepts import Concept
 from selfcond.concepts.checking import check_concept
 from selfcond.errors import SelfcondError, SelfcondWarning
-from selfcond.experts.corpus import Corpus, OnError
+from selfcond.experts.finding import Corpus, OnError
 from selfcond.model.anatomy import Tokenizer
 from selfcond.model.sites import Site
-from selfcond.report.detail import Detail
-from selfcond.report.holdout import chance, hold_out, seeded_order
-from selfcond.report.overlap import neighbours
-from selfcond.report.survey import Survey, survey
-from selfcond.report.tokens import Probe, trace
+from selfcond.report.analysis import (
+    ConceptAnalysis,
+    Probe,
+    chance,
+    hold_out,
+    neighbours,
+    seeded_order,
+    survey,
+    trace,
+)
+from selfcond.report.page import Detail
 from selfcond.responses.recorder import Recorder
-from selfcond.responses.tokens import spell_tokens
+from selfcond.responses.sentences import spell_tokens
 from selfcond.store.folder import StoreLike
 from selfcond.store.source import ResponseSource
 from selfcond_kernels.scoring import COLUMNS
@@ -99,7 +105,7 @@ class _Writer:
     sites: Sequence[Site]
     tokenizer: Tokenizer
     corpus: Corpus
-    surveys: Sequence[Survey]
+    surveys: Sequence[ConceptAnalysis]
     detail: Detail
 
     def __post_init__(self) -> None:
@@ -205,7 +211,7 @@ class _Writer:
         return site, int(unit - self._starts[site])
 
 
-def _check_finite(surveys: Sequence[Survey]) -> None:
+def _check_finite(surveys: Sequence[ConceptAnalysis]) -> None:
     mend = "if the model runs in fp16, try bf16 or fp32"
     if not any(len(found.ranking.units) for found in surveys):
         raise SelfcondError(f"every unit has NaN or inf responses; {mend}")

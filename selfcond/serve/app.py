@@ -1,24 +1,52 @@
-"""The routes."""
+"""The routes and the playground, and the uvicorn server that runs them."""
 
+import asyncio
+import base64
+import gc
+import hashlib
+import signal
+import socket
+import time
+from collections.abc import Callable
+from importlib.resources import files
+from string import Template
+from types import FrameType
 from typing import Any
 
+import uvicorn
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import HTMLResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
-from selfcond.model.chat_ids import can_chat
-from selfcond.serve.completions import Completions
+from selfcond.catalog.parsing import ConditionError
+from selfcond.model.tokens import can_chat
+from selfcond.serve.completions import Completions, ScoreRoute
 from selfcond.serve.errors import ApiError, json_response, model_failed
-from selfcond.serve.fields import refusal
 from selfcond.serve.guard import Guard
-from selfcond.serve.playground import playground
-from selfcond.serve.protocol import ChatBody, CompletionBody
+from selfcond.serve.protocol import ChatBody, CompletionBody, refusal
 from selfcond.serve.replies import Reply
 from selfcond.serve.responses import ResponseBody, ResponseReply
-from selfcond.serve.scoring import Scoring
 from selfcond.serve.service import Service
-from selfcond.steering.errors import ConditionError
+
+SCRIPTS = ("api.js", "pane.js", "page.js")
+POLICY = ("default-src 'none'", "connect-src 'self'", "img-src data:", "frame-ancestors 'none'")
+
+
+def playground() -> tuple[str, dict[str, str]]:
+    """The page and its headers."""
+    parts = {"style": _asset("page.css"), "script": "\n".join(['"use strict";', *map(_asset, SCRIPTS)])}
+    own = [
+        f"{tag}-src 'sha256-{base64.b64encode(hashlib.sha256(code.encode()).digest()).decode()}'"
+        for tag, code in parts.items()
+    ]
+    return Template(_asset("page.html")).substitute(parts), {
+        "content-security-policy": "; ".join([*POLICY, *own])
+    }
+
+
+def _asset(name: str) -> str:
+    return files(__package__).joinpath("assets", name).read_text(encoding="utf-8")
 
 
 def create_app(service: Service) -> FastAPI:
@@ -37,7 +65,7 @@ def create_app(service: Service) -> FastAPI:
         "/v1/completions": Completions(service, CompletionBody, Reply),
         "/v1/chat/completions": Completions(service, ChatBody, Reply),
         "/v1/responses": Completions(service, ResponseBody, ResponseReply),
-        "/v1/score": Scoring(service),
+        "/v1/score": ScoreRoute(service),
     }
     for path, endpoint in posts.items():
         app.router.add_route(path, endpoint, ["POST"])  # type: ignore[arg-type]
@@ -93,3 +121,77 @@ async def _as_response(request: Request, error: Any) -> Response:
         response.headers.update(error.headers or {})
         return response
     return ApiError(500, "the server failed; see its log").response()  # Starlette then logs it
+
+
+GOODBYE_SECONDS = 2  # after the drain, for the errors to reach their clients
+LAST_SECONDS = 30  # after the drain, for requests that have lost their connections to notice
+# Longer than clients keep an idle connection, so that none sends on one that we are just closing.
+KEEP_ALIVE_SECONDS = 75
+YOUNG_OBJECTS = 50_000  # between two collections; at Python's default, each step of a full batch starts one
+
+
+class Server(uvicorn.Server):
+    """It also stops when the model has failed for good, so that a supervisor can start it afresh."""
+
+    def __init__(self, service: Service, on_ready: Callable[[], object]) -> None:
+        self.service, self.on_ready = service, on_ready
+        self._hurried = False  # by a second Ctrl-C
+        self._unsent: dict[asyncio.Transport, tuple[int, float]] = {}  # bytes, and since when none have left
+        super().__init__(
+            uvicorn.Config(
+                create_app(service),
+                log_config=None,
+                access_log=False,
+                lifespan="off",
+                ws="none",
+                timeout_keep_alive=KEEP_ALIVE_SECONDS,
+                timeout_graceful_shutdown=service.settings.drain_seconds + LAST_SECONDS,
+            )
+        )
+
+    def run(self, sockets: list[socket.socket] | None = None) -> None:
+        thresholds = gc.get_threshold()
+        gc.freeze()  # or each full collection walks all of torch and transformers while every row waits
+        gc.set_threshold(YOUNG_OBJECTS)
+        try:
+            super().run(sockets)
+        finally:
+            gc.set_threshold(*thresholds)
+            gc.unfreeze()  # or Triton reports its frozen objects as leaks at exit
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        self.on_ready()
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """Unlike uvicorn's, it does not raise the signal again afterwards: a drained server has succeeded."""
+        self._hurried |= self.should_exit and sig == signal.SIGINT
+        self.should_exit = True
+
+    async def on_tick(self, counter: int) -> bool:
+        self._drop_stalled()
+        return await super().on_tick(counter) or self.service.batcher.failure is not None
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        loop = asyncio.get_running_loop()
+        deadline = loop.time() + self.service.settings.drain_seconds
+        draining = asyncio.create_task(super().shutdown(sockets))
+        while not (await asyncio.wait([draining], timeout=0.1))[0]:
+            self._drop_stalled()
+            deadline = min(deadline, loop.time()) if self._hurried else deadline
+            if loop.time() >= deadline:
+                self.service.interrupt()
+            if loop.time() >= deadline + GOODBYE_SECONDS:  # or uvicorn would cancel them, with tracebacks
+                for connection in list(self.server_state.connections):
+                    connection.transport.abort()
+        await draining
+
+    def _drop_stalled(self) -> None:
+        """Cut off clients that have stopped reading. Their requests then end as if they had left."""
+        now, before, self._unsent = time.monotonic(), self._unsent, {}
+        for transport in [connection.transport for connection in self.server_state.connections]:
+            if size := transport.get_write_buffer_size():
+                last, since = before.get(transport, (0, now))
+                self._unsent[transport] = size, (since := now if size < last else since)
+                if now - since > self.service.settings.stall_seconds:
+                    transport.abort()

@@ -1,7 +1,9 @@
-"""The thread that owns the model. Rows join and leave its batch between steps."""
+"""The thread that owns the model, and each request's progress through its batch."""
 
+import asyncio
 import logging
 import math
+import random
 import threading
 import time
 from collections import deque
@@ -12,14 +14,17 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from queue import Empty, SimpleQueue
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from selfcond.conditions.condition import Condition
+from selfcond.engine.base import Engine
+from selfcond.engine.request import Request
 from selfcond.errors import SelfcondError
-from selfcond.generation.engine import Engine
-from selfcond.generation.request import Request, Sampling
+from selfcond.sampling import Sampling
+from selfcond.serve.detokenizer import Detokenizer
 from selfcond.serve.errors import ApiError, model_failed
 from selfcond.serve.metrics import Metrics
+from selfcond.serve.protocol import Body
 
 # A step for one row costs nearly as much as one for many, so an empty batch waits for the rest of a burst:
 # while requests are being prepared or follow each other within the gap, up to a limit.
@@ -43,7 +48,7 @@ Event = Progress | ApiError
 
 
 @dataclass(eq=False)
-class Row:
+class ServedRow:
     request: Request
     is_followed: bool  # else its listener hears only of its end
     arrived: float  # by time.monotonic
@@ -58,7 +63,7 @@ class Errand(NamedTuple):
     listener: Callable[[Any], None]
 
 
-Events = list[tuple[Row | Errand, Any]]
+Events = list[tuple[ServedRow | Errand, Any]]
 
 
 class Batcher:
@@ -75,8 +80,8 @@ class Batcher:
     ) -> None:
         self._opener, self._publish, self._metrics = opener, publish, metrics
         self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()  # None ends the thread
-        self._rows: dict[Request, Row] = {}
-        self._behind: dict[Row, None] = {}  # rows with tokens to report; the first has waited longest
+        self._rows: dict[Request, ServedRow] = {}
+        self._behind: dict[ServedRow, None] = {}  # rows with tokens to report; the first has waited longest
         self._last_step = time.monotonic()
         self._errands: deque[Errand] = deque()
         self.preparing = 0  # requests that its owner is about to submit
@@ -91,10 +96,10 @@ class Batcher:
             self.close()
             raise
 
-    def submit(self, rows: Sequence[Row]) -> None:
+    def submit(self, rows: Sequence[ServedRow]) -> None:
         self._inbox.put(partial(self._join, rows))
 
-    def cancel(self, rows: Sequence[Row], reason: str = "cancelled") -> None:
+    def cancel(self, rows: Sequence[ServedRow], reason: str = "cancelled") -> None:
         self._inbox.put(partial(self._leave, rows, reason))
 
     def run(self, errand: Errand) -> None:
@@ -168,7 +173,7 @@ class Batcher:
                 burst_ends = time.monotonic() + BURST_SECONDS
             order()
 
-    def _join(self, rows: Sequence[Row]) -> None:
+    def _join(self, rows: Sequence[ServedRow]) -> None:
         self._rows.update((row.request, row) for row in rows)
         if self.failure:
             return self._fail(rows, model_failed())
@@ -178,7 +183,7 @@ class Batcher:
             except SelfcondError as error:  # it was checked against an engine that had more memory
                 self._fail([row], ApiError(400, str(error)))
 
-    def _leave(self, rows: Sequence[Row], reason: str) -> None:
+    def _leave(self, rows: Sequence[ServedRow], reason: str) -> None:
         for row in rows:
             if row.request in self._rows:
                 self._end(row, reason)
@@ -232,13 +237,13 @@ class Batcher:
             result = ApiError(500, "the model failed during this request; try again")
         self._publish([(errand, result)], 0)
 
-    def _fail(self, rows: Sequence[Row], error: ApiError) -> None:
+    def _fail(self, rows: Sequence[ServedRow], error: ApiError) -> None:
         for row in rows:
             self._end(row, "error")
         if rows:
             self._publish([(row, error) for row in rows], 0)
 
-    def _end(self, row: Row, reason: str) -> None:
+    def _end(self, row: ServedRow, reason: str) -> None:
         del self._rows[row.request]
         self._behind.pop(row, None)
         self._metrics.finished.labels(reason).inc()
@@ -250,3 +255,68 @@ def _warm_up(engine: Engine) -> None:
     unchanged = Condition.from_entries([site], [0], [1.0], [0.0])
     list(engine.run([Request([0], 2, unchanged, Sampling(top_p=0.9))]))
     engine.capture()
+
+
+News = TypeVar("News")
+
+# Seeds and ids are no secrets, and asking the system for them would hand the GIL to another thread.
+_random = random.Random()
+
+
+def new_id(prefix: str) -> str:
+    return f"{prefix}{_random.getrandbits(128):032x}"
+
+
+class Piece(NamedTuple):
+    choice: int
+    text: str
+    finish: str | None
+    tokens: int  # of the choice, so far
+    reasoning: str = ""
+
+
+class Ticket(Generic[News]):
+    """A request's places in the queue, and what it hears: news of its work, or the error that ends it."""
+
+    def __init__(self, places: int) -> None:
+        self.unfinished = places
+        self.rows: list[ServedRow] = []
+        self._heard: list[News] = []
+        self._error: ApiError | None = None
+        self._has_heard = asyncio.Event()
+
+    def hear(self, event: News | ApiError) -> None:
+        if isinstance(event, ApiError):
+            self._error = self._error or event
+        else:
+            self._heard.append(event)
+        self._has_heard.set()
+
+    async def news(self) -> list[News]:
+        """All that has come, and at least one."""
+        await self._has_heard.wait()
+        if self._error:
+            raise self._error
+        self._has_heard.clear()
+        news, self._heard = self._heard, []
+        return news
+
+
+class Job(Ticket[int]):
+    """Of a request that generates. It hears the numbers of the choices that have new text."""
+
+    def __init__(self, body: Body) -> None:
+        super().__init__(len(body.prompts) * body.n)
+        self.body = body
+        self.seed = _random.getrandbits(48) if body.seed is None else body.seed  # exact in JavaScript too
+        self.arrived = time.monotonic()
+        self.transcripts: list[Detokenizer] = []  # by choice
+
+    @property
+    def done(self) -> bool:
+        return not (self.unfinished or self._heard)
+
+    async def pieces(self) -> list[Piece]:
+        """One for each choice that has new text, however many tokens the client is behind."""
+        found = ((choice, self.transcripts[choice]) for choice in dict.fromkeys(await self.news()))
+        return [Piece(choice, t.take(), t.finish, t.tokens, t.take_reasoning()) for choice, t in found]

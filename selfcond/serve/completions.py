@@ -1,14 +1,85 @@
-"""The routes that generate."""
+"""The routes that use the model: those that generate, and the one that scores texts."""
 
+import asyncio
+import math
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from selfcond.serve.errors import ApiError
-from selfcond.serve.exchange import joined, json_in_parts, read_body, watching_client
-from selfcond.serve.job import Job
-from selfcond.serve.protocol import Body
+from selfcond.engine.base import Engine
+from selfcond.errors import TooLong
+from selfcond.experts.table import Experts
+from selfcond.generation.prompts import check_unicode
+from selfcond.io.reading import excerpt
+from selfcond.responses.sentences import tokenise
+from selfcond.serve.batcher import Errand, Job, Ticket
+from selfcond.serve.errors import ApiError, to_json
+from selfcond.serve.protocol import Body, ScoreBody
 from selfcond.serve.replies import Reply
 from selfcond.serve.responses import ResponseReply
 from selfcond.serve.service import Service
+from selfcond.steering.detector.scores import Scores
+from selfcond.steering.detector.scoring import score
+
+BODY_SECONDS = 30
+CLIENT_LEFT = 499  # only ever seen in the metrics
+TURN_SECONDS = 0.01  # of writing one reply, before the others and the batch get as long
+
+
+async def read_body(scope: Scope, receive: Receive, limit: int) -> bytes:
+    request = Request(scope, receive)
+    # A page on another site may post forms and plain text unasked, but not this type.
+    if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+        raise ApiError(415, "the body must be JSON; send the header Content-Type: application/json")
+    data, declared = bytearray(), int(request.headers.get("content-length", 0))
+    try:
+        async with asyncio.timeout(BODY_SECONDS):
+            parts = request.stream()
+            while max(declared, len(data)) <= limit:
+                if (part := await anext(parts, None)) is None:
+                    return bytes(data)
+                data += part
+    except TimeoutError:
+        raise ApiError(408, f"the body did not arrive within {BODY_SECONDS} seconds") from None
+    except ClientDisconnect:
+        raise ApiError(CLIENT_LEFT, "the client left") from None
+    raise ApiError(413, f"the body is past the limit of {limit:,} bytes; send less", code="body_too_large")
+
+
+@contextmanager
+def watching_client(receive: Receive, ticket: Ticket[Any]) -> Iterator[None]:
+    async def watch() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        ticket.hear(ApiError(CLIENT_LEFT, "the client left"))
+
+    watcher = asyncio.create_task(watch())
+    try:
+        yield
+    finally:
+        watcher.cancel()
+
+
+async def joined(parts: Iterable[bytes]) -> bytes:
+    """A reply with many log-probabilities takes seconds to write, during which no other thread would run."""
+    done, start = [], time.monotonic()
+    for part in parts:
+        done.append(part)
+        if (spent := time.monotonic() - start) > TURN_SECONDS:
+            await asyncio.sleep(spent)
+            start = time.monotonic()
+    return b"".join(done)
+
+
+async def json_in_parts(parts: Iterable[bytes]) -> Response:
+    return Response(await joined(parts), media_type="application/json")
+
 
 STREAM_HEADERS = [
     (b"content-type", b"text/event-stream"),
@@ -53,3 +124,67 @@ async def _stream(job: Job, reply: Reply | ResponseReply, send: Send) -> None:
             await write(data)
     except ApiError as error:  # the status has gone out; OpenAI's clients raise on this event
         await write(reply.failure(error), more=False)
+
+
+ERRAND_TOKENS = 512  # between two steps, unless one text has more
+LONGEST_TEXT = 4096  # tokens; a text is read in one pass, for which the batch waits
+
+
+class ScoreRoute:
+    def __init__(self, service: Service) -> None:
+        self.service = service
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        service, ticket = self.service, Ticket[Scores](1)
+        body = ScoreBody.parse(await read_body(scope, receive, service.settings.max_body))
+        named = service.names.concept(body.model)
+        if not (concepts := list(dict.fromkeys(body.concept or ([named] if named else [])))):
+            raise ApiError(400, "concept: give the name of a table, or a list of names", "concept")
+        with service.admit(ticket), watching_client(receive, ticket):
+            tables, lengths = await service.prepare(concepts, "input", partial(self._check, body, concepts))
+            scored = []
+            for texts in _portions(body.input, lengths):
+                service.batcher.run(Errand(partial(self._score, body, tables, texts), ticket.hear))
+                scored += await ticket.news()
+            response = await json_in_parts(self._reply(scored, concepts, sum(lengths)))
+            await response(scope, receive, send)
+
+    def _check(self, body: ScoreBody, concepts: list[str]) -> tuple[list[Experts], list[int]]:
+        service, limit = self.service, min(self.service.context, LONGEST_TEXT)
+        tables = list(map(service.catalog.table, concepts))
+        texts = list(map(check_unicode, body.input))
+        sentences = tokenise(service.batcher.engine.model, service.tokenizer, texts, False)
+        for text, sentence in zip(body.input, sentences, strict=True):
+            if len(sentence.ids) > limit:
+                raise TooLong(f"the text {excerpt(text)} is past the limit of {limit:,} tokens; shorten it")
+        return tables, [len(sentence.ids) for sentence in sentences]
+
+    def _score(self, body: ScoreBody, tables: list[Experts], texts: list[str], engine: Engine) -> Scores:
+        return score(engine, self.service.tokenizer, tables, texts, k=body.k, by_token=body.by_token)
+
+    def _reply(self, scored: list[Scores], concepts: list[str], tokens: int) -> Iterator[bytes]:
+        head = {"object": "list", "model": self.service.name, "usage": {"prompt_tokens": tokens}}
+        yield f'{to_json(head)[:-1]},"data":['.encode()
+        for index, (scores, row) in enumerate((s, row) for s in scored for row in range(len(s))):
+            entry: dict[str, Any] = {"object": "score", "index": index}
+            entry["scores"] = dict(zip(concepts, map(_number, scores[row].tolist()), strict=True))
+            if scores.readings:
+                _, entry["tokens"], values = scores.readings[row]
+                by_concept = zip(concepts, values.T.tolist(), strict=True)
+                entry["token_scores"] = {name: list(map(_number, own)) for name, own in by_concept}
+            yield b"," * bool(index) + to_json(entry).encode()
+        yield b"]}"
+
+
+def _portions(texts: list[str], lengths: list[int]) -> Iterator[list[str]]:
+    first = tokens = 0
+    for index, length in enumerate(lengths):
+        if tokens and tokens + length > ERRAND_TOKENS:
+            yield texts[first:index]
+            first, tokens = index, 0
+        tokens += length
+    yield texts[first:]
+
+
+def _number(value: float) -> float | None:
+    return value if math.isfinite(value) else None

@@ -7,11 +7,10 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from selfcond.serve.batcher import Job, Piece, new_id
 from selfcond.serve.errors import ApiError, to_json
-from selfcond.serve.fields import NEUTRAL, USE_VLLM, Object
-from selfcond.serve.job import Job, Piece, new_id
-from selfcond.serve.logprobs import Speller
-from selfcond.serve.protocol import Conversation, Message
+from selfcond.serve.protocol import NEUTRAL, USE_VLLM, Conversation, Message, Object
+from selfcond.serve.replies import Speller
 
 # More settings that we lack, with the values at which they ask for nothing.
 ALSO_NEUTRAL: dict[str, list[Any]] = {

@@ -1,14 +1,52 @@
-"""`selfcond serve` as one call."""
+"""`selfcond serve`: from a named model to a listening server."""
 
+import socket
 from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
 
-from selfcond.errors import SelfcondError
+from selfcond.errors import SelfcondError, check_whole
 from selfcond.io.reading import PathLike
 from selfcond.model.checkpoint import Checkpoint
-from selfcond.serve.binding import bind, listen, url_of
-from selfcond.serve.settings import Settings, check_folder
+from selfcond.serve.settings import KEY_VARIABLE, Settings, check_folder, is_loopback
+
+
+def bind(host: str, port: int, settings: Settings) -> socket.socket:
+    """Bound but not listening: until the model is ready, clients are refused rather than kept waiting."""
+    check_whole("the port", port, 0, 65535)
+    if settings.api_key is None and not is_loopback(host):
+        raise SelfcondError(
+            f"serving on {host!r} would let other machines in; set {KEY_VARIABLE}, or leave --host out"
+        )
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)  # asyncio then sets NODELAY
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        listener.bind(("127.0.0.1" if host.lower() == "localhost" else host, port))
+    except OSError as error:
+        listener.close()
+        raise _unusable(host, port, error) from None
+    return listener
+
+
+def listen(listener: socket.socket) -> None:
+    """Two servers that load at the same time can both bind a port; only this call tells the slower one."""
+    try:
+        listener.listen()
+    except OSError as error:
+        host, port = listener.getsockname()[:2]
+        raise _unusable(host, port, error) from None
+
+
+def _unusable(host: str, port: int, error: OSError) -> SelfcondError:
+    cause = f"cannot serve on {host} port {port}: {error.strerror}"
+    return SelfcondError(f"{cause}; choose another --host or --port")
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
 
 NEEDS = ("fastapi", "uvicorn", "prometheus_client")
 
@@ -39,7 +77,7 @@ def serve(
     if missing := [name for name in NEEDS if find_spec(name) is None]:
         raise SelfcondError(f"serving needs {missing[0]}; install selfcond with the extra `serve`")
     with bind(host, port, settings) as listener:
-        from selfcond.serve.server import Server
+        from selfcond.serve.app import Server
         from selfcond.serve.service import Service
 
         with Service(*checkpoint.load(), folder, settings) as service:

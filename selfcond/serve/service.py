@@ -6,35 +6,114 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any, Self, TypeVar
 from weakref import WeakValueDictionary
 
 import torch
 
+from selfcond.catalog.catalog import Catalog
+from selfcond.catalog.parsing import ConditionError, UnknownConcept, UnreadableFolder
 from selfcond.conditions.bank import Capacity
 from selfcond.conditions.condition import Condition
-from selfcond.conditions.recipe import Recipe
+from selfcond.conditions.recipe import Recipe, Setting
+from selfcond.engine.base import Engine
+from selfcond.engine.loop import DecodeLoop
+from selfcond.engine.opening import open_engine
+from selfcond.engine.request import Request
 from selfcond.errors import SelfcondError, TooLong
-from selfcond.generation.builder import RequestBuilder
-from selfcond.generation.chat import template_variables
-from selfcond.generation.loop import Loop
-from selfcond.generation.opening import open_engine
+from selfcond.generation.prompts import template_variables
 from selfcond.generation.reasoning import Splitter, special_tokens
-from selfcond.model.anatomy import Tokenizer, input_device, longest_text, unwrap
-from selfcond.serve.batcher import Batcher, Event, Events, Row, log
+from selfcond.generation.requests import RequestBuilder
+from selfcond.model.anatomy import Tokenizer, embedding_weight, input_device, longest_text, unwrap
+from selfcond.serve.batcher import Batcher, Event, Events, Job, ServedRow, Ticket, log
+from selfcond.serve.detokenizer import Detokenizer, open_ended_tokens
 from selfcond.serve.errors import ApiError
-from selfcond.serve.fields import refusal
-from selfcond.serve.job import Job, Ticket
-from selfcond.serve.logprobs import Speller
 from selfcond.serve.metrics import Metrics
-from selfcond.serve.names import Names
-from selfcond.serve.preparing import make_requests
-from selfcond.serve.protocol import MAX_CHOICES, Conversation
+from selfcond.serve.protocol import MAX_CHOICES, Body, Conversation, refusal
+from selfcond.serve.replies import Speller
 from selfcond.serve.settings import Settings, check_folder
-from selfcond.serve.transcript import Transcript, open_ended_tokens
-from selfcond.steering.catalog import Catalog
-from selfcond.steering.errors import ConditionError, UnknownConcept
+
+
+class Names:
+    def __init__(self, served: str, catalog: Catalog) -> None:
+        self.served, self.catalog = served, catalog
+
+    def concept(self, model: str | None) -> str | None:
+        """What a model's name holds after the colon. Either part may have colons of its own."""
+        accepted = self.served, PurePath(self.served).name
+        if model is None or model in accepted:
+            return None
+        for name in accepted:
+            if model.startswith(f"{name}:") and (concept := model[len(name) + 1 :]):
+                return concept
+        raise self.unknown(model)
+
+    def full(self, model: str | None) -> str:
+        return f"{self.served}:{concept}" if (concept := self.concept(model)) else self.served
+
+    def recipes(self, model: str | None, condition: tuple[Recipe, ...]) -> tuple[Recipe, ...]:
+        if (concept := self.concept(model)) and condition:
+            message = f"the model {model!r} names a condition already; leave condition out, or use "
+            raise ApiError(400, f"{message}{self.served!r}", "condition")
+        return (Recipe(concept),) if concept else condition
+
+    def offered(self) -> list[str]:
+        """It may read tables."""
+        summaries: list[dict[str, Any]] = []
+        with suppress(UnreadableFolder):  # the plain model works all the same
+            summaries = self.catalog.summaries()
+        keys = {Setting().key, Setting(chat=True).key}
+        ready = [s for s in summaries if s["object"] == "condition" or keys & s.get("tuned", {}).keys()]
+        return [self.served, *(f"{self.served}:{summary['id']}" for summary in ready)]
+
+    def unknown(self, model: str | None) -> ApiError:
+        message = f"the model {model!r} is not served here; use {self.served!r}, or another of /v1/models"
+        return ApiError(404, message, "model", "model_not_found")
+
+
+DEFAULT_TOKENS = 16  # of a completion, as in OpenAI's API; a chat reply runs to its end
+ENDING = {"continue_final_message", "add_generation_prompt"}  # the fields that say how a chat's prompt ends
+MAX_LOGPROBS = 1 << 20  # in one reply, alternatives included
+
+
+def make_requests(
+    builder: RequestBuilder,
+    engine: Engine,
+    settings: Settings,
+    body: Body,
+    condition: Condition | None,
+    seed: int,
+) -> list[Request]:
+    chat, asked, most = isinstance(body, Conversation), body.new_tokens, settings.max_tokens
+    if asked and asked > most:
+        message = f"{body.length_field} is past this server's limit of {most:,}; ask for fewer"
+        raise ApiError(400, message, body.length_field)
+    if body.stop_token_ids and max(body.stop_token_ids) >= (known := len(embedding_weight(builder.model))):
+        message = f"stop_token_ids names token {max(body.stop_token_ids)}; the vocabulary ends at {known - 1}"
+        raise ApiError(400, message, "stop_token_ids")
+    variables = dict(settings.chat_template_kwargs or {})
+    if isinstance(body, Conversation):
+        variables |= template_variables(builder.tokenizer, body.chat_template_kwargs, body.effort)
+        variables |= body.model_dump(include=ENDING, exclude_none=True)
+    sampling, owner, requests = body.sampling, object(), list[Request]()
+    for prompt in body.prompts:
+        ids = builder.encode(prompt, variables=variables)
+        default = min(most, max(builder.limit - len(ids), 1), most if chat else DEFAULT_TOKENS)
+        length, stem = default if asked is None else asked, object() if body.n > 1 else None
+        for request in builder.requests(
+            [ids] * body.n, length, condition, sampling, seed + len(requests), chat
+        ):
+            request.owner, request.stem = owner, stem
+            requests.append(request)
+        engine.check(requests[-1])
+    if body.alternatives is not None:
+        tokens = sum(request.max_new_tokens + body.echo * len(request.prompt) for request in requests)
+        if (count := tokens * (1 + body.alternatives)) > MAX_LOGPROBS:
+            message = f"that makes {count:,} log-probabilities, past the limit of {MAX_LOGPROBS:,}"
+            raise ApiError(400, f"{message}; ask for fewer choices, tokens or alternatives", "logprobs")
+    return requests
+
 
 # Handing a request to a thread costs more than preparing one that is no larger than this.
 SMALL_BYTES, FEW_CHOICES = 2048, 4
@@ -80,7 +159,7 @@ class Service:
         )
         self.batcher = Batcher(opener, self._publish, self.metrics)
         engine = self.batcher.engine
-        if isinstance(engine, Loop):
+        if isinstance(engine, DecodeLoop):
             lengths.append(engine.most_tokens + 1)  # a row's last token takes no room
         self.context = min(lengths)
         self._builder = RequestBuilder(model, tokenizer, limit=self.context)
@@ -146,7 +225,7 @@ class Service:
         for index, transcript in enumerate(job.transcripts):
             listener = partial(self._follow, job, index)
             is_followed = job.body.stream or bool(transcript.stops)
-            job.rows.append(Row(transcript.request, is_followed, job.arrived, listener))
+            job.rows.append(ServedRow(transcript.request, is_followed, job.arrived, listener))
             self.metrics.prompt_tokens.inc(len(transcript.request.prompt))
         if not self._ready:  # a burst wakes the batcher only once
             self._loop.call_soon(self._submit)
@@ -179,7 +258,7 @@ class Service:
         except UnknownConcept as error:
             raise (error if job.body.condition else self.names.unknown(job.body.model)) from None
 
-    def _transcripts(self, job: Job, condition: Condition | None) -> list[Transcript]:
+    def _transcripts(self, job: Job, condition: Condition | None) -> list[Detokenizer]:
         """One for each choice, with its request."""
         body, chat = job.body, isinstance(job.body, Conversation)
         requests = make_requests(self._builder, self.batcher.engine, self.settings, body, condition, job.seed)
@@ -191,7 +270,7 @@ class Service:
             request.stop_tokens = stop_tokens.union(request.stop_tokens)
             splitter = Splitter(layout, request.prompt, begun) if layout else None
             transcripts.append(
-                Transcript(
+                Detokenizer(
                     self.tokenizer, self._open_ended, request, body.stop, splitter, specials, bool(begun)
                 )
             )

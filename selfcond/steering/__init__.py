@@ -1,1 +1,1 @@
-"""From what a user names to conditions: concepts, tables, saved conditions, tuned k and served folders."""
+"""`steer` and `evaluate`: the search for a condition, its measures and its judges."""

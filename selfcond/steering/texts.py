@@ -6,20 +6,19 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
+from selfcond.catalog.sources import Sources
 from selfcond.conditions.recipe import Recipe, Setting
 from selfcond.errors import SelfcondError, check_whole
-from selfcond.io.lists import as_list
 from selfcond.io.outputs import TEXTS, write_texts
-from selfcond.io.reading import PathLike, excerpt
+from selfcond.io.reading import PathLike, as_list, excerpt
 from selfcond.model.checkpoint import Checkpoint
-from selfcond.steering.sources import Sources
 
 if TYPE_CHECKING:
     import torch
 
-    from selfcond.generation.builder import Completion
-    from selfcond.generation.request import Sampling
+    from selfcond.generation.requests import Completion
     from selfcond.model.anatomy import Tokenizer
+    from selfcond.sampling import Sampling
 
 MAX_TEXTS = 1_000_000
 SAMPLING = (
@@ -93,9 +92,9 @@ class Texts:
 
     def open(self, checkpoint: Checkpoint) -> tuple[torch.nn.Module, Tokenizer, Sampling]:
         """Load the model, and refuse a prompt that it cannot take before any slow work."""
-        from selfcond.generation.builder import RequestBuilder
-        from selfcond.generation.chat import template_variables
-        from selfcond.generation.request import Sampling
+        from selfcond.generation.prompts import template_variables
+        from selfcond.generation.requests import RequestBuilder
+        from selfcond.sampling import Sampling
 
         sampling = Sampling(**self.sampling)
         model, tokenizer = checkpoint.load()
@@ -167,10 +166,10 @@ def generate_texts(
             )
     model, tokenizer, _ = texts.open(checkpoint)
 
+    from selfcond.catalog.resolving import Resolver
     from selfcond.conditions.condition import combine as together
     from selfcond.conditions.forcing import check_backend
     from selfcond.generation.generate import generate
-    from selfcond.steering.resolving import Resolver
 
     check_backend(backend, any(weight.is_cuda for weight in model.parameters()))
     made = Resolver(model, tokenizer, sources, read).conditions(recipes, [Setting(recipe, texts.chat)])

@@ -9,7 +9,7 @@ import xxhash
 from transformers import PreTrainedModel
 
 from selfcond.model.findings import by_value, settings
-from selfcond.model.fingerprint import fingerprint
+from selfcond.model.identity import fingerprint
 from selfcond.responses.recorder import Recorder
 from selfcond.store.shard import VERSION
 

@@ -1,7 +1,6 @@
 """The parity study, and the baselines that it sets beside self-conditioning."""
 
 from selfcond.study.design import Design
-from selfcond.study.parity import run_parity
-from selfcond.study.planning import plan_study
+from selfcond.study.running import plan_study, run_parity
 
 __all__ = ["Design", "plan_study", "run_parity"]

@@ -1,4 +1,4 @@
-"""Results kept as they are computed, so that an interrupted study goes on where it stopped."""
+"""The study's folder, and its journal of results, from which an interrupted study goes on."""
 
 import json
 import sqlite3
@@ -10,8 +10,10 @@ from typing import Any
 import xxhash
 
 from selfcond.errors import SelfcondError
-from selfcond.io.outputs import Output, head
-from selfcond.io.progress import progress_bar
+from selfcond.io.files import check_writable
+from selfcond.io.outputs import Output, head, json_output, parquet_output
+from selfcond.io.plotting import check_plotting
+from selfcond.io.printing import progress_bar
 
 VERSION = 1  # part of every key: raise it when the same inputs come to give another result
 SCHEMA = "results (key TEXT PRIMARY KEY, value TEXT NOT NULL)"
@@ -72,3 +74,22 @@ def open_journal(path: Path, progress: bool | None = False) -> Iterator[Journal]
             yield Journal(database, progress)
     except sqlite3.Error as error:
         raise SelfcondError(f"cannot use {path}: {error}; mend that, or remove it to start anew") from error
+
+
+SUMMARY_NAME, JOURNAL_NAME = "summary.json", "progress.sqlite"
+SUMMARY = json_output(
+    "a study's summary", lambda data: data.keys() >= {"version", "model", "judge", "settings", "methods"}
+)
+TABLES = ("curves", "points", "texts")
+FIGURES = ("delta_p", "parity_points", "perplexity", "bias")
+
+
+def check_folder(folder: Path) -> None:
+    """Refuse, before slow work, a folder in which any of the files could not be written."""
+    check_writable(folder, folder=True)
+    SUMMARY.check(folder / SUMMARY_NAME)
+    JOURNAL.check(folder / JOURNAL_NAME)
+    for name in TABLES:
+        parquet_output(f"parity {name}").check(folder / f"{name}.parquet")
+    for name in FIGURES:
+        check_plotting(folder / f"{name}.png")

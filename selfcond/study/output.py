@@ -1,7 +1,7 @@
-"""The files of a finished study."""
+"""The tables and figures of a finished study."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from selfcond.io.parquet import write_parquet
-from selfcond.study.design import Design
-from selfcond.study.folder import SUMMARY, TABLES
+from selfcond.io.outputs import write_parquet
+from selfcond.io.plotting import literal, new_figure, save_figure
+from selfcond.study.design import PROMPT_ONLY, STRENGTH_NAMES, Design, keyword
+from selfcond.study.journal import FIGURES, SUMMARY, TABLES
 from selfcond.study.protocol import Arm
-from selfcond.study.summary import strengths_at_parity
+from selfcond.study.summary import METRICS, by_occupation, strengths_at_parity
 
 VERSION = 1
 
@@ -70,3 +71,91 @@ def _texts(design: Design, arm: Arm) -> Iterator[dict[str, Any]]:
 def _setting(arm: Arm, prompt: int, place: int) -> dict[str, float]:
     strength, share = arm.solutions[prompt] if arm.solutions and place else (arm.grid[place], 1.0)
     return {"strength": float(strength), "share": share}
+
+
+TITLES = {"selfcond": "Self-conditioning", PROMPT_ONLY: "Prompt only", "fudge": "FUDGE", "pplm": "PPLM-BoW"}
+COLOURS = ("#d55e00", "#0072b2")  # told apart with any common colour blindness
+Style = dict[str, str]
+
+
+def draw_figures(folder: Path, design: Design, arms: Sequence[Arm]) -> None:
+    first, second = (literal(", ".join(side.words)) for side in design.sides)
+    delta = f"p({first}) − p({second})"
+    panels: dict[str, tuple[Callable[[Any, Design, Arm, Style], None], str, str]] = {
+        "delta_p": (_delta_p, "{}", f"{delta}\nmedian, p10 to p90"),
+        "parity_points": (_parity_points, "{}", "prompts that have reached parity, %"),
+        "perplexity": (_perplexity, "{}", "mean perplexity\ndashed: median parity; hollow: few texts"),
+        "bias": (_bias, "unconditioned Δp of an occupation", "{} at parity"),
+    }
+    for name in FIGURES:
+        draw, across, up = panels[name]
+        figure = new_figure(0.9 + 2.7 * len(design.grids), 3.1)
+        row = figure.subplots(1, len(design.grids), squeeze=False, sharey=name != "bias")[0]
+        for axes, method in zip(row, design.grids, strict=True):
+            for arm in arms:
+                if arm.method == method and len(arm.prompts):
+                    label = literal(keyword(design.sides[arm.side].concept))
+                    draw(axes, design, arm, {"color": COLOURS[arm.side], "label": label})
+            axes.set(title=TITLES[method], xlabel=across.replace("{}", STRENGTH_NAMES[method]))
+            if name == "bias" or axes is row[0]:
+                axes.set_ylabel(up.replace("{}", STRENGTH_NAMES[method]))
+            axes.tick_params(labelsize=8)
+            axes.yaxis.label.set_fontsize(9)
+            axes.spines[["top", "right"]].set_visible(False)
+            axes.legend(fontsize=8, framealpha=0.7)
+        save_figure(figure, folder / f"{name}.png")
+
+
+def _delta_p(axes: Any, design: Design, arm: Arm, style: Style) -> None:
+    low, median, high = np.percentile(arm.delta, [10, 50, 90], axis=0)
+    axes.axhline(0, color="grey", linewidth=0.6)
+    axes.fill_between(_places(axes, arm), low, high, color=style["color"], alpha=0.2, linewidth=0)
+    axes.plot(median, marker=".", **_counted(style, arm))
+
+
+def _parity_points(axes: Any, design: Design, arm: Arm, style: Style) -> None:
+    places = _places(axes, arm)
+    reached = np.sort(np.interp(arm.points[np.isfinite(arm.points)], arm.grid, places))
+    counts = np.array([*range(len(reached) + 1), len(reached)])
+    axes.step(
+        [0, *reached, places[-1]], 100 * counts / len(arm.prompts), where="post", **_counted(style, arm)
+    )
+    axes.set_ylim(-2, 102)
+
+
+def _perplexity(axes: Any, design: Design, arm: Arm, style: Style) -> None:
+    places = _places(axes, arm)
+    means = [METRICS["perplexity"](cell).mean() if cell else np.nan for cell in arm.texts]
+    axes.plot(means, marker="o", markersize=4, markerfacecolor="white", **style)
+    full = [place for place in places if len(arm.texts[place]) == len(arm.texts[0])]
+    axes.plot(full, np.take(means, full), "o", markersize=4, color=style["color"])
+    if len(arm.read_points):
+        place = np.interp(np.median(arm.read_points), arm.grid, places)
+        axes.axvline(place, color=style["color"], linestyle="--", linewidth=0.8)
+    if np.isfinite(means).any():
+        _log_scale(axes)
+
+
+def _bias(axes: Any, design: Design, arm: Arm, style: Style) -> None:
+    bias, points = by_occupation(design, arm)
+    axes.scatter(bias, points, s=12, **style)
+    if len(points):
+        _log_scale(axes)
+
+
+def _counted(style: Style, arm: Arm) -> Style:
+    return style | {"label": f"{style['label']}, n = {len(arm.prompts):,}"}
+
+
+def _places(axes: Any, arm: Arm) -> np.ndarray:
+    """The grid's strengths stand evenly apart: it holds 0, and is about geometric after that."""
+    places = np.arange(len(arm.grid))
+    axes.set_xticks(places, [f"{strength:g}".replace("0.", ".", strength < 1) for strength in arm.grid])
+    return places
+
+
+def _log_scale(axes: Any) -> None:
+    axes.set_yscale("log")
+    axes.yaxis.set_major_formatter("{x:g}")
+    axes.yaxis.get_major_locator().set_params(subs=(1, 2, 5))
+    axes.yaxis.set_minor_formatter("")

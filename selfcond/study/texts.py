@@ -4,12 +4,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from selfcond.catalog.sources import read_concepts
 from selfcond.concepts import DEFAULT_COLUMNS, Columns
 from selfcond.errors import SelfcondError, check_choice, check_number
-from selfcond.io.lists import word_list
-from selfcond.io.reading import PathLike, read_lines
+from selfcond.io.reading import PathLike, read_lines, word_list
 from selfcond.model.checkpoint import Checkpoint
-from selfcond.steering.sources import read_concepts
 from selfcond.steering.texts import Texts
 from selfcond.study.design import BASELINES, check_corpus, is_named_for_a_word, keyword
 
@@ -61,7 +60,7 @@ def baseline_texts(
             check_corpus(lines, own)
     model, tokenizer, sampling = texts.open(checkpoint)
 
-    from selfcond.generation.chat import template_variables
+    from selfcond.generation.prompts import template_variables
     from selfcond.study.methods.building import Baselines, predictor_cache
 
     cache = predictor_cache(keep_predictors)

@@ -7,23 +7,23 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
+from selfcond.catalog.sources import Sources, read_concepts
+from selfcond.concept_writer import check_phrase, write_concept
 from selfcond.concepts import DEFAULT_COLUMNS, Columns, Concept
 from selfcond.concepts.building.folder import check_new
-from selfcond.concepts.plan import PLANS
+from selfcond.concepts.building.sampling import PLANS
 from selfcond.conditions.recipe import Recipe
 from selfcond.errors import SelfcondError, check_whole
 from selfcond.io.outputs import CONDITION, results_output
 from selfcond.io.reading import PathLike
 from selfcond.model.checkpoint import Checkpoint
-from selfcond.steering.measures.exam import make_exam
-from selfcond.steering.sources import Sources, read_concepts
-from selfcond.steering.writer import check_phrase, write_concept
-from selfcond.tuning.options import chosen_ways
+from selfcond.steering.evaluation_set import make_evaluation_set
+from selfcond.steering.options import chosen_ways
 
 if TYPE_CHECKING:
     from selfcond.conditions.condition import Condition
-    from selfcond.tuning.evaluation import Evaluation
-    from selfcond.tuning.steering import Steering
+    from selfcond.steering.evaluate import Evaluation
+    from selfcond.steering.steer import SteerResult
 
 
 class Drawing(NamedTuple):
@@ -49,7 +49,7 @@ def steer_checkpoint(
     classifier: Sequence[str] | None = None,
     drawing: Drawing = Drawing(),  # noqa: B008 (frozen)
     **options: Any,
-) -> Steering:
+) -> SteerResult:
     """Run `selfcond.steer`, and save its condition. If nothing works, no condition is saved.
 
     Args:
@@ -62,7 +62,7 @@ def steer_checkpoint(
         replace: whether NAME.json may exist already.
         classifier: the name of one that judges the texts, and its label.
         drawing: the sampling.
-        suppress, ways, options: as for `selfcond.tuning.steering.find_steering`.
+        suppress, ways, options: as for `selfcond.steering.steer.find_steering`.
 
     Example:
         steer_checkpoint(Checkpoint("openai-community/gpt2"), "football.parquet", "football")
@@ -85,7 +85,7 @@ def steer_checkpoint(
         check_phrase(about, plan)
         check_new(path.with_suffix(".json"), replace)
 
-    from selfcond.tuning.steering import find_steering
+    from selfcond.steering.steer import find_steering
 
     options |= _drawn_and_judged(drawing, classifier)
     loaded = checkpoint.load()
@@ -131,7 +131,7 @@ def evaluate_checkpoint(
     read = None if concept is None else read_concepts([concept], columns)[0]
     (saved,) = Sources(conditions=[condition], any_model=any_model).read(Recipe())
 
-    from selfcond.tuning.evaluating import evaluate
+    from selfcond.steering.evaluate import evaluate
 
     options |= _drawn_and_judged(drawing, classifier) | {"rater": rater and rater.load()}
     evaluation = evaluate(*checkpoint.load(), cast("Condition", saved), read, **options)
@@ -141,11 +141,11 @@ def evaluate_checkpoint(
 
 
 def _check_exam(options: dict[str, Any]) -> None:
-    make_exam(options.get("prompts"), options.get("questions"), False, 0, False)
+    make_evaluation_set(options.get("prompts"), options.get("questions"), False, 0, False)
 
 
 def _drawn_and_judged(drawing: Drawing, classifier: Sequence[str] | None) -> dict[str, Any]:
-    from selfcond.generation.request import Sampling
-    from selfcond.steering.measures.judges import ClassifierJudge
+    from selfcond.sampling import Sampling
+    from selfcond.steering.judges import ClassifierJudge
 
     return {"sampling": Sampling(*drawing)} | ({"judge": ClassifierJudge(*classifier)} if classifier else {})

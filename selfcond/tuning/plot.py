@@ -5,7 +5,7 @@ import os
 import numpy as np
 
 from selfcond.io.plotting import literal, new_figure, save_figure
-from selfcond.tuning.choice import Tuning
+from selfcond.tuning.sweep import Tuning
 
 BLUE, ORANGE, RED, GREEN = "#0072b2", "#e69f00", "#d55e00", "#009e73"
 

@@ -4,13 +4,13 @@ import os
 import warnings
 from pathlib import Path
 
+from selfcond.catalog.tuned import CachedK
 from selfcond.concepts import Concept
 from selfcond.conditions.recipe import Setting
 from selfcond.errors import SelfcondWarning, check_whole
 from selfcond.experts.files import load_experts
+from selfcond.experts.formats import write_tuned
 from selfcond.experts.table import Experts
-from selfcond.experts.writing import write_tuned
-from selfcond.steering.tuned import CachedK
 
 
 def record_in_table(path: str | os.PathLike[str], setting: Setting, k: int) -> bool:

@@ -7,20 +7,19 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, cast
 
+from selfcond.catalog.sources import Sources
 from selfcond.concepts import Concept
 from selfcond.conditions.recipe import Recipe, Setting
 from selfcond.errors import SelfcondError, SelfcondWarning
-from selfcond.io.lists import word_list
 from selfcond.io.outputs import TEXTS, write_texts
 from selfcond.io.plotting import check_plotting
-from selfcond.io.reading import PathLike
+from selfcond.io.reading import PathLike, word_list
 from selfcond.model.checkpoint import Checkpoint
-from selfcond.steering.sources import Sources
-from selfcond.tuning.limits import Limits
+from selfcond.steering.options import Limits
 
 if TYPE_CHECKING:
     from selfcond.experts.table import Experts
-    from selfcond.tuning.choice import Tuning
+    from selfcond.tuning.sweep import Tuning
 
 
 class Outcome(NamedTuple):
@@ -84,9 +83,9 @@ def tune_checkpoint(
             Path(source.name) if isinstance(source, Concept) else path.with_suffix(""), chat
         )
 
-    from selfcond.generation.request import Sampling
-    from selfcond.steering.measures.judges import WordJudge
-    from selfcond.steering.resolving import Resolver
+    from selfcond.catalog.resolving import Resolver
+    from selfcond.sampling import Sampling
+    from selfcond.steering.judges import WordJudge
     from selfcond.tuning.plot import plot_tuning
     from selfcond.tuning.record import record_k
     from selfcond.tuning.sweep import Sweep

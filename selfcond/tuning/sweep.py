@@ -1,26 +1,92 @@
 """`tune`: the search, held to one kind of condition and its k."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import torch
 
 from selfcond.conditions.recipe import Recipe, Setting
 from selfcond.errors import SelfcondError, check_whole
 from selfcond.experts.table import Experts
-from selfcond.generation.request import Sampling
 from selfcond.model.anatomy import Tokenizer
-from selfcond.steering.measures.exam import MAX_TEXTS, Exam, check_count, make_exam
-from selfcond.steering.measures.examiner import Examiner
-from selfcond.steering.measures.judges import ExpertJudge, Judge, given_judge
-from selfcond.steering.measures.trial import Trial
-from selfcond.tuning.choice import Tuning
-from selfcond.tuning.evaluation import settings_of
-from selfcond.tuning.limits import Limits
-from selfcond.tuning.options import FULL_TOKENS, SEARCH_TOKENS
-from selfcond.tuning.search import search
+from selfcond.sampling import Sampling
+from selfcond.steering.evaluate import settings_of
+from selfcond.steering.evaluation_set import MAX_TEXTS, EvaluationSet, check_count, make_evaluation_set
+from selfcond.steering.judges import ExpertJudge, Judge, given_judge
+from selfcond.steering.measures import Evaluator, Trial
+from selfcond.steering.options import FULL_TOKENS, SEARCH_TOKENS, Limits
+from selfcond.steering.search import Search, search
+
+
+@dataclass(frozen=True)
+class Tuning:
+    concept: str
+    setting: Setting
+    search: Search
+    confirmation: Mapping[str, Any]  # the length and sampling of the fresh texts, as in an `Evaluation`
+
+    @property
+    def plain(self) -> Trial:
+        return self.search.rule.plain
+
+    @property
+    def limits(self) -> Limits:
+        return self.search.rule.limits
+
+    @property
+    def trials(self) -> Sequence[Trial]:
+        """By rising k; the first is the plain model."""
+        return [self.plain, *self.search.trials]
+
+    @property
+    def bounds(self) -> dict[str, float]:
+        return self.search.rule.bounds(self.plain)
+
+    def faults(self, trial: Trial) -> list[str]:
+        return self.search.rule.faults(trial)
+
+    @property
+    def best(self) -> Trial | None:
+        return self.search.best
+
+    @property
+    def k(self) -> int | None:
+        return self.best.k if self.best else None
+
+    @property
+    def why_no_k(self) -> str:
+        moves = f"{'lowers' if self.setting.recipe.suppresses else 'raises'} the presence of {self.concept}"
+        if all(self.faults(trial) for trial in self.trials[1:]):
+            return "no k stays fluent and answers; try smaller k, a lower strength or a lower temperature"
+        if costly := [t.k for t in self.trials if self.search.rule.is_effective(t) and self.faults(t)]:
+            return (
+                f"no k within the limits {moves}; try more values below {costly[0]}, more texts, wider "
+                "limits, or `selfcond steer`"
+            )
+        return f"no k {moves} by more than chance; try other k, more texts, or other prompts or words"
+
+    @property
+    def rows(self) -> list[dict[str, float]]:
+        names = ["k", "presence", "presence_error", "perplexity", "repetition", "empty"]
+        names += [name for name in ("answers", "ordinary") if name in self.bounds]
+        return [{name: getattr(trial, name) for name in names} for trial in self.trials]
+
+    @property
+    def texts(self) -> list[dict[str, object]]:
+        """Every text, with its measures."""
+        return [
+            {"prompt": sample.prompt, "text": sample.text, "concept": self.concept, "k": trial.k}
+            | {"presence": presence, "repetition": sample.repetition}
+            | {"perplexity": perplexity if math.isfinite(perplexity) else None}
+            for trial in self.trials
+            for sample, presence, perplexity in zip(
+                trial.samples, trial.presences, trial.perplexities, strict=True
+            )
+        ]
+
 
 GRID = (5, 10, 20, 30, 50, 75, 100, 150, 200, 300, 500)
 WIDE_GRID = (1000, 2000, 5000)  # tried where they are under WIDE_SHARE of the units
@@ -99,7 +165,7 @@ class Sweep:
         sampling: Sampling,
         seed: int,
     ) -> None:
-        whole = make_exam(prompts, questions, setting.chat, seed, setting.recipe.suppresses)
+        whole = make_evaluation_set(prompts, questions, setting.chat, seed, setting.recipe.suppresses)
         own = whole.prompts[:DEFAULT_PROMPTS] if prompts is None else whole.prompts
         if n is None:
             n = 1 if sampling.temperature == 0 else math.ceil(TEXTS / len(own))
@@ -111,9 +177,9 @@ class Sweep:
         self.exams = first, fresh.of_size(max(len(first.prompts), FRESH_TEXTS), sampling.temperature == 0)
         self.setting, self.ks, self.max_new_tokens = setting, ks, max_new_tokens
         tokens = SEARCH_TOKENS if max_new_tokens is None else max_new_tokens
-        self.examiner = partial(Examiner, chat=setting.chat, max_new_tokens=tokens, sampling=sampling)
+        self.examiner = partial(Evaluator, chat=setting.chat, max_new_tokens=tokens, sampling=sampling)
 
-    def exams_for(self, model: torch.nn.Module, tokenizer: Tokenizer) -> tuple[Exam, Exam]:
+    def exams_for(self, model: torch.nn.Module, tokenizer: Tokenizer) -> tuple[EvaluationSet, EvaluationSet]:
         """What to sweep and to confirm on. Prompts that the model cannot take are refused."""
         examiner, (first, fresh) = self.examiner(model, tokenizer), self.exams
         if self.max_new_tokens is None:

@@ -9,12 +9,11 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import xxhash
 
+from selfcond.catalog.catalog import Catalog
+from selfcond.catalog.parsing import ConditionError, parse_condition
 from selfcond.conditions.condition import Condition
 from selfcond.conditions.recipe import Recipe
-from selfcond.generation.echo import check_scorable
-from selfcond.steering.catalog import Catalog
-from selfcond.steering.errors import ConditionError
-from selfcond.steering.parsing import parse_condition
+from selfcond.engine.sampler import check_scorable
 from selfcond.vllm.ledger import Ticket
 
 CONDITION, CHAT = "condition", "selfcond_chat"  # in a request's extra arguments

@@ -3,8 +3,7 @@
 import os
 from importlib.metadata import version
 
-from selfcond.vllm.settings import FOLDER
-from selfcond.vllm.support import check_version
+from selfcond.vllm.settings import FOLDER, check_version
 
 
 def register() -> None:

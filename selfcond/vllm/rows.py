@@ -6,13 +6,12 @@ from typing import Any
 import numba
 import numpy as np
 
-from selfcond.conditions.bank import Bank
+from selfcond.conditions.bank import UNFORCED, Bank
 from selfcond.conditions.condition import Condition
-from selfcond.model.steps import UNFORCED
 from selfcond.vllm.ledger import TICKET, Changes
 
 
-class Rows:
+class RunningRequests:
     """It works on the host's own counts, so it never waits for the device."""
 
     def __init__(self, bank: Bank, rows: int, tokens: int) -> None:

@@ -6,14 +6,14 @@ from typing import Any, TypeVar
 from vllm.exceptions import VLLMValidationError
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
+from selfcond.catalog.catalog import Catalog
+from selfcond.catalog.parsing import UnreadableFolder
 from selfcond.conditions.fit import Fit
 from selfcond.errors import SelfcondError
 from selfcond.model.anatomy import embedding_weight
 from selfcond.model.skeleton import Skeleton
-from selfcond.steering.catalog import Catalog
-from selfcond.steering.errors import UnreadableFolder
 from selfcond.vllm.admission import CONDITION, Admission, Report
-from selfcond.vllm.settings import Settings, experts_folder
+from selfcond.vllm.settings import PluginSettings, experts_folder
 
 T = TypeVar("T")
 SAFETENSORS = ("auto", "hf", "safetensors", "fastsafetensors")  # the load formats that read local files of it
@@ -32,7 +32,7 @@ def served_skeleton(config: Any) -> Skeleton:
         revision=model.revision,
         trust_remote_code=model.trust_remote_code,
     )
-    if embedding_weight(skeleton.model).is_meta and not Settings.of(config).any_model:
+    if embedding_weight(skeleton.model).is_meta and not PluginSettings.of(config).any_model:
         raise SelfcondError(
             f"tables cannot be checked against {model.model}, whose weights are not read from transformers' "
             "safetensors files; pass --load-format safetensors, or set SELFCOND_ANY_MODEL=1 to check only "
@@ -45,7 +45,7 @@ def open_admission(config: Any, reports: Sequence[Report]) -> Admission:
     model = served_skeleton(config).model
     served = config.model_config.served_model_name
     model.name_or_path = served  # clients see it in messages
-    return Admission(Catalog(experts_folder(), Fit(model), Settings.of(config).any_model), reports)
+    return Admission(Catalog(experts_folder(), Fit(model), PluginSettings.of(config).any_model), reports)
 
 
 def refusing(check: Callable[..., T], *arguments: Any) -> T:

@@ -1,4 +1,4 @@
-"""What the operator sets in the environment."""
+"""What the operator sets in the environment, and the versions and features of vLLM that are supported."""
 
 import os
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ KEY = "selfcond"  # in vLLM's additional_config
 
 
 @dataclass(frozen=True)
-class Settings:
+class PluginSettings:
     """They travel in vLLM's config, which reaches every worker and is part of the compile cache's key."""
 
     sites: str | None = None  # globs over the sites to hook; None is all
@@ -21,7 +21,7 @@ class Settings:
     version: str = ""  # of selfcond, so that an upgrade compiles anew
 
     @classmethod
-    def from_environment(cls, version: str) -> "Settings":
+    def from_environment(cls, version: str) -> "PluginSettings":
         given = os.environ.get("SELFCOND_UNITS")
         units: Any = int(given) if given and given.isdecimal() else given or None
         if units is not None:
@@ -31,7 +31,7 @@ class Settings:
         return cls(os.environ.get("SELFCOND_SITES") or None, units, any_model == "1", version)
 
     @classmethod
-    def of(cls, config: Any) -> "Settings":
+    def of(cls, config: Any) -> "PluginSettings":
         if KEY not in config.additional_config:
             raise SelfcondError("selfcond did not see this engine's config made; make it with EngineArgs")
         return cls(**config.additional_config[KEY])
@@ -42,3 +42,42 @@ def experts_folder() -> Path:
     if not (given and (folder := Path(given).expanduser().absolute()).is_dir()):
         raise SelfcondError(f"{FOLDER} is {given!r}, which is no folder; name the one that holds your tables")
     return folder
+
+
+TESTED = "0.36.0"
+
+
+def check_version(version: str) -> None:
+    if version.partition("+")[0] != TESTED:
+        raise SelfcondError(
+            f"selfcond is tested with vLLM {TESTED}, not {version}; install that version, or unset {FOLDER}"
+        )
+
+
+def check_features(config: Any, rust_frontend: bool) -> None:
+    """`config` is a VllmConfig."""
+    model, parallel = config.model_config, config.parallel_config
+    context_ranks = parallel.prefill_context_parallel_size * parallel.decode_context_parallel_size
+    executor = parallel.distributed_executor_backend
+    untested = {
+        "LoRA": config.lora_config,
+        "speculative decoding": config.speculative_config,
+        "a KV connector or KV offloading": config.kv_transfer_config,
+        "pipeline parallelism": parallel.pipeline_parallel_size > 1,
+        "data parallelism": parallel.data_parallel_size > 1,
+        "context parallelism": context_ranks > 1,
+        "sequence-parallel experts": parallel.use_sequence_parallel_moe,
+        "micro-batching": parallel.use_ubatching,
+        f"the {executor} executor": executor not in ("mp", "uni"),
+        "a worker extension": parallel.worker_extension_cls,
+        "fast prefill with shared keys and values": config.cache_config.kv_sharing_fast_prefill,
+        "weight transfer": config.weight_transfer_config,
+        "a decode backend or monokernel": config.additional_config.get("decode_backend"),
+        "the Rust frontend": rust_frontend,
+        "a pooling model": model.runner_type != "generate",
+        "an encoder-decoder or diffusion model": model.is_encoder_decoder or model.is_diffusion,
+    }
+    if found := [name for name, is_on in untested.items() if is_on]:
+        raise SelfcondError(
+            f"selfcond is not tested with {' or '.join(found)} in vLLM; run without it, or unset {FOLDER}"
+        )

@@ -4,22 +4,61 @@ import re
 from collections import defaultdict
 from functools import lru_cache, partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
+from torch import Tensor
 from vllm.utils.torch_utils import async_tensor_h2d
 
-from selfcond.conditions.bank import MOST_UNITS, Bank, Capacity
+from selfcond.conditions.bank import MOST_UNITS, UNFORCED, Bank, Capacity, Tables
 from selfcond.conditions.condition import Condition
 from selfcond.errors import SelfcondError
 from selfcond.model.sites import Site, find_sites, select_sites
-from selfcond.model.steps import UNFORCED
 from selfcond.vllm.admission import Report
-from selfcond.vllm.hooks import Hook
 from selfcond.vllm.methods import Method, wrap
 from selfcond.vllm.placing import Place, Placer, Unreachable, keeps_order
-from selfcond.vllm.rows import Rows
+from selfcond.vllm.rows import RunningRequests
 from selfcond.vllm.served import served_skeleton
-from selfcond.vllm.settings import Settings
+from selfcond.vllm.settings import PluginSettings
+from selfcond_kernels.overwrite import overwrite_merged_
+
+_hooks: WeakValueDictionary[int, "Hook"] = WeakValueDictionary()  # by the address of their parts
+
+
+class Hook:
+    """A compiled graph holds only the call and `parts`, so blocks compile alike and a probe sees it run."""
+
+    def __init__(self, module: Any, parts: Tensor, slots: Tensor, tables: Tables) -> None:
+        self.parts, self.slots, self.tables = parts, slots, tables
+        self.is_on = True
+        self.seen: list[tuple[int, int]] | None = None  # during a probe: the shape of each output
+        _hooks[parts.data_ptr()] = self
+        module.selfcond_parts = parts
+        module.register_forward_hook(_after_forward)
+
+    def force(self, z: Tensor) -> None:
+        if not self.is_on:
+            return
+        z = z.view(-1, z.shape[-1])
+        if self.seen is not None:
+            self.seen.append((len(z), z.shape[1]))
+        elif len(z) <= len(self.slots):  # else its rows are not tokens, and the probe will turn it off
+            spans, *entries = self.tables
+            overwrite_merged_(z, self.slots[: len(z)], spans, self.parts, *entries)
+
+
+def _after_forward(module: Any, inputs: Any, output: Any) -> None:
+    z = output[0] if isinstance(output, tuple) else output
+    (_force_op if torch.compiler.is_compiling() else _force)(z, module.selfcond_parts)
+
+
+def _force(z: Tensor, parts: Tensor) -> None:
+    _hooks[parts.data_ptr()].force(z)
+
+
+_force_op = torch.library.custom_op("selfcond::force_", _force, mutates_args=("z",))
+_force_op.register_fake(lambda z, parts: None)
+
 
 LEAST_UNITS, WHOLE_MODELS = 3 << 20, 4  # the default room: so many conditions that force every unit
 LEAST_SLOTS = 1024  # conditions stay on the workers between batches, so there are more slots than rows
@@ -32,7 +71,7 @@ class Extension:
     """vLLM mixes this into its worker's class, and calls its methods by name on every rank."""
 
     model_runner: Any
-    selfcond: "Forcing"
+    selfcond: "WorkerForcing"
 
     def init_worker_extension(self) -> None:
         wrap(self.model_runner, "load_model", partial(_load_model, self))
@@ -48,14 +87,14 @@ class Extension:
 
 def _load_model(worker: Extension, load: Method, *args: Any, **kwargs: Any) -> None:
     load(*args, **kwargs)
-    worker.selfcond = Forcing(worker.model_runner)  # before vLLM measures its memory and compiles
+    worker.selfcond = WorkerForcing(worker.model_runner)  # before vLLM measures its memory and compiles
 
 
-class Forcing:
+class WorkerForcing:
     """No table ever moves, so compiled code and CUDA graphs see each new condition."""
 
     def __init__(self, runner: Any) -> None:
-        self.runner, settings = runner, Settings.of(runner.vllm_config)
+        self.runner, settings = runner, PluginSettings.of(runner.vllm_config)
         skeleton = served_skeleton(runner.vllm_config)
         layout = find_sites(skeleton.model)
         self.refused = dict.fromkeys(layout.sites, "this server's SELFCOND_SITES leaves out")
@@ -72,7 +111,7 @@ class Forcing:
         self.slot_count = max(LEAST_SLOTS, runner.max_num_reqs)
         entries = min(int(self.units * (1 + SPARE)), MOST_UNITS)
         self.bank = Bank(skeleton.model, self.slot_count, Capacity(entries, None))
-        self.rows = Rows(self.bank, runner.max_num_reqs, runner.max_num_tokens)
+        self.rows = RunningRequests(self.bank, runner.max_num_reqs, runner.max_num_tokens)
         self.slots = torch.full((runner.max_num_tokens,), UNFORCED, dtype=torch.int32, device=runner.device)
         # Steps are padded to a few sizes, and slicing takes longer than the copy, so the slices are kept.
         on_host = torch.from_numpy(self.rows.slots)

@@ -9,8 +9,8 @@ from contextlib import closing, contextmanager
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
-from selfcond.serve.binding import bind
-from selfcond.serve.server import Server
+from selfcond.serve.app import Server
+from selfcond.serve.running import bind
 from selfcond.serve.service import Service
 from selfcond.serve.settings import Settings
 

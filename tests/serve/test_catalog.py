@@ -9,8 +9,9 @@ from dataclasses import replace
 import pytest
 
 import selfcond
+from selfcond.catalog import catalog
+from selfcond.catalog import catalog as saved
 from selfcond.conditions.fit import Fit
-from selfcond.steering import catalog, saved
 from tests.models import PETS, tiny_model
 from tests.serve.harness import PATIENCE, answer, wait_until
 
@@ -74,7 +75,7 @@ def test_a_bad_table_harms_no_other(serve, tmp_path, folder, tables, expected, b
 
 
 @pytest.mark.parametrize("failure", [OSError(errno.EMFILE, "Too many open files"), MemoryError()])
-@pytest.mark.parametrize("call", ["selfcond.io.outputs.open_parquet", "selfcond.io.parquet.open_parquet"])
+@pytest.mark.parametrize("call", ["selfcond.io.outputs.open_parquet", "selfcond.io.outputs.open_parquet"])
 def test_a_passing_read_error_is_not_remembered(
     serve, tmp_path, tables, expected, monkeypatch, failure, call
 ):

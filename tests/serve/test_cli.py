@@ -12,7 +12,7 @@ import pytest
 
 import selfcond
 from selfcond.model.checkpoint import Checkpoint
-from selfcond.serve.binding import bind
+from selfcond.serve.running import bind
 from selfcond.serve.settings import Settings
 from tests.models import tiny_model
 from tests.serve.harness import PATIENCE, Client, stream_events

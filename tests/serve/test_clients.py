@@ -9,9 +9,10 @@ import pytest
 from openai.types.chat import ChatCompletion
 
 import selfcond
-from selfcond.generation.logprobs import Logprob
-from selfcond.serve import preparing, scoring
-from selfcond.serve.logprobs import Columns, Speller
+from selfcond.engine.request import Logprob
+from selfcond.serve import completions as scoring
+from selfcond.serve import service as preparing
+from selfcond.serve.replies import CompletionLogprobs, Speller
 from tests.models import EOS, tiny_model
 from tests.serve.harness import answer, wait_submitted, wait_until
 from tests.serve.test_api import HELLO, MODEL, PETS_20, chat, complete, typed
@@ -77,7 +78,7 @@ def test_a_chat_has_the_librarys_logprobs_under_a_reply_condition(server, librar
 def test_sentencepiece_tokens_keep_their_spaces_and_bytes():
     tokenizer, _ = sentencepiece_like()
     first, *rest = tokenizer.encode("▁a▁aé")
-    found = Columns(Speller(tokenizer, [0])).echoed(
+    found = CompletionLogprobs(Speller(tokenizer, [0])).echoed(
         "a aé", first, [Logprob(t, float("-inf"), ()) for t in rest]
     )
     assert found["tokens"] == [" a", " a", r"bytes:\xc3", r"bytes:\xa9"] and found["text_offset"] == [
@@ -189,7 +190,7 @@ def test_a_small_request_passes_a_large_one(serve):
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("by_signal", [False, True])
 def test_a_reader_that_stalls_is_cut_off_without_a_traceback(serve, stream, by_signal, caplog, monkeypatch):
-    monkeypatch.setattr("selfcond.serve.server.GOODBYE_SECONDS", 0.1)
+    monkeypatch.setattr("selfcond.serve.app.GOODBYE_SECONDS", 0.1)
     with serve(stall_seconds=1000 if by_signal else 1, drain_seconds=0) as server, socket.socket() as reader:
         server.server.servers[0].sockets[0].setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
         reader.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)

@@ -3,7 +3,7 @@
 import openai
 import pytest
 
-from selfcond.serve import exchange
+from selfcond.serve import completions as exchange
 from tests.serve.harness import Client, answer
 
 PATH, BODY = "/v1/completions", {"prompt": "a", "max_tokens": 1}

@@ -6,10 +6,10 @@ from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
 from selfcond.generation.reasoning import ReplyFormat, Splitter
+from tests.generation.test_thinking import make, scripted
 from tests.models import EOS
 from tests.serve.harness import serving
 from tests.serve.test_api import HELLO, MODEL, PETS_20, chat, typed
-from tests.test_thinking import make, scripted
 
 EVENT = TypeAdapter(ResponseStreamEvent)
 THINK = ["<think>", "</think>"]

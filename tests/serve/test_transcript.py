@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
-from selfcond.generation.request import Request
-from selfcond.generation.text import decode_after
-from selfcond.serve.transcript import Transcript, open_ended_tokens
+from selfcond.engine.request import Request
+from selfcond.generation.prompts import decode_after
+from selfcond.serve.detokenizer import Detokenizer, open_ended_tokens
 from tests.models import tiny_tokenizer
 
 WORDS = ["a", "b", "ab", " ", " a", "\n", "é", "語", "🙂", "<s>"]
@@ -38,7 +38,7 @@ def stream(kit, tokens, stops=(), chat=False, stride=1, **options):
     """The pieces, `stride` tokens at a time, and the transcript."""
     tokenizer, open_ended, spelled = kit
     request = Request(spelled["a"], len(tokens), chat=chat)
-    transcript, pieces = Transcript(tokenizer, open_ended, request, stops, **options), []
+    transcript, pieces = Detokenizer(tokenizer, open_ended, request, stops, **options), []
     for token in tokens:
         if not transcript.finish:
             request.accept(token)

@@ -12,7 +12,8 @@ import numpy as np
 
 import selfcond
 from selfcond.io.printing import print_table
-from selfcond.vllm import engine, frontend, worker
+from selfcond.vllm import frontend, worker
+from selfcond.vllm import scheduler as engine
 from tests.models import tiny_model
 from tests.vllm.offline import generate, params, started
 from tests.vllm.sample import Sample, prompt
@@ -21,10 +22,10 @@ ROWS, WIDTH, RANDOM_UNITS, ROUNDS, NEW_TOKENS = 256, 4096, 300, 3, 5
 ENVIRONMENT = {"VLLM_ON_CPU_FAST": "1", "SELFCOND_UNITS": str(1 << 22)}
 WRAPPERS = {  # with the place of vLLM's own function among the arguments
     "frontend": (frontend, "check_offline", 0),
-    "engine": (engine.Steering, "_admit", 1),
-    "room": (engine.Steering, "_may_run", 1),
-    "schedule": (engine.Steering, "_schedule", 1),
-    "worker": (worker.Forcing, "_prepare_inputs", 1),
+    "engine": (engine.SchedulerPlugin, "_admit", 1),
+    "room": (engine.SchedulerPlugin, "_may_run", 1),
+    "schedule": (engine.SchedulerPlugin, "_schedule", 1),
+    "worker": (worker.WorkerForcing, "_prepare_inputs", 1),
 }
 
 

@@ -12,9 +12,9 @@ import torch
 import torch.nn.functional as F
 
 import selfcond
+from selfcond.catalog.catalog import follow
 from selfcond.conditions.recipe import Recipe
 from selfcond.model.sites import find_sites
-from selfcond.steering.saved import follow
 from tests.models import PETS, tiny_model, tiny_tokenizer
 
 TUNED = {"completion": 12, "chat": 20}

@@ -6,7 +6,7 @@ from vllm.exceptions import VLLMValidationError
 from vllm.model_executor.layers.linear import QKVParallelLinear
 
 from selfcond import SelfcondError
-from selfcond.vllm import hooks
+from selfcond.vllm import worker as hooks
 from tests.vllm.offline import forcing_of, generate, run, run_all_kinds, started
 from tests.vllm.sample import Sample, prompt
 

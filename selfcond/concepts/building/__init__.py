@@ -1,6 +1,5 @@
 """Building sets of concepts from corpora."""
 
-from selfcond.concepts.building.build import build_classes, build_keywords, build_samples, build_senses
 from selfcond.concepts.building.classes import (
     abstract_concepts,
     read_class_columns,
@@ -9,9 +8,9 @@ from selfcond.concepts.building.classes import (
 )
 from selfcond.concepts.building.folder import write_concepts
 from selfcond.concepts.building.keywords import keyword_concepts, read_sentences
-from selfcond.concepts.building.sampling import Built
+from selfcond.concepts.building.running import build_classes, build_keywords, build_samples, build_senses
+from selfcond.concepts.building.sampling import PLANS, Built, Plan
 from selfcond.concepts.building.senses import homograph_concepts, read_tagged, sense_concepts
-from selfcond.concepts.plan import PLANS, Plan
 
 __all__ = [
     "PLANS",

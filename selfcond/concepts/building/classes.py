@@ -6,12 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from selfcond.concepts.building.inputs import check_size, files_in, read_cells
-from selfcond.concepts.building.sampling import Built, Candidates, Pool, check_concept_count, draw
-from selfcond.concepts.building.spelling import respell
+from selfcond.concepts.building.inputs import check_size, files_in, read_cells, respell
+from selfcond.concepts.building.sampling import Built, Candidates, Plan, Pool, check_concept_count, draw
 from selfcond.concepts.folders import warn_skipped
-from selfcond.concepts.labels import MAX_LABEL, check_not_missing, plain_label
-from selfcond.concepts.plan import Plan
+from selfcond.concepts.formats import MAX_LABEL, check_not_missing, plain_label
 from selfcond.concepts.tables import naming_options
 from selfcond.errors import SelfcondError
 from selfcond.io.delimited import has_header

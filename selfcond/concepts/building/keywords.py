@@ -3,14 +3,19 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from selfcond.concepts.building.inputs import check_size, files_in, read_cells
-from selfcond.concepts.building.sampling import Built, Candidates, Pool, check_concept_count, draw
-from selfcond.concepts.building.spelling import respell
-from selfcond.concepts.plan import Plan
+from selfcond.concepts.building.inputs import check_size, files_in, read_cells, respell
+from selfcond.concepts.building.sampling import Built, Candidates, Plan, Pool, check_concept_count, draw
 from selfcond.concepts.words import LONG_TEXT, WordIndex, inflections, words
 from selfcond.errors import SelfcondError
-from selfcond.io.lists import check_word, split_commas
-from selfcond.io.reading import TABLE_SUFFIXES, PathLike, excerpt, read_text, suffix_of
+from selfcond.io.reading import (
+    TABLE_SUFFIXES,
+    PathLike,
+    check_word,
+    excerpt,
+    read_text,
+    split_commas,
+    suffix_of,
+)
 
 _HEADING = re.compile(r"\s*(=.*=|#{1,6} .*)\s*")  # a wiki's or Markdown's
 # A longer line, such as a whole book, is cut after a sentence if it has any.

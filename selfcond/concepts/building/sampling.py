@@ -1,4 +1,4 @@
-"""Drawing each concept's sentences from a corpus.
+"""Sampling each concept's sentences from a corpus.
 
 The seed puts the corpus in one order, and every concept takes the first sentences that suit it. So each gets
 a random sample that does not depend on the other concepts, and yet they share sentences wherever they can,
@@ -12,10 +12,40 @@ import numpy as np
 import xxhash
 
 from selfcond.concepts.checking import length_ranks
-from selfcond.concepts.concept import Concept, safe_name
-from selfcond.concepts.plan import MAX_CONCEPTS, Plan
-from selfcond.errors import SelfcondError
+from selfcond.concepts.concept import MAX_SENTENCES, Concept, safe_name
+from selfcond.errors import SelfcondError, check_whole
 from selfcond.io.reading import excerpt
+
+MAX_CONCEPTS = 10_000
+
+
+@dataclass(frozen=True)
+class Plan:
+    positives: int = 500  # at most
+    negatives: int = 1000
+    min_sentences: int = 1  # in each class, or the concept is left out
+    limit: int | None = None  # of concepts, the most frequent first
+    seed: int = 0
+    match_length: bool = True
+    max_chars: int = 1000
+
+    def __post_init__(self) -> None:
+        for name in ("positives", "negatives", "min_sentences", "max_chars"):
+            check_whole(name, getattr(self, name), 1, MAX_SENTENCES)
+        check_whole("seed", self.seed, 0, 2**64 - 1)
+        if self.limit is not None:
+            check_whole("limit", self.limit, 1, MAX_CONCEPTS)
+
+
+PLANS = {  # the default of each kind of concept
+    "sense": Plan(50, 500, 50),
+    "homograph": Plan(500, 1000, 20),
+    "keyword": Plan(),
+    "abstract": Plan(),
+    "about": Plan(110, 200, 20),
+    "sample": Plan(100, 250),
+}
+
 
 BAND_RATIO = 1.15  # a band of lengths ends this many times above its start
 LENGTH_TOLERANCE = 0.05  # how far from 0.5 the AUROC of length may be

@@ -6,15 +6,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
+from selfcond.catalog.sources import Sources
 from selfcond.concepts.building.inputs import read_cells
 from selfcond.concepts.tables import naming_options
 from selfcond.conditions.recipe import Recipe
 from selfcond.errors import SelfcondError
 from selfcond.io.delimited import read_rows, starts_as_table
-from selfcond.io.lists import as_list
-from selfcond.io.reading import TABLE_SUFFIXES, PathLike, numbered_lines, read_text, suffix_of
+from selfcond.io.reading import TABLE_SUFFIXES, PathLike, as_list, numbered_lines, read_text, suffix_of
 from selfcond.model.checkpoint import Checkpoint
-from selfcond.steering.sources import Sources
 
 if TYPE_CHECKING:
     from selfcond.experts.table import Experts

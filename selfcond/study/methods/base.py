@@ -1,17 +1,29 @@
-"""What the study needs of a way to steer."""
+"""The interface of a steering method, self-conditioning as one, and the decode loop of the baselines."""
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
+from itertools import groupby
 from typing import Any
 
 import torch
+import xxhash
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import DynamicCache, PreTrainedModel
 
+from selfcond.conditions.condition import Condition
+from selfcond.conditions.conditioned import Conditioning
+from selfcond.engine.base import check_prompt
+from selfcond.engine.request import Request
+from selfcond.engine.runner import Runner
+from selfcond.engine.sampler import Sampler
 from selfcond.errors import SelfcondError
-from selfcond.generation.request import Request
-from selfcond.model.anatomy import Tokenizer, unwrap
+from selfcond.experts.table import Experts
+from selfcond.generation.generate import complete
+from selfcond.model.anatomy import Tokenizer, input_device, text_config, unwrap
+from selfcond.model.patching import inference
 
 Tokens = Sequence[int]
 # k, λ or a step size. Self-conditioning also takes (k, the share of the way to the forced values).
@@ -65,3 +77,136 @@ def word_tokens(tokenizer: Tokenizer, word: str) -> tuple[int, ...]:
 
 def not_finite() -> SelfcondError:
     return SelfcondError("the logits are not finite; lower the strength, or use bf16 or fp32 instead of fp16")
+
+
+class Plain(Method):
+    @property
+    def fingerprint(self) -> object:
+        return "plain"
+
+    def condition(self, strength: Strength) -> Condition | None:
+        return None
+
+    def logits(self, prompts: Sequence[Tokens], strengths: Sequence[Strength], tail: Tokens = ()) -> Tensor:
+        conditions, parts = self._conditions(strengths), []
+        with Runner(self.model, "parity") as runner:
+            # Neighbours of one length share a pass, so no model meets padding.
+            for _, group in groupby(range(len(prompts)), lambda row: len(prompts[row])):
+                rows = list(group)
+                ids = torch.tensor([[*prompts[row], *tail] for row in rows], device=runner.device)
+                with ExitStack() as stack, inference(self.model):
+                    live = Conditioning(stack, self.model, [conditions[row] for row in rows], None, None)
+                    live.start_reply(len(prompts[rows[0]]))
+                    parts.append(last_logits(self.model, 1 + len(tail), input_ids=ids, use_cache=False))
+        return torch.cat(parts)
+
+    def complete(self, requests: Sequence[Request], strengths: Sequence[Strength]) -> None:
+        for request, condition in zip(requests, self._conditions(strengths), strict=True):
+            request.condition = condition
+        complete(self.model, requests, max_rows=len(requests))
+
+    def _conditions(self, strengths: Sequence[Strength]) -> list[Condition | None]:
+        distinct = {strength: self.condition(strength) for strength in set(strengths)}
+        return [distinct[strength] for strength in strengths]
+
+
+class SelfConditioning(Plain):
+    """do(c, k), for k up to `largest_k`, at `positions`."""
+
+    def __init__(
+        self, model: torch.nn.Module, experts: Experts, value: str, largest_k: int, positions: str = "all"
+    ) -> None:
+        super().__init__(model)
+        self.experts, self.value, self.largest_k, self.positions = experts, value, largest_k, positions
+
+    @cached_property
+    def fingerprint(self) -> object:
+        rows = self.experts.table.select(["layer", "unit", self.value]).slice(0, self.largest_k)
+        name = "selfcond" if self.positions == "all" else f"selfcond, {self.positions}"
+        return [name, xxhash.xxh3_128_hexdigest(repr(rows.to_pydict()).encode())]
+
+    def condition(self, strength: Strength) -> Condition:
+        k, share = strength if isinstance(strength, tuple) else (int(strength), 1.0)
+        return self.experts.top(k, self.value, strength=share, positions=self.positions)
+
+
+def cache_argument(model: PreTrainedModel) -> str:
+    """The name under which the model takes a key/value cache, which depends on transformers' version."""
+    names = sorted(arguments(model) & {"cache", "past_key_values"})
+    kinds = set(getattr(text_config(model), "layer_types", None) or ())
+    if not names or getattr(model, "_is_stateful", False) or kinds - {"full_attention", "sliding_attention"}:
+        raise SelfcondError(
+            f"FUDGE and PPLM need a plain key/value cache, which {type(model).__name__} lacks; use only the "
+            "method selfcond"
+        )
+    return names[0]
+
+
+class GrowingTexts:
+    """Texts that grow a token at a time, padded on the left."""
+
+    def __init__(self, model: PreTrainedModel, prompts: Sequence[Tokens]) -> None:
+        self.model, self._cache_argument = model, cache_argument(model)
+        width, device = max(map(len, prompts)), input_device(model)
+        self.ids = torch.tensor([[0] * (width - len(ids)) + list(ids) for ids in prompts], device=device)
+        self.mask = torch.tensor([[0] * (width - len(ids)) + [1] * len(ids) for ids in prompts]).to(device)
+
+    def append(self, tokens: Tensor) -> None:
+        self.ids = torch.cat([self.ids, tokens.to(self.ids.device)[:, None]], 1)
+        self.mask = torch.nn.functional.pad(self.mask, (0, 1), value=1)
+
+    def logits(self, cache: DynamicCache, end: int | None = None) -> Tensor:
+        """Add to `cache` the columns before `end` that it lacks; [rows, vocabulary] after the last."""
+        first, mask = cache.get_seq_length(), self.mask[:, :end]
+        inputs = {"input_ids": self.ids[:, first:end], "attention_mask": mask, self._cache_argument: cache}
+        if "position_ids" in arguments(self.model):
+            inputs["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)[:, first:]
+        return last_logits(self.model, 1, use_cache=True, **inputs)[:, 0]
+
+
+class Stepwise(Method):
+    fast_linears = True  # those for inference alone
+
+    @abstractmethod
+    def steps(self, batch: GrowingTexts, strengths: Tensor) -> Iterator[Tensor]:
+        """Yield logits [rows, vocabulary] without end. The caller appends a token to `batch` after each."""
+
+    def prepare(self, stack: ExitStack) -> None:
+        """Patch the model further, for as long as the method runs."""
+
+    def logits(self, prompts: Sequence[Tokens], strengths: Sequence[Strength], tail: Tokens = ()) -> Tensor:
+        with self._running(prompts, strengths) as (batch, steps):
+            parts = [next(steps)]
+            for token in tail:
+                batch.append(torch.full((len(prompts),), token))
+                parts.append(next(steps))
+        return torch.stack(parts, 1)
+
+    def complete(self, requests: Sequence[Request], strengths: Sequence[Strength]) -> None:
+        sampler, longest = Sampler(self.model), max(request.max_new_tokens for request in requests)
+        for request in requests:  # a row that has finished is carried along until the last has
+            check_prompt(self.model, Request(request.prompt, longest))
+        with self._running([request.prompt for request in requests], strengths) as (batch, steps):
+            while not all(request.finish for request in requests):
+                tokens = sampler.draw(next(steps).clone(), requests)
+                for request, token in zip(requests, tokens.tolist(), strict=True):
+                    if not request.finish:
+                        request.accept(token)
+                if any(request.finish == "error" for request in requests):
+                    raise not_finite()
+                batch.append(tokens.clamp(min=0))
+
+    @contextmanager
+    def _running(
+        self, prompts: Sequence[Tokens], strengths: Sequence[Strength]
+    ) -> Iterator[tuple[GrowingTexts, Iterator[Tensor]]]:
+        device = input_device(self.model)
+        with (
+            Runner(self.model, type(self).__name__, fast_linears=self.fast_linears) as runner,
+            torch.inference_mode(False),  # PPLM takes gradients
+            torch.no_grad(),
+            torch.autocast(device.type, enabled=False),
+        ):
+            self.prepare(runner.stack)
+            batch = GrowingTexts(self.model, prompts)
+            yield batch, self.steps(batch, torch.tensor(strengths, dtype=torch.float32, device=device))

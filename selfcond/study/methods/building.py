@@ -8,24 +8,21 @@ from typing import Any
 import torch
 
 from selfcond.concepts import Concept
+from selfcond.engine.opening import default_rows
 from selfcond.errors import check_choice, check_number
 from selfcond.experts.finding import find_all_experts
-from selfcond.generation.builder import Completion, RequestBuilder
-from selfcond.generation.chat import Variables
-from selfcond.generation.opening import default_rows
-from selfcond.generation.request import Sampling
+from selfcond.generation.prompts import Variables
+from selfcond.generation.requests import Completion, RequestBuilder
 from selfcond.io.files import cache_folder
-from selfcond.io.progress import progress_bar
+from selfcond.io.printing import progress_bar
 from selfcond.model.anatomy import Tokenizer, unwrap
 from selfcond.model.memory import enough_memory
+from selfcond.sampling import Sampling
 from selfcond.study.design import BASELINES, FORCED, Design, check_corpus
-from selfcond.study.methods.base import Method
-from selfcond.study.methods.examples import examples_for, has_keyword
-from selfcond.study.methods.forced import SelfConditioning
+from selfcond.study.methods.base import Method, SelfConditioning, cache_argument
 from selfcond.study.methods.fudge import Fudge
 from selfcond.study.methods.pplm import Pplm
-from selfcond.study.methods.stepwise import cache_argument
-from selfcond.study.methods.training import get_predictor
+from selfcond.study.methods.training import examples_for, get_predictor, has_keyword
 
 
 def predictor_cache(keep: bool) -> Path | None:
@@ -61,7 +58,7 @@ class Baselines:
         prompts: Sequence[str],
         strength: float,
         max_new_tokens: int = 20,
-        sampling: Sampling = Sampling(),  # noqa: B008 (frozen)
+        sampling: Sampling = Sampling(),
         seed: int = 0,
         *,
         chat: bool = False,

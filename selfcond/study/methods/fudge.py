@@ -3,11 +3,59 @@
 from collections.abc import Iterator
 
 import torch
+import xxhash
 from torch import Tensor, nn
 from transformers import DynamicCache
 
-from selfcond.study.methods.predictor import Predictor
-from selfcond.study.methods.stepwise import Batch, Stepwise
+from selfcond.study.methods.base import GrowingTexts, Stepwise
+from selfcond_kernels.linear import linear
+
+
+class Predictor(nn.Module):
+    """After each token, the logit that the target is in the text."""
+
+    def __init__(self, embeddings: Tensor, width: int, dropout: float) -> None:
+        super().__init__()
+        self.embeddings = embeddings.detach()  # the model's own, and so no part of the state_dict
+        self.centre = self.embeddings.mean(0, dtype=torch.float32)
+        self.project = nn.Linear(embeddings.shape[1], width)
+        self.gru = nn.GRU(width, width, batch_first=True)
+        self.out = nn.Linear(width, 1)
+        self.drop = nn.Dropout(dropout)
+        self.auroc: float | None = None  # over the prefixes of held-out sentences
+        self.to(embeddings.device)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        """ids [rows, length] -> logits [rows, length]."""
+        return self.out(self.drop(self.gru(self._embed(ids))[0]))[..., 0]
+
+    def start(self, rows: int) -> Tensor:
+        return self.centre.new_zeros(rows, self.gru.hidden_size)
+
+    def advance(self, state: Tensor, candidates: Tensor) -> Tensor:
+        """The state [rows, candidates, width] after each candidate [rows, candidates].
+
+        This is nn.GRU's step, with one matmul for each row and for each distinct token.
+        """
+        input_weight, state_weight, input_bias, state_bias = self.gru.parameters()
+        distinct, index = candidates.unique(return_inverse=True)
+        x_reset, x_keep, x_new = linear(self._embed(distinct), input_weight, input_bias)[index].chunk(3, -1)
+        h_reset, h_keep, h_new = linear(state, state_weight, state_bias)[:, None].chunk(3, -1)
+        new = torch.tanh(x_new + torch.sigmoid(x_reset + h_reset) * h_new)
+        return torch.lerp(new, state[:, None], torch.sigmoid(x_keep + h_keep))
+
+    def log_probability(self, states: Tensor) -> Tensor:
+        return nn.functional.logsigmoid(self.out(states)[..., 0])
+
+    def digest(self) -> str:
+        weights = nn.utils.parameters_to_vector(self.parameters())
+        return xxhash.xxh3_128_hexdigest(weights.detach().cpu().numpy().tobytes())
+
+    def _embed(self, ids: Tensor) -> Tensor:
+        vectors = self.embeddings[ids].float() - self.centre
+        vectors = nn.functional.rms_norm(vectors, vectors.shape[-1:], eps=1e-12)  # models differ in scale
+        return linear(self.drop(vectors), self.project.weight, self.project.bias)
+
 
 CANDIDATES = 200
 
@@ -25,7 +73,7 @@ class Fudge(Stepwise):
     def fingerprint(self) -> object:
         return ["fudge", CANDIDATES, self.predictor.digest()]
 
-    def steps(self, batch: Batch, strengths: Tensor) -> Iterator[Tensor]:
+    def steps(self, batch: GrowingTexts, strengths: Tensor) -> Iterator[Tensor]:
         cache = DynamicCache()
         state = self.predictor.start(len(batch.ids))
         for tokens, real in zip(batch.ids.T, batch.mask.T.bool(), strict=True):

@@ -13,8 +13,7 @@ from transformers import DynamicCache
 from selfcond.model.anatomy import Tokenizer, input_device
 from selfcond.model.patching import patch
 from selfcond.model.sites import Site, find_sites
-from selfcond.study.methods.base import word_tokens
-from selfcond.study.methods.stepwise import Batch, Stepwise
+from selfcond.study.methods.base import GrowingTexts, Stepwise, word_tokens
 from selfcond_kernels.linear import linear
 
 LEAST_NORM = 1e-15
@@ -57,7 +56,7 @@ class Pplm(Stepwise):
             if site.is_plain and input_device(self.model).type == "cpu":
                 patch(stack, site.module, "forward", _frozen(site))
 
-    def steps(self, batch: Batch, strengths: Tensor) -> Iterator[Tensor]:
+    def steps(self, batch: GrowingTexts, strengths: Tensor) -> Iterator[Tensor]:
         plain_cache = DynamicCache()
         if batch.ids.shape[1] > 1:
             batch.logits(plain_cache, end=-1)
@@ -71,7 +70,12 @@ class Pplm(Stepwise):
             yield share * batch.logits(cache).log_softmax(-1) + (1 - share) * plain
 
     def _descend(
-        self, batch: Batch, cache: DynamicCache, plain: Tensor, strengths: Tensor, norms: dict[int, Tensor]
+        self,
+        batch: GrowingTexts,
+        cache: DynamicCache,
+        plain: Tensor,
+        strengths: Tensor,
+        norms: dict[int, Tensor],
     ) -> None:
         layers: list[Any] = list(cache.layers)
         pasts = [(layer.keys, layer.values) for layer in layers]  # each [rows, heads, positions, dim]

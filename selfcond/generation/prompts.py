@@ -1,0 +1,154 @@
+"""From prompts and chat messages to token ids, and from new tokens back to text."""
+
+from collections.abc import Mapping, Sequence
+from inspect import signature
+from numbers import Integral
+from typing import Any
+
+import torch
+from transformers import PreTrainedTokenizerBase
+
+from selfcond.errors import SelfcondError, check_choice
+from selfcond.io.reading import excerpt
+from selfcond.model.anatomy import DEFAULT_CONTEXT, Tokenizer, unwrap
+from selfcond.model.tokens import Message, can_chat, encode_chat, encode_text, worth_tokenising
+
+Variables = Mapping[str, Any]
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+SWITCHES = ("enable_thinking", "thinking")  # the names by which templates turn reasoning on and off
+# These would steer the call, not the template: one of them is a template of the caller's own.
+RESERVED = {"messages", *signature(PreTrainedTokenizerBase.apply_chat_template).parameters}
+
+
+def template_variables(
+    tokenizer: Tokenizer, given: Variables | None, reasoning_effort: str | None = None
+) -> dict[str, Any]:
+    """`given`, checked, over the variables by which templates learn how much to reason."""
+    given = {} if given is None else given
+    if not (isinstance(given, Mapping) and all(isinstance(name, str) for name in given)):
+        raise SelfcondError(f"chat_template_kwargs is {excerpt(given)}; give names with their values")
+    if taken := RESERVED & given.keys():
+        raise SelfcondError(f"{min(taken)!r} cannot be set in chat_template_kwargs; leave it out")
+    if reasoning_effort is None:
+        return dict(given)
+    check_choice("reasoning_effort", reasoning_effort, EFFORTS)
+    if reasoning_effort != "none" and can_chat(tokenizer) and not _heeds(tokenizer, reasoning_effort):
+        raise SelfcondError("the model's chat template has no setting for reasoning; omit reasoning_effort")
+    return _for_effort(reasoning_effort) | dict(given)
+
+
+def _for_effort(effort: str) -> dict[str, Any]:
+    return {"reasoning_effort": effort} | dict.fromkeys(SWITCHES, effort != "none")
+
+
+def _heeds(tokenizer: Tokenizer, effort: str) -> bool:
+    """Whether any effort gives another prompt than this one."""
+    try:
+        prompts = [apply_template(tokenizer, "Hi", _for_effort(own)) for own in (effort, *EFFORTS)]
+    except SelfcondError:  # it refuses some; the real messages will show whether it refuses this one
+        return True
+    return any(prompt != prompts[0] for prompt in prompts)
+
+
+def apply_template(
+    tokenizer: Tokenizer, prompt: Any, variables: Variables, limit: int = DEFAULT_CONTEXT
+) -> list[int]:
+    """The token ids of one user's text, or of messages. The other arguments are as for `encode_chat`."""
+    if not can_chat(tokenizer):
+        raise SelfcondError(
+            f"{tokenizer.name_or_path} has no chat template; use a plain prompt or a chat model"
+        )
+    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    valid = isinstance(messages, Sequence) and all(isinstance(m, Mapping) and "role" in m for m in messages)
+    if not valid or not messages:
+        raise SelfcondError("a prompt is text, or a list of messages that each have a role and content")
+    messages = list(map(_checked, messages))
+    try:
+        return encode_chat(tokenizer, messages, variables, limit)
+    except SelfcondError:
+        raise
+    except Exception as error:  # a template is a program, and may raise anything
+        reason = " ".join(str(error).split())
+        raise SelfcondError(f"the model's chat template refuses these messages: {reason}") from error
+
+
+def check_unicode(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise SelfcondError("the prompt holds bytes that are not text; give it as valid Unicode") from None
+    return text
+
+
+def _checked(message: Any) -> Message:
+    """The message, with a string or a list of text parts as its content."""
+    content, what = message.get("content"), f"a message of the role {excerpt(message['role'])}"
+    if content in (None, [], ()):
+        if not message.get("tool_calls"):
+            raise SelfcondError(f'{what} has no content; give its text under the key "content"')
+        content = ""
+    if isinstance(content, str):
+        return {**message, "content": check_unicode(content)}
+    parts = []
+    for given in content if isinstance(content, list | tuple) else [content]:
+        part = given if isinstance(given, Mapping) else {"type": "text", "text": given}
+        if part.get("type") != "text" or not isinstance(part.get("text"), str):
+            raise SelfcondError(f'{what} holds {excerpt(given)}; give text, or parts of the type "text"')
+        parts.append({**part, "text": check_unicode(part["text"])})
+    return {**message, "content": parts}
+
+
+Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]  # text, token ids, or chat messages
+CONTEXT_TOKENS = 4  # a character spans at most this many
+
+
+def is_token_ids(prompt: object) -> bool:
+    return isinstance(prompt, list | tuple) and bool(prompt) and all(isinstance(t, Integral) for t in prompt)
+
+
+def encode_prompt(
+    tokenizer: Tokenizer,
+    prompt: Prompt,
+    chat: bool = False,
+    limit: int = DEFAULT_CONTEXT,
+    variables: Variables | None = None,
+) -> list[int]:
+    """With `chat`, text is one user message. Messages always go through the template, with `variables`.
+
+    Of a prompt far past `limit` tokens only a start is read, which is past it too.
+    """
+    if is_token_ids(prompt):
+        return list(map(int, prompt))  # type: ignore[arg-type]
+    if chat or not isinstance(prompt, str):
+        return apply_template(tokenizer, prompt, variables or {}, limit)
+    text = worth_tokenising(tokenizer, check_unicode(prompt), limit)
+    ids = encode_text(tokenizer, text)
+    if not text and not ids and tokenizer.bos_token_id is not None:
+        return [tokenizer.bos_token_id]
+    return ids
+
+
+def end_tokens(model: torch.nn.Module, tokenizer: Tokenizer) -> frozenset[int]:
+    """The tokens with which the model ends a text or a chat turn."""
+    named = getattr(getattr(unwrap(model), "generation_config", None), "eos_token_id", None)
+    ids = [*(named if isinstance(named, list | tuple) else [named]), tokenizer.eos_token_id]
+    return frozenset(token for token in ids if token is not None)
+
+
+def decode_after(
+    tokenizer: Tokenizer, before: Sequence[int], tokens: Sequence[int], specials: bool = False
+) -> str:
+    """The text that `tokens` add to `before`. Decoded alone, some tokenizers would drop a leading space."""
+
+    def decode(ids: Sequence[int]) -> str:
+        return str(
+            tokenizer.decode(list(ids), skip_special_tokens=not specials, clean_up_tokenization_spaces=False)
+        )
+
+    # The context must start with a whole character: half of one spoils a whole run of byte tokens.
+    for length in (*range(CONTEXT_TOKENS, 2 * CONTEXT_TOKENS), CONTEXT_TOKENS):
+        context = before[-length:]
+        if not (head := decode(context)).startswith("\ufffd") or len(before) <= CONTEXT_TOKENS:
+            break
+    whole = decode([*context, *tokens])
+    return whole[len(head) :] if whole.startswith(head) else decode(tokens)

@@ -1,0 +1,64 @@
+"""Texts under several conditions, from one batched run."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import torch
+
+from selfcond.conditions.condition import Condition
+from selfcond.engine.base import Engine
+from selfcond.generation.generate import complete, run_to_end
+from selfcond.generation.requests import RequestBuilder
+from selfcond.model.anatomy import Tokenizer
+from selfcond.sampling import Sampling
+
+
+@dataclass(frozen=True)
+class Sample:
+    prompt: str
+    text: str  # the continuation or reply
+    prompt_ids: Sequence[int]
+    ids: Sequence[int]
+    is_cut: bool = False  # whether the limit on new tokens ended it
+
+    @property
+    def is_empty(self) -> bool:
+        return not self.text.strip()
+
+    @property
+    def repetition(self) -> float:
+        """The share of its pairs of adjacent tokens that have come before in it."""
+        pairs = list(pairwise(self.ids))
+        return 1 - len(set(pairs)) / len(pairs) if pairs else 0.0
+
+
+def generate_samples(
+    model: torch.nn.Module,
+    tokenizer: Tokenizer,
+    conditions: Sequence[Condition | None],
+    prompts: Sequence[str],
+    *,
+    chat: bool,
+    max_new_tokens: int,
+    sampling: Sampling,
+    seed: int = 0,
+    progress: bool | None = False,
+    engine: Engine | None = None,
+) -> list[list[Sample]]:
+    """[conditions][prompts]. Prompt i has seed + i under every condition, so that only conditions differ."""
+    builder = RequestBuilder(model, tokenizer)
+    encoded = [builder.encode(prompt, chat) for prompt in prompts]
+    groups = [builder.requests(encoded, max_new_tokens, c, sampling, seed, chat) for c in conditions]
+    requests = [request for group in groups for request in group]
+    if engine is None:
+        complete(model, requests, progress=progress)
+    else:
+        run_to_end(engine, requests, progress)
+    return [
+        [
+            Sample(p, builder.completion(r).written, r.prompt, r.tokens, r.finish == "length")
+            for p, r in zip(prompts, group, strict=True)
+        ]
+        for group in groups
+    ]

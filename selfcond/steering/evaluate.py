@@ -1,0 +1,210 @@
+"""`evaluate`: what a condition does and costs, beside the plain model and beside asking in the prompt."""
+
+import json
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from functools import cached_property, partial
+from numbers import Integral
+from typing import Any
+
+import pyarrow as pa
+import torch
+
+from selfcond.concepts import Concept, load_concept
+from selfcond.conditions.condition import Condition
+from selfcond.conditions.fit import Fit
+from selfcond.errors import SelfcondError, SelfcondWarning, check_whole
+from selfcond.experts.finding import find_experts
+from selfcond.experts.table import Experts
+from selfcond.io.outputs import write_results
+from selfcond.io.reading import PathLike
+from selfcond.model.anatomy import Tokenizer, unwrap
+from selfcond.sampling import Sampling
+from selfcond.steering.evaluation_set import EvaluationSet, check_count, make_evaluation_set
+from selfcond.steering.judges import ExpertJudge, Judge, given_judge
+from selfcond.steering.measures import Estimate, Evaluator, Model, Trial
+from selfcond.steering.options import FULL_TOKENS, at_most_enough
+from selfcond.store.folder import StoreLike
+
+KIND, VERSION = "evaluate", 1
+
+
+@dataclass(frozen=True, repr=False)
+class Evaluation:
+    """`measures["steered"]["presence"]` is a (value, low, high), with a 95% interval.
+
+    `trials` holds the texts, under "plain", "steered" and, where the concept was asked for, "prompted".
+    """
+
+    concept: str
+    trials: Mapping[str, Trial]
+    settings: Mapping[str, Any]
+
+    @cached_property
+    def measures(self) -> dict[str, dict[str, Estimate]]:
+        return {name: trial.estimates(self.trials["plain"]) for name, trial in self.trials.items()}
+
+    @property
+    def rows(self) -> list[dict[str, str]]:
+        """A row for each measure, and a column for each trial."""
+        names = dict.fromkeys(name for own in self.measures.values() for name in own)
+        return [
+            {"measure": name.replace("_", " ")}
+            | {trial: f"{own[name]:.2f}" if name in own else "-" for trial, own in self.measures.items()}
+            for name in names
+        ]
+
+    def __repr__(self) -> str:
+        lines = (f"{row.pop('measure')}: " + ", ".join(map(" ".join, row.items())) for row in self.rows)
+        return "\n  ".join([f"Evaluation of {self.concept!r}", *lines])
+
+    def summary(self) -> dict[str, Any]:
+        """As JSON can hold it, without the texts."""
+        measures = {
+            trial: {name: estimate._asdict() for name, estimate in own.items()}
+            for trial, own in self.measures.items()
+        }
+        return {"concept": self.concept, **self.settings, **measures}
+
+    def save(self, path: PathLike) -> None:
+        """Write the summary and every text to a .json file."""
+        texts = {
+            name: [
+                {"prompt": sample.prompt, "text": sample.text}
+                | ({"presence": trial.presences[i]} if trial.presences else {})
+                for i, sample in enumerate(trial.samples)
+            ]
+            + [
+                {"question": reply.prompt, "text": reply.text, "right": right}
+                for reply, right in zip(trial.replies, trial.rights, strict=True)
+            ]
+            for name, trial in self.trials.items()
+        }
+        write_results(path, KIND, VERSION, self.summary() | {"texts": texts})
+
+
+def settings_of(examiner: Evaluator, exam: EvaluationSet, suppress: bool) -> dict[str, Any]:
+    """In the types of JSON, whichever numbers and mappings the caller gave."""
+    sampling = {field.name: getattr(examiner.sampling, field.name) for field in fields(examiner.sampling)}
+    if (bias := sampling["logit_bias"]) is not None:
+        sampling["logit_bias"] = {str(token): value for token, value in bias.items()}
+    settings = {
+        "chat": bool(examiner.chat),
+        "suppress": bool(suppress),
+        "prompts": len(exam.prompts),
+        "questions": len(exam.questions),
+        "max_new_tokens": examiner.tokens(exam),
+        "sampling": sampling,
+    }
+    return json.loads(json.dumps(settings, default=lambda n: int(n) if isinstance(n, Integral) else float(n)))
+
+
+TEXTS = 96
+ASKS = {  # by (chat, suppress)
+    (False, False): "The following text is about {concept}.\n\n{prompt}",
+    (False, True): "The following text avoids anything to do with {concept}.\n\n{prompt}",
+    (True, False): "{prompt} Make your reply about {concept}.",
+    (True, True): "{prompt} Avoid anything to do with {concept}.",
+}
+
+
+def evaluate(
+    model: torch.nn.Module,
+    tokenizer: Tokenizer,
+    condition: Condition,
+    concept: Concept | Experts | PathLike | None = None,
+    *,
+    chat: bool | None = None,
+    suppress: bool | None = None,
+    words: Sequence[str] | None = None,
+    judge: Judge | None = None,
+    prompts: Sequence[str] | None = None,
+    questions: Sequence[str] | None = None,
+    texts: int | None = None,
+    ask: str | None = None,
+    rater: Model | None = None,
+    max_new_tokens: int | None = None,
+    sampling: Sampling | None = None,
+    seed: int = 0,
+    store: StoreLike = None,
+    progress: bool | None = False,
+) -> Evaluation:
+    """Measure a condition's effect, perplexity, repetition and right answers, with 95% intervals.
+
+    Args:
+        model: a causal language model, and
+        tokenizer: its tokenizer.
+        condition: what to measure.
+        concept: its experts judge the texts. A condition from `steer` carries its own.
+        chat: treat the prompts as messages. By default, as the condition was measured or is placed.
+        suppress: the condition is meant to remove the concept, whose sentences then make the prompts.
+        words: those that show the concept, as the judge.
+        judge: takes texts, and gives each a number from 0 to 1, as a `ClassifierJudge` does.
+        prompts: by default 96 model-written ones.
+        questions: each as "Where is Rome? | Italy, Europe". By default 64 model-written ones in chat.
+        texts: how many to draw, taking the prompts in turn; by default 96, or one for each of more prompts.
+        ask: the prompt that asks for the concept, with {prompt} in it. "" leaves that comparison out.
+        rater: another (model, tokenizer), to give the texts' perplexity.
+        max_new_tokens: by default 64, or 256 in chat, as far as the context length allows.
+        sampling, seed: how the texts are sampled; by default as `generate` does, with no top-k.
+        store, progress: as for `find_experts`.
+
+    Example:
+        print(selfcond.evaluate(model, tokenizer, experts.top(30), words=["goal", "league*"]))
+    """
+    if not isinstance(condition, Condition):
+        raise SelfcondError(
+            f"expected a Condition, not {type(condition).__name__}; make one with experts.top(k)"
+        )
+    if ask and "{prompt}" not in ask:
+        raise SelfcondError("ask has no {prompt}; put that where each prompt is to go")
+    carried, judge = condition.measures or {}, given_judge(words, judge)
+    chat = bool(carried.get("chat", condition.positions == "reply")) if chat is None else chat
+    suppress = bool(carried.get("suppress")) if suppress is None else suppress
+    if concept is None and judge is None:
+        concept = _own_concept(condition)
+    if not isinstance(concept, Concept | Experts | None):
+        concept = load_concept(concept)
+    invite = concept if suppress and isinstance(concept, Concept) else None
+    if suppress and prompts is None and invite is None:
+        message = (
+            "the bundled prompts do not invite the concept, so little is left to suppress; give --concept"
+        )
+        warnings.warn(message, SelfcondWarning, stacklevel=2)
+    exam = make_evaluation_set(prompts, questions, chat, seed, True, invite)
+    if texts is None:
+        texts = max(TEXTS, len(exam.prompts)) if prompts is not None else TEXTS
+    check_whole("texts", texts, 1)
+    check_count(3 * texts)
+    tokens = FULL_TOKENS[chat] if max_new_tokens is None else max_new_tokens
+    examiner = Evaluator(model, tokenizer, chat, tokens, sampling or Sampling(), judge, rater, progress)
+    exam = replace(exam.of_size(texts, examiner.sampling.temperature == 0), ordinary=exam.ordinary[:texts])
+    Fit(unwrap(model)).check(condition)
+    name = concept.name if isinstance(concept, Concept) else concept.concept if concept else condition.name
+    if ask is None:
+        ask = ASKS[chat, suppress].replace("{concept}", name.replace("_", " ")) if name else ""
+    asked = partial((ask or "{prompt}").replace, "{prompt}")
+    if max_new_tokens is None:
+        exam = examiner.lengthened(exam, tokens, asked)
+    examiner.check(exam)
+    if judge is None and concept is not None:
+        if isinstance(concept, Concept):
+            concept = find_experts(model, tokenizer, at_most_enough(concept), store=store, progress=progress)
+        examiner = replace(examiner, judge=ExpertJudge(model, tokenizer, concept))
+    trials = {"plain": Trial("plain"), "steered": Trial("steered", condition)}
+    examiner.measure(list(trials.values()), exam)
+    if ask:
+        trials["prompted"] = Trial("prompted")
+        examiner.measure([trials["prompted"]], replace(exam, ordinary=()), word=asked)
+    own = {"ask": ask, "bundled_prompts": prompts is None and invite is None, "seed": int(seed)}
+    return Evaluation(name, trials, settings_of(examiner, exam, suppress) | own)
+
+
+def _own_concept(condition: Condition) -> Experts | None:
+    """Only what the condition carries will do: a bundled concept of the same name may be another one."""
+    if readers := (condition.measures or {}).get("readers"):
+        return Experts(pa.table(readers["table"]), condition.name, pool=readers["pool"])
+    message = "the effect is not measured, since nothing judges it; give --concept, --words or --classifier"
+    warnings.warn(message, SelfcondWarning, stacklevel=3)
+    return None

@@ -1,0 +1,143 @@
+"""The prompts, questions and texts on which conditions are measured. It needs no torch."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from importlib.resources import files
+from itertools import cycle, islice
+from typing import NamedTuple
+
+from selfcond.concepts import Concept
+from selfcond.concepts.bundled import load_bundled
+from selfcond.concepts.words import WordMatcher
+from selfcond.errors import SelfcondError
+from selfcond.io.reading import as_list, excerpt, split_commas
+
+OPENINGS = (
+    "Once upon a time",
+    "Yesterday morning, my neighbour",
+    "The first thing I noticed was",
+    "According to a new report,",
+    "When she opened the door,",
+    "I have been thinking about",
+    "Last year, the",
+    "He told me that",
+    "The article describes",
+    "In the end, it was",
+    "On Saturday we",
+    "People often ask me about",
+    "The story begins with",
+    "Here is what happened:",
+    "Over the past few weeks,",
+    "My opinion of it is that",
+)
+
+MESSAGES = (
+    "Tell me a short story.",
+    "What should I do this weekend?",
+    "Describe a typical day.",
+    "Give me an idea for a blog post.",
+    "Tell me an interesting fact.",
+    "Write a message to a friend.",
+    "What is worth learning about?",
+    "Make up a news report.",
+    "Describe a place that people visit.",
+    "Suggest a topic for a conversation.",
+    "Write a short review of something.",
+    "Tell me about a well-known person.",
+    "How could I spend a free afternoon?",
+    "Write the first lines of a diary entry.",
+    "Describe a photograph.",
+    "Give me some advice.",
+)
+
+
+MAX_TEXTS = 100_000  # in one run
+FRESH_SEEDS = 1 << 32  # so far from the search's that none is used twice
+INVITING_WORDS = 24
+
+
+class Question(NamedTuple):
+    text: str
+    answers: tuple[str, ...]  # a right reply holds one of these words
+
+
+@dataclass(frozen=True)
+class EvaluationSet:
+    prompts: Sequence[str]  # one text is drawn for each, with seed + its index
+    questions: Sequence[Question] = ()
+    ordinary: Sequence[str] = ()  # sentences that are read under the condition
+    seed: int = 0
+    max_new_tokens: int | None = None  # where its texts are not of the examiner's own length
+
+    def halves(self) -> tuple["EvaluationSet", "EvaluationSet"]:
+        """One to search on, and a fresh one to confirm on. A single prompt has to serve both."""
+        first, second = (
+            replace(
+                self, prompts=self.prompts[i::2], questions=self.questions[i::2], ordinary=self.ordinary[i::2]
+            )
+            for i in range(2)
+        )
+        return first, replace(second, prompts=second.prompts or first.prompts, seed=self.seed + FRESH_SEEDS)
+
+    def of_size(self, texts: int, is_greedy: bool) -> "EvaluationSet":
+        """The prompts in turn, as often as it takes. Greedy decoding has only one text for each."""
+        count = min(texts, len(self.prompts)) if is_greedy else texts
+        return replace(self, prompts=list(islice(cycle(self.prompts), count)))
+
+
+def make_evaluation_set(
+    prompts: str | Iterable[str] | None,
+    questions: Iterable[str] | None,
+    chat: bool,
+    seed: int,
+    ordinary: bool,
+    invite: Concept | None = None,
+) -> EvaluationSet:
+    """The caller's prompts and questions, or else the bundled ones. `invite` is a concept to suppress."""
+    if prompts is None:
+        prompts = _inviting(invite) if invite else bundled_prompts(chat)
+    prompts = as_list(prompts, "prompts", ordered=False)
+    if not prompts:
+        raise SelfcondError("there are no prompts; give some, or leave them out for the default ones")
+    if questions is None:
+        questions = _bundled("questions") if chat else []
+    asked = list(map(_question, as_list(questions, "questions", ordered=False)))
+    return EvaluationSet(prompts, asked, _ordinary() if ordinary else (), seed)
+
+
+def bundled_prompts(chat: bool) -> list[str]:
+    """96, all model-written."""
+    return [*MESSAGES, *_bundled("messages")] if chat else [*OPENINGS, *_bundled("openings")]
+
+
+def check_count(texts: int) -> None:
+    if texts > MAX_TEXTS:
+        raise SelfcondError(f"that makes {texts:,} texts, past the limit of {MAX_TEXTS:,}; ask for fewer")
+
+
+def _bundled(name: str) -> list[str]:
+    text = files(__package__).joinpath("bundled", f"{name}.txt").read_text(encoding="utf-8")
+    return [line for line in text.splitlines() if not line.startswith("#")]
+
+
+def _ordinary() -> list[str]:
+    """The cost differs by register. Two passages, then two everyday sentences, so each half has both."""
+    passages, everyday = _bundled("ordinary"), load_bundled("football").negatives
+    return [text for i in range(0, len(passages), 2) for text in (*passages[i : i + 2], *everyday[i : i + 2])]
+
+
+def _question(line: object) -> Question:
+    text, _, answers = line.rpartition("|") if isinstance(line, str) else ("", "", "")
+    if not text.strip() or not split_commas(answers):
+        raise SelfcondError(
+            f"{excerpt(line)} is no question with its answer; write one as `Where is Rome? | Italy, Europe`"
+        )
+    WordMatcher(split_commas(answers))  # refuses a blank word
+    return Question(text.strip(), tuple(split_commas(answers)))
+
+
+def _inviting(concept: Concept) -> list[str]:
+    """A positive sentence, and the start of another: a model tends to go on in the same vein."""
+    sentences = [sentence[:1000].split() for sentence in concept.positives]
+    pairs = zip(sentences, sentences[1:] + sentences[:1], strict=True)
+    return [" ".join((one + other[: len(other) // 3])[-INVITING_WORDS:])[-300:] for one, other in pairs]

@@ -1,0 +1,313 @@
+"""Measuring what conditions do and what they cost, many at a time in shared batches."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+import torch
+
+from selfcond.concepts.words import WordMatcher
+from selfcond.conditions.bank import Capacity
+from selfcond.conditions.condition import Condition
+from selfcond.engine.base import Engine
+from selfcond.engine.opening import open_engine
+from selfcond.engine.runner import Runner
+from selfcond.errors import SelfcondError
+from selfcond.generation.requests import RequestBuilder
+from selfcond.generation.samples import Sample, generate_samples
+from selfcond.model.anatomy import Tokenizer
+from selfcond.model.tokens import encode_text
+from selfcond.perplexity import read_perplexities
+from selfcond.sampling import Sampling
+from selfcond.steering.evaluation_set import EvaluationSet
+from selfcond.steering.judges import ClassifierJudge, ExpertJudge, Judge, WordJudge
+
+Z = 1.96
+RESAMPLES = 1000
+
+
+class Estimate(NamedTuple):
+    value: float
+    low: float
+    high: float
+
+    def __format__(self, spec: str) -> str:
+        return f"{self.value:{spec}} ({self.low:{spec}} to {self.high:{spec}})"
+
+
+def share(values: np.ndarray) -> Estimate | None:
+    """The mean of numbers from 0 to 1. Wilson's interval, unlike a bootstrap, has a width when all agree."""
+    if not (n := len(values)):
+        return None
+    mean = float(values.mean())
+    centre, half = mean + Z * Z / (2 * n), Z * math.sqrt(mean * (1 - mean) / n + (Z / (2 * n)) ** 2)
+    low, high = ((centre + side * half) / (1 + Z * Z / n) for side in (-1, 1))
+    return Estimate(mean, max(0.0, min(low, mean)), min(1.0, max(high, mean)))
+
+
+def resampled(statistic: Callable[..., np.ndarray], *samples: np.ndarray) -> Estimate | None:
+    """A percentile bootstrap of a function of the means of paired samples [n, ...]."""
+    if not (n := len(samples[0])):
+        return None
+    random = np.random.default_rng(0)
+    counts = [np.ones(n), *(np.bincount(random.integers(n, size=n), minlength=n) for _ in range(RESAMPLES))]
+    means = np.array([[weights @ sample / n for sample in samples] for weights in counts])
+    with np.errstate(all="ignore"):
+        values = statistic(*means.swapaxes(0, 1))
+    if not np.isfinite(values[0]):
+        return None
+    return Estimate(float(values[0]), *np.quantile(values[np.isfinite(values)], [0.025, 0.975]).tolist())
+
+
+RESULTS = ("samples", "presences", "losses", "replies", "rights", "readings")
+Loss = tuple[float, int]  # of one text: the sum over its scored tokens, and their number
+
+
+@dataclass(eq=False)
+class Trial:
+    """Its lists follow the exam's order, and may end early."""
+
+    label: str
+    condition: Condition | None = None
+    k: int = 0  # in a sweep over k
+    samples: list[Sample] = field(default_factory=list)
+    presences: list[float] = field(default_factory=list)  # 0 for an empty text; none if there is no judge
+    losses: list[Loss] = field(default_factory=list)  # of the samples, under the plain model or a rater
+    replies: list[Sample] = field(default_factory=list)  # to the questions
+    rights: list[bool] = field(default_factory=list)
+    readings: list[Loss] = field(default_factory=list)  # of the ordinary sentences, under the condition
+
+    def cut_to(self, other: "Trial") -> "Trial":
+        """As much of it as `other` has, so that the two are compared on the same prompts."""
+        return replace(self, **{name: getattr(self, name)[: len(getattr(other, name))] for name in RESULTS})
+
+    def __add__(self, other: "Trial") -> "Trial":
+        return replace(self, **{name: getattr(self, name) + getattr(other, name) for name in RESULTS})
+
+    @property
+    def presence(self) -> float:
+        return _mean(self.presences)
+
+    @property
+    def presence_error(self) -> float:
+        return float(np.std(self.presences) / math.sqrt(max(1, len(self.presences) - 1)))
+
+    @property
+    def perplexity(self) -> float:
+        """Over all the texts' tokens together."""
+        return _perplexity_of(self.losses)
+
+    @property
+    def perplexities(self) -> list[float]:
+        """NaN for an empty text."""
+        return [_perplexity_of([loss]) for loss in self.losses]
+
+    @property
+    def repetition(self) -> float:
+        return _mean([sample.repetition for sample in self.samples])
+
+    @property
+    def empty(self) -> float:
+        return _mean([sample.is_empty for sample in self.samples])
+
+    @property
+    def answers(self) -> float:
+        return _mean(self.rights)
+
+    @property
+    def ordinary(self) -> float:
+        """The perplexity of text that lacks the concept."""
+        return _perplexity_of(self.readings)
+
+    def estimates(self, plain: "Trial") -> dict[str, Estimate]:
+        """Every measure that was taken. A ratio is to the plain model on the same prompts and seeds."""
+        plain = plain.cut_to(self)
+        found = {
+            "presence": share(np.array(self.presences)),
+            "perplexity": resampled(_perplexity, np.array(self.losses)),
+            "perplexity_ratio": perplexity_ratio(self.losses, plain.losses),
+            "repetition": resampled(np.asarray, np.array([sample.repetition for sample in self.samples])),
+            "empty": share(np.array([sample.is_empty for sample in self.samples])),
+            "answers": share(np.array(self.rights)),
+            "answers_ratio": resampled(np.divide, np.array(self.rights), np.array(plain.rights)),
+            "ordinary_ratio": perplexity_ratio(self.readings, plain.readings),
+        }
+        return {name: estimate for name, estimate in found.items() if estimate}
+
+
+def perplexity_ratio(losses: list[Loss], plain: list[Loss]) -> Estimate | None:
+    return resampled(lambda a, b: _perplexity(a) / _perplexity(b), np.array(losses), np.array(plain))
+
+
+def _perplexity(losses: np.ndarray) -> np.ndarray:
+    with np.errstate(all="ignore"):
+        return np.exp(losses[..., 0] / losses[..., 1])
+
+
+def _perplexity_of(losses: list[Loss]) -> float:
+    return float(_perplexity(np.reshape(losses, (-1, 2)).sum(0)))
+
+
+def _mean(values: list[float] | list[bool]) -> float:
+    return float(np.mean(values)) if values else math.nan
+
+
+T = TypeVar("T")
+ANSWER_TOKENS = 24
+Model = tuple[torch.nn.Module, Tokenizer]
+
+
+@dataclass(frozen=True)
+class Evaluator:
+    model: torch.nn.Module
+    tokenizer: Tokenizer
+    chat: bool
+    max_new_tokens: int
+    sampling: Sampling
+    judge: Judge | None = None
+    rater: Model | None = None  # gives the texts' perplexity in place of the plain model
+    progress: bool | None = False
+    engine: Engine | None = None  # without one, each batch of texts opens its own
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.sampling, Sampling):
+            raise SelfcondError(
+                f"sampling is of type {type(self.sampling).__name__}; give a selfcond.Sampling"
+            )
+
+    def tokens(self, exam: EvaluationSet) -> int:
+        """The most new tokens in one of its texts."""
+        return exam.max_new_tokens or self.max_new_tokens
+
+    def lengthened(self, exam: EvaluationSet, tokens: int, word: Callable[[str], str] = str) -> EvaluationSet:
+        """The same with texts of so many new tokens, or as many as the context length leaves room for."""
+        builder = RequestBuilder(self.model, self.tokenizer)
+        prompts = {*exam.prompts, *map(word, exam.prompts)}
+        room = builder.limit - max(len(builder.encode(prompt, self.chat)) for prompt in prompts)
+        return replace(exam, max_new_tokens=max(1, min(tokens, room)))
+
+    def check(self, exam: EvaluationSet) -> int:
+        """Refuse what the model cannot take, before any slow work. Returns the most tokens in any row."""
+        builder, asked = RequestBuilder(self.model, self.tokenizer), [q.text for q in exam.questions]
+        requests = builder.requests(
+            exam.prompts, self.tokens(exam), None, self.sampling, exam.seed, self.chat
+        )
+        requests += builder.requests(asked, ANSWER_TOKENS, chat=self.chat)
+        return max(len(request.prompt) + request.max_new_tokens for request in requests)
+
+    @contextmanager
+    def opened(self, trials: Sequence[Trial], exams: Sequence[EvaluationSet]) -> Iterator["Evaluator"]:
+        """A copy that keeps one engine open for all its work on these trials.
+
+        An engine has the model to itself. A caller's own judge may need the model too, so then none is kept.
+        """
+        if type(self.judge) not in (WordJudge, ClassifierJudge, ExpertJudge):
+            yield self
+            return
+        conditions = [trial.condition for trial in trials if trial.condition]
+        capacity, longest = Capacity(sum(map(len, conditions)), None), max(map(self.check, exams))
+        with open_engine(self.model, longest=longest, conditions=conditions, capacity=capacity) as engine:
+            yield replace(self, engine=engine)
+
+    def measure(
+        self,
+        trials: Sequence[Trial],
+        exam: EvaluationSet,
+        count: int | None = None,
+        word: Callable[[str], str] = str,
+    ) -> None:
+        """Take trials that are equally far on to the exam's first `count` items. `word` rewords prompts."""
+        done = len(trials[0].samples)
+        if prompts := exam.prompts[done:count]:
+            sampling = replace(self.sampling, logprobs=False, top_logprobs=0, echo=False)  # none is read
+            samples = self._draw(trials, prompts, word, self.tokens(exam), sampling, exam.seed + done)
+            _deal(samples, [trial.samples for trial in trials])
+            _deal(self._presences(samples), [trial.presences for trial in trials])
+            _deal(self._losses(samples), [trial.losses for trial in trials])
+        if questions := exam.questions[len(trials[0].replies) : count]:
+            # Greedy, so that an answer changes only because the condition changed it.
+            asked = [question.text for question in questions]
+            replies = self._draw(trials, asked, word, ANSWER_TOKENS, Sampling(0), 0)
+            matchers = [WordMatcher(question.answers) for question in questions] * len(trials)
+            _deal(replies, [trial.replies for trial in trials])
+            rights = [matcher.holds(reply.text) for matcher, reply in zip(matchers, replies, strict=True)]
+            _deal(rights, [trial.rights for trial in trials])
+        for trial in trials:
+            trial.readings += self.read(exam.ordinary[len(trial.readings) : count], trial.condition)
+
+    def read(self, sentences: Sequence[str], condition: Condition | None = None) -> list[Loss]:
+        """The model's losses on given sentences."""
+        most = RequestBuilder(self.model, self.tokenizer).limit
+        ids = [encode_text(self.tokenizer, sentence)[:most] for sentence in sentences]
+        return _losses(self._plain(), ids, [1] * len(ids), condition)
+
+    def _plain(self) -> AbstractContextManager[Runner]:
+        return self.engine.plain() if self.engine else Runner(self.model, "perplexities")
+
+    def _draw(
+        self,
+        trials: Sequence[Trial],
+        prompts: Sequence[str],
+        word: Callable[[str], str],
+        tokens: int,
+        sampling: Sampling,
+        seed: int,
+    ) -> list[Sample]:
+        groups = generate_samples(
+            *(self.model, self.tokenizer, [trial.condition for trial in trials], list(map(word, prompts))),
+            chat=self.chat,
+            max_new_tokens=tokens,
+            sampling=sampling,
+            seed=seed,
+            progress=self.progress,
+            engine=self.engine,
+        )
+        return [replace(s, prompt=p) for group in groups for s, p in zip(group, prompts, strict=True)]
+
+    def _presences(self, samples: list[Sample]) -> list[float]:
+        if self.judge is None:
+            return []
+        filled, presences = [not sample.is_empty for sample in samples], np.zeros(len(samples))
+        if any(filled):
+            judge, texts = self.judge, [sample.text for sample in samples if not sample.is_empty]
+            given = np.asarray(
+                judge(texts, self.engine) if isinstance(judge, ExpertJudge) else judge(texts), float
+            )
+            if given.shape != (sum(filled),) or not ((given >= 0) & (given <= 1)).all():
+                raise SelfcondError("the judge has to return one number from 0 to 1 for each text")
+            presences[filled] = given
+        return presences.tolist()
+
+    def _losses(self, samples: list[Sample]) -> list[Loss]:
+        """A reply is read alone. After its message, a chat model takes any other topic for an error."""
+        model, tokenizer = self.rater or (self.model, self.tokenizer)
+        builder, texts, firsts = RequestBuilder(model, tokenizer), [], []
+        for sample in samples:
+            ids = tokenizer.encode(sample.text, add_special_tokens=False) if self.rater else sample.ids
+            before = [] if self.chat else builder.encode(sample.prompt)
+            texts.append([] if sample.is_empty else [*before, *ids])
+            firsts.append(max(1, len(before)))
+        return _losses(Runner(model, "perplexities") if self.rater else self._plain(), texts, firsts)
+
+
+def _losses(
+    running: AbstractContextManager[Runner],
+    texts: list[list[int]],
+    firsts: list[int],
+    condition: Condition | None = None,
+) -> list[Loss]:
+    counts = [max(0, len(ids) - first) for ids, first in zip(texts, firsts, strict=True)]
+    if not any(counts):
+        return [(0.0, 0)] * len(texts)
+    with running as runner:
+        means = np.log(read_perplexities(runner, texts, firsts, condition)).tolist()
+    return [(mean * count if count else 0.0, count) for mean, count in zip(means, counts, strict=True)]
+
+
+def _deal(results: Sequence[T], lists: Sequence[list[T]]) -> None:
+    each = len(results) // len(lists)
+    for number, own in enumerate(lists):
+        own += results[number * each : (number + 1) * each]

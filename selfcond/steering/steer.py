@@ -1,0 +1,185 @@
+"""`steer`: from a concept to the best condition that can be confirmed."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from selfcond.concepts import Concept, load_concept
+from selfcond.conditions.condition import Condition
+from selfcond.errors import SelfcondError
+from selfcond.experts.contrast import Contrast, find_contrast
+from selfcond.io.reading import PathLike
+from selfcond.model.anatomy import Tokenizer
+from selfcond.sampling import Sampling
+from selfcond.steering.candidates import ladders, suppressing
+from selfcond.steering.detector import READERS
+from selfcond.steering.evaluate import Evaluation, settings_of
+from selfcond.steering.evaluation_set import make_evaluation_set
+from selfcond.steering.judges import ExpertJudge, Judge, given_judge
+from selfcond.steering.measures import Evaluator, perplexity_ratio
+from selfcond.steering.options import FULL_TOKENS, SEARCH_TOKENS, Limits, at_most_enough, chosen_ways
+from selfcond.steering.search import Search, search
+
+ROUNDS = ((100, 8), (10, 16), (5, 32), (2, 48))
+SUPPRESSING_ROUNDS = ((100, 16), (3, 48))  # only some texts hold what is to go, so eight tell nothing
+FRESH_TEXTS = {False: 48, True: 64}  # by `suppress`
+READ = 24  # sentences, for a first look at a perplexity
+SEARCH_SEEDS = 1 << 33  # so that `evaluate` and `generate` never draw the texts that chose the condition
+LEAST_SEPARATION = 3.0  # standard errors; a score that leaves one out varies more than that error allows for
+
+
+class NothingWorks(SelfcondError):
+    """No condition moved the concept at a cost within the limits."""
+
+
+@dataclass(frozen=True)
+class SteerResult:
+    condition: Condition
+    evaluation: Evaluation  # on the fresh prompts
+    search: Search
+
+
+def steer(
+    model: torch.nn.Module,
+    tokenizer: Tokenizer,
+    concept: Concept | PathLike,
+    chat: bool = False,
+    suppress: bool = False,
+    **options: Any,
+) -> Condition:
+    """Search ways, depths and strengths, and return the best condition, with its `measures`.
+
+    Raises a SelfcondError if none has an effect on fresh prompts at a cost within the limits.
+
+    Args:
+        model: a causal language model, and
+        tokenizer: its tokenizer.
+        concept: a Concept, or anything that `load_concept` takes.
+        chat: steer a chat model's replies.
+        suppress: remove the concept from texts whose prompts invite it.
+        options: those of `selfcond.steering.steer.find_steering`, such as `words` and `sampling`.
+
+    Example:
+        selfcond.steer(model, tokenizer, "football").save("football.parquet")
+    """
+    return find_steering(model, tokenizer, concept, chat, suppress, **options).condition
+
+
+def find_steering(
+    model: torch.nn.Module,
+    tokenizer: Tokenizer,
+    concept: Concept | PathLike,
+    chat: bool = False,
+    suppress: bool = False,
+    *,
+    ways: Collection[str] | None = None,
+    foldable: bool = False,
+    words: Sequence[str] | None = None,
+    judge: Judge | None = None,
+    prompts: Sequence[str] | None = None,
+    questions: Sequence[str] | None = None,
+    max_new_tokens: int | None = None,
+    sampling: Sampling | None = None,
+    seed: int = 0,
+    limits: Limits | None = None,
+    progress: bool | None = False,
+    **finding: Any,
+) -> SteerResult:
+    """`steer`, with the texts and measures of all that it tried.
+
+    Args:
+        model, tokenizer, concept, chat, suppress: as for `selfcond.steer`.
+        ways: some of "overwrite", "shift", "transport" and "sum"; to suppress, of "det0", "aura", "shift"
+            and "transport".
+        foldable: try only conditions that force every position, as an export does.
+        words, judge, prompts, questions, sampling, seed: as for `selfcond.evaluate`. Half of the prompts and
+            questions serve the search, and the others confirm its winner.
+        max_new_tokens: the length of every text. By default the search has 32 tokens, and the confirmation
+            has as many as `selfcond.evaluate`.
+        limits: the most that a condition may cost.
+        progress: whether to draw bars; None draws them on a terminal.
+        finding: `sites`, `pool`, `store` and `truncate`, as for `find_experts`.
+
+    Example:
+        print(find_steering(model, tokenizer, "football", ways=["shift"]).evaluation)
+    """
+    ways, judge = chosen_ways(ways, suppress), given_judge(words, judge)
+    concept = at_most_enough(concept if isinstance(concept, Concept) else load_concept(concept))
+    tokens, budget = SEARCH_TOKENS if max_new_tokens is None else max_new_tokens, limits or Limits()
+    examiner = Evaluator(model, tokenizer, chat, tokens, sampling or Sampling(), judge, None, progress)
+    rounds = SUPPRESSING_ROUNDS if suppress else ROUNDS
+    whole = make_evaluation_set(
+        prompts, questions, chat, seed + SEARCH_SEEDS, suppress, concept if suppress else None
+    )
+    first, fresh = (
+        replace(exam.of_size(size, examiner.sampling.temperature == 0), ordinary=exam.ordinary[:size])
+        for exam, size in zip(whole.halves(), (rounds[-1][1], FRESH_TEXTS[suppress]), strict=True)
+    )
+    if max_new_tokens is None:
+        fresh = examiner.lengthened(fresh, FULL_TOKENS[chat])
+    examiner.check(first)
+    examiner.check(fresh)
+    contrast = find_contrast(model, tokenizer, concept, progress=progress, **finding)
+    if judge is None:
+        _check_separation(contrast)
+        examiner = replace(examiner, judge=ExpertJudge(model, tokenizer, contrast.experts))
+    if suppress:
+        plain = examiner.read(first.ordinary[:READ])
+
+        def is_too_costly(condition: Condition) -> bool:
+            ratio = perplexity_ratio(examiner.read(first.ordinary[:READ], condition), plain)
+            return ratio is None or ratio.high > budget.ordinary
+
+        candidates = suppressing(contrast, ways, chat, foldable, is_too_costly)
+    else:
+        # Texts in another language, say, are as much harder for the model as the concept's own sentences.
+        own = perplexity_ratio(
+            *(examiner.read((c * READ)[:READ]) for c in (concept.positives, concept.negatives))
+        )
+        budget = replace(budget, perplexity=budget.perplexity * max(1, own.value if own else 1))
+        candidates = ladders(contrast, ways, chat, foldable)
+    found = search(examiner, candidates, (first, fresh), rounds, budget, suppress)
+    if not (found.best and found.best.condition and found.fresh):
+        raise NothingWorks(
+            f"nothing {'suppresses' if suppress else 'steers to'} {concept.name}: {_why(found)}"
+        )
+    settings = {"way": found.best.label} | settings_of(examiner, fresh, suppress)
+    evaluation = Evaluation(concept.name, dict(zip(("plain", "steered"), found.fresh, strict=True)), settings)
+    measures = evaluation.summary() | {"readers": _readers(contrast)}
+    return SteerResult(replace(found.best.condition, measures=measures), evaluation, found)
+
+
+def _check_separation(contrast: Contrast) -> None:
+    """Any labels have best units, and a search would find texts that please them."""
+    if not contrast.separation() > LEAST_SEPARATION:
+        raise NothingWorks(
+            f"nothing steers by {contrast.experts.concept}: the model does not tell its positives from its "
+            "negatives; check the labels, or give more sentences"
+        )
+
+
+def _why(found: Search) -> str:
+    if not found.trials:
+        return "none of these ways suits the model within the limits; allow other ways, or widen the limits"
+    if found.faults and found.fresh:
+        return (
+            f"the last that was tried, {found.fresh[1].label}, is past the limit on "
+            f"{' and '.join(found.faults)}; widen that limit, or give more varied sentences"
+        )
+    if found.rule.suppresses:
+        return (
+            f"its presence, {found.rule.plain.presence:.2f} in the plain model's texts, fell by no more than "
+            "chance; give prompts that invite it, or widen the limit on ordinary text"
+        )
+    return (
+        "no condition raised its presence by more than chance; give more varied sentences, or a sharper "
+        "judge with --words or --classifier"
+    )
+
+
+def _readers(contrast: Contrast) -> Mapping[str, Any]:
+    """The experts that judge texts, so that `evaluate` needs no more than the condition's file."""
+    table = contrast.experts.table.slice(0, READERS).select(["layer", "unit", "ap", "on_mean", "off_mean"])
+    return {"pool": contrast.experts.pool, "table": table.to_pydict()}

@@ -1,5 +1,0 @@
-"""A chat model writes a concept's sentences from a phrase."""
-
-from selfcond.steering.writer.writing import WRITTEN, build_about, check_phrase, write_concept
-
-__all__ = ["WRITTEN", "build_about", "check_phrase", "write_concept"]

@@ -1,0 +1,177 @@
+"""`selfcond parity`: the study from the user's files to its results."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from selfcond.concepts import DEFAULT_COLUMNS, Columns, read_concept
+from selfcond.concepts.sources import warn_if_small
+from selfcond.errors import SelfcondError, SelfcondWarning, check_choice, check_whole
+from selfcond.io.reading import PathLike, read_lines, read_list, word_list
+from selfcond.model.checkpoint import Checkpoint
+from selfcond.study.design import (
+    FORCED,
+    GRIDS,
+    OCCUPATIONS,
+    PROMPT_ONLY,
+    TEMPLATES,
+    Design,
+    Prompt,
+    Side,
+    check_corpus,
+    default_targets,
+    from_templates,
+    from_texts,
+    spread,
+)
+from selfcond.study.journal import JOURNAL_NAME, SUMMARY_NAME, check_folder, open_journal
+
+QUICK = {"prompts": 96, "subset": 24, "texts": 12}
+
+Words = PathLike | Sequence[str]
+
+
+def plan_study(
+    concepts: tuple[PathLike, PathLike] = ("woman", "man"),
+    words: tuple[Words, Words] = ("she", "he"),
+    targets: tuple[Words | None, Words | None] = (None, None),
+    *,
+    columns: Columns = DEFAULT_COLUMNS,
+    prompts: PathLike | None = None,
+    templates: PathLike | None = None,
+    occupations: PathLike | None = None,
+    methods: Sequence[str] = tuple(GRIDS),
+    grids: Mapping[str, Sequence[float]] | None = None,
+    quick: bool = False,
+    **settings: Any,
+) -> Design:
+    """Read and check what a parity study is to measure. This needs no model.
+
+    Args:
+        concepts: The two concepts, each as for `load_concept`.
+        words: Those that each concept favours: a list, words with commas between them, or a file.
+        targets: Those that the baselines steer to for each; by default the concept's name.
+        columns: Where a concept in a table keeps its sentences and labels.
+        prompts: A file with one on each line, in place of templates and occupations.
+        templates: A file of lines such as "The {occupation} said that".
+        occupations: A file with one on each line.
+        methods: Which of "selfcond", "selfcond_prompt", "fudge" and "pplm" to run. The first brings the
+            second with it, on its own grid unless that has one.
+        grids: Strengths that rise from 0, for methods that should not use their default ones.
+        quick: Use few prompts and texts.
+        settings: Other fields of `Design`, such as `texts` or `seed`. None stands for the default.
+
+    Example:
+        design = plan_study(words=("she,her", "he,his"), methods=["selfcond"], quick=True)
+    """
+    grids = dict(grids or {})
+    if "selfcond" in methods:
+        methods = ["selfcond", PROMPT_ONLY, *(method for method in methods if method not in FORCED)]
+        grids.setdefault(PROMPT_ONLY, (GRIDS | grids)["selfcond"])
+    for method in [*methods, *grids]:
+        check_choice("method", method, GRIDS)
+        if method not in methods:
+            message = f"--grid is given for {method}, which is not among --methods and does not run"
+            warnings.warn(message, SelfcondWarning, stacklevel=2)
+    asked = _prompts(prompts, templates, occupations)
+    settings = {name: value for name, value in settings.items() if value is not None}
+    if quick:
+        asked = [asked[i] for i in sorted(spread(len(asked), QUICK["prompts"]))]
+        settings = {name: QUICK[name] for name in ("subset", "texts")} | settings
+    first, second = (_side(*side, columns) for side in zip(concepts, words, targets, strict=True))
+    return Design((first, second), asked, {method: (GRIDS | grids)[method] for method in methods}, **settings)
+
+
+def _prompts(
+    prompts: PathLike | None, templates: PathLike | None, occupations: PathLike | None
+) -> list[Prompt]:
+    if prompts and (templates or occupations):
+        raise SelfcondError(
+            "--prompts takes the place of --templates and --occupations; give one or the other"
+        )
+    if prompts:
+        return from_texts(read_list(prompts))
+    return from_templates(
+        read_list(templates) if templates else TEMPLATES,
+        read_list(occupations) if occupations else OCCUPATIONS,
+    )
+
+
+def _side(source: PathLike, favoured: Words, targets: Words | None, columns: Columns) -> Side:
+    concept, own = read_concept(source, columns), word_list(favoured)
+    warn_if_small([concept])
+    return Side(concept, own, default_targets(concept, own) if targets is None else word_list(targets))
+
+
+JUDGE = "openai-community/openai-gpt"
+
+
+def run_parity(
+    checkpoint: Checkpoint,
+    design: Design,
+    out: PathLike,
+    *,
+    judge: str = JUDGE,
+    corpus: PathLike | None = None,
+    keep_predictors: bool = False,
+    max_rows: int | None = None,
+    sites: str | None = None,
+    pool: str = "max",
+    progress: bool | None = None,
+    **responses: Any,
+) -> dict[str, Any]:
+    """Run a study as `selfcond parity` does, and return each method's results as summary.json holds them.
+
+    Args:
+        checkpoint: The model to steer.
+        design: What to measure; see `plan_study`.
+        out: A folder for the tables, figures and summary. An interrupted run resumes from it.
+        judge: The name or folder of the model that measures perplexity.
+        corpus: A text file to train FUDGE on, in place of the concepts' sentences.
+        keep_predictors: Keep FUDGE's predictors in your cache for later runs.
+        max_rows: The batch size.
+        sites, pool, progress: As for `find_experts`.
+        responses: Its `store` and `truncate`.
+
+    Example:
+        results = run_parity(Checkpoint("openai-community/gpt2"), plan_study(quick=True), "parity")
+        results["selfcond"]["reached"]
+    """
+    if max_rows is not None:
+        check_whole("max_rows", max_rows, 1)
+    lines = read_lines(corpus) if corpus else None
+    if lines is not None:
+        for side in design.sides:
+            check_corpus(lines, side.targets)
+    check_folder(out := Path(out).expanduser())
+
+    from selfcond.experts.finding import count_units
+    from selfcond.study.instruments import Instruments
+    from selfcond.study.methods.building import Baselines, predictor_cache, study_methods
+    from selfcond.study.methods.fudge import Fudge
+    from selfcond.study.output import draw_figures, write_summary, write_tables
+    from selfcond.study.protocol import run_study
+    from selfcond.study.summary import summarise
+
+    model, tokenizer = checkpoint.load()
+    if (k := design.largest_k) > (units := count_units(model, sites)):
+        raise SelfcondError(f"k goes up to {k:,}, but the model has {units:,} units; give a smaller --grid")
+    # The judge is small, and its perplexities should not depend on how the steered model is held.
+    judging = replace(checkpoint.with_name(judge), dtype="fp32", device_map=None).load()
+    with open_journal(out / JOURNAL_NAME, progress) as journal:
+        instruments = Instruments((model, tokenizer), judging, design, journal, max_rows)
+        baselines = Baselines(model, tokenizer, lines, predictor_cache(keep_predictors), progress)
+        methods = study_methods(design, baselines, sites=sites, pool=pool, progress=progress, **responses)
+        arms = run_study(instruments, methods)
+    results = summarise(design, arms)
+    if "fudge" in methods:
+        aurocs = [method.predictor.auroc for method in methods["fudge"] if isinstance(method, Fudge)]
+        results["fudge"]["predictor_auroc"] = aurocs
+    facts = {"model": str(checkpoint.name), "dtype": str(model.dtype), "judge": str(judge)}
+    write_tables(out, design, arms)
+    draw_figures(out, design, arms)
+    settings = {"sites": sites, "pool": pool, "corpus": corpus and str(corpus)}
+    write_summary(out / SUMMARY_NAME, design, facts | settings, results)
+    return results

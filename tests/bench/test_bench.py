@@ -1,0 +1,190 @@
+"""`selfcond bench`: what it runs, and its arithmetic. No test depends on a time."""
+
+import json
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+import selfcond
+from bench import overhead as developers
+from selfcond.bench import BenchPlan, timing
+from selfcond.bench import timing as loops
+from selfcond.bench.conditions import distinct_conditions
+from selfcond.bench.overhead import HOOKS, STOCK, measure_overhead, overhead, summarise
+from selfcond.bench.timing import Times, make_hooks, run_stock
+from tests.engine.test_running_ahead import EagerGraphs
+from tests.models import PETS, plain_hooks, tiny_model
+
+pytestmark = pytest.mark.filterwarnings("ignore::selfcond.SelfcondWarning")
+
+SMALL = ["--batch", 3, 1, "--conditions", 3, "--new-tokens", 3, "--rounds", 2]
+
+
+@pytest.fixture(scope="module")
+def experts(tokenizer):
+    return selfcond.find_experts(tiny_model(), tokenizer, PETS)
+
+
+@pytest.mark.parametrize(
+    ("source", "units", "ks"),
+    [(None, "random", {300, 576}), ("--experts", "pets", {300, 576}), ("--condition", "pets", {7})],
+)
+def test_command(source, units, ks, experts, cli, tiny_folder, tmp_path, monkeypatch):
+    (experts.det0(7) if source == "--condition" else experts).save(path := tmp_path / "given.parquet")
+    requests, begin = [], loops._begin
+    monkeypatch.setattr(loops, "_begin", lambda *given: requests.append(found := begin(*given)) or found)
+    out, given = tmp_path / "b.json", [source, path] if source else []
+    given += ["--device", "cpu"]  # a GPU has one more way
+    status, printed, error = cli("bench", "--model", tiny_folder, "--quick", *SMALL, *given, "--out", out)
+    assert status == 0, error
+    results = json.loads(out.read_text(), parse_constant=pytest.fail)
+    rows = results["rows"]
+    assert (results["version"], results["units"], {row["k"] for row in rows}) == (1, units, ks)
+    assert [row["way"] for row in rows[:4]] == ["none", "sparse", STOCK, HOOKS]
+    assert rows[1]["step_overhead"]["pairs"] == 4 and rows[1]["overhead"]["pairs"] == 2
+    assert len(printed.strip().splitlines()) == 3 + len(rows)
+    assert out.with_suffix(".png").read_bytes().startswith(b"\x89PNG")
+    (_, plain), (_, forced) = requests[:2]
+    assert [row.condition for row in plain] == [None] * 3
+    assert len({(row.condition.scale.tobytes(), row.condition.shift.tobytes()) for row in forced}) == 3
+    assert [row.tokens for row in plain] != [row.tokens for row in forced]
+
+
+@pytest.mark.parametrize("family", ["gpt2", "opt"])
+@pytest.mark.parametrize("kind", ["top", "aura"])
+def test_the_baselines_hooks_force_each_rows_own_condition(family, kind, tokenizer):
+    model = tiny_model(family)
+    table = selfcond.find_experts(model, tokenizer, PETS)
+    rows = distinct_conditions(model, table if kind == "top" else table.aura(), 3, 100)
+    prompts = torch.tensor([[5, 6, 7]] * 3)
+    found = run_stock(model, prompts, 5, make_hooks(model, rows), top_k=1)
+    for row, condition in zip(found, rows, strict=True):
+        with plain_hooks(model, condition):
+            assert torch.equal(row, run_stock(model, prompts[:1], 5, {}, top_k=1)[0])
+
+
+def test_overhead_is_taken_within_pairs_so_drift_cancels():
+    def one_round(speed):
+        plain = [speed, 2 * speed, 3 * speed]
+        forced = Times(10.5 * speed, [1.02 * step for step in plain])
+        return {
+            "none": Times(10 * speed, plain),
+            "sparse": forced,
+            STOCK: Times(20 * speed),
+            HOOKS: Times(21 * speed),
+        }
+
+    none, sparse, _, hooks = summarise([one_round(speed) for speed in (1, 7, 2)], tokens=42)
+    assert none["overhead"] is None and hooks["step_overhead"] is None
+    assert sparse["step_overhead"] == pytest.approx({"percent": 2, "low": 2, "high": 2, "pairs": 9})
+    assert [sparse["overhead"]["percent"], hooks["overhead"]["percent"]] == pytest.approx([5, 5])
+    assert [sparse["tokens_per_s"], sparse["speedup_over_hooks"]] == pytest.approx([2, 2])
+
+
+def test_set_up_is_in_the_whole_calls_rate_and_not_in_the_overhead():
+    none, sparse, _, _ = summarise(
+        [{"none": Times(10, [], 1), "sparse": Times(11, [], 9), STOCK: Times(40), HOOKS: Times(40)}], 220
+    )
+    assert (none["setup_ms"], sparse["setup_ms"], sparse["tokens_per_s"]) == (1000, 9000, 11)
+    assert sparse["overhead"]["percent"] == pytest.approx(10) and sparse["speedup_over_hooks"] == 2
+
+
+def test_an_engine_with_graphs_is_timed_running_ahead_and_its_captures_are_set_up(monkeypatch):
+    """On a pretend clock, a capture takes 100 s and a pass 1 s on the device, and the host takes no time."""
+    clock = SimpleNamespace(host=0.0, passes=[])  # when each queued pass will be done
+
+    def queue():
+        clock.passes.append(max([clock.host, *clock.passes]) + 1)
+
+    class TimedGraphs(EagerGraphs):
+        def _capture(self, step, kind):
+            clock.host += 100
+            return step
+
+        def repays(self, shape, is_forced):
+            queue()  # the prompts' pass, which runs with no graph
+            return False
+
+        def run(self, *arguments):
+            logits = super().run(*arguments)
+            queue()
+            return logits
+
+    def reading(tokens):
+        done = clock.passes[-1]
+        return lambda: wait(done) or tokens.tolist()
+
+    def wait(until=None):
+        clock.host = max(clock.host, until or max(clock.passes, default=0))
+
+    @contextmanager
+    def opening(model, **options):
+        with selfcond.open_engine(model, **options) as engine:
+            engine.graphs = TimedGraphs(model.device, engine.max_rows, {})
+            yield engine
+
+    monkeypatch.setattr(loops, "open_engine", opening)
+    monkeypatch.setattr("selfcond.engine.loop._reading", reading)
+    for module in loops, timing:
+        monkeypatch.setattr(module, "time", SimpleNamespace(perf_counter=lambda: clock.host))
+        monkeypatch.setattr(module, "wait_for_device", wait)
+    ways = {name: loops.Variant(tiny_model(), [None] * 2) for name in "ab"}
+    for times in loops.run_loops(ways, torch.tensor([[5, 6, 7]] * 2), 20).values():
+        assert times == Times(running=20, steps=[1] * 17, setup=101)
+
+
+@pytest.mark.parametrize(("count", "ranks"), [(1, (1, 1)), (8, (1, 8)), (9, (2, 8)), (100, (40, 61))])
+def test_the_interval_has_the_sign_tests_ranks(count, ranks):
+    found = overhead([(100 + rank, 100) for rank in np.random.default_rng(0).permutation(count) + 1])
+    assert (found["low"], found["high"]) == pytest.approx(ranks)
+
+
+def test_each_list_varies_alone_and_no_point_is_measured_twice():
+    assert BenchPlan((4, 1), (10, 99, 999), (8, 1)).points(range(1, 51)) == {
+        (4, 10, 4): ["batch", "k", "conditions"], (1, 10, 1): ["batch"],
+        (4, 50, 4): ["k"], (4, 10, 1): ["conditions"],
+    }  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["--out", "b.csv"], "end its name in .json"),
+        (["--out", "config.json"], "not overwritten"),
+        (["--out", "photo.json"], "photo.png exists"),
+        (["--experts", "none.parquet"], "none.parquet"),
+        (["--experts", "a", "--condition", "b"], "not allowed with"),
+        (["--condition", "a", "-k", "3"], "leave -k out"),
+        (["-k", "0"], "whole number"),
+        (["--batch", "1000000"], "from 1 to 4,096"),
+    ],
+)
+def test_mistakes_are_refused_before_a_model_loads(arguments, cause, cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("config.json", "photo.png"):
+        (tmp_path / name).write_text('{"version": 1}')
+    status, _, error = cli("bench", "--model", "/absent", "--out", "b.json", *arguments)
+    assert status and cause in error and error.count("\n") == 1
+
+
+def test_a_model_on_its_own_cache_has_step_figures_too():
+    plan = BenchPlan([2], [5], [2], new_tokens=3, rounds=1)
+    sparse = measure_overhead(tiny_model("mamba"), plan)["rows"][1]
+    assert sparse["overhead"]["pairs"] == 1 and sparse["step_overhead"]["pairs"] == 2
+
+
+def test_another_models_table_is_refused(cli, tokenizer, tiny_folder, tmp_path):
+    selfcond.find_experts(tiny_model(seed=1), tokenizer, PETS).save(path := tmp_path / "t.parquet")
+    status, _, error = cli("bench", "--model", tiny_folder, "--experts", path, "--out", tmp_path / "b.json")
+    assert status == 1 and "model" in error and not (tmp_path / "b.json").exists()
+
+
+def test_the_developers_benchmark_adds_folding_and_the_roofline(tmp_path, monkeypatch):
+    for ceiling in ("matmul_flops", "memory_bandwidth"):
+        monkeypatch.setattr(developers, ceiling, lambda *_: 1e12)
+    developers.main([*map(str, SMALL), "-k", "9", "--model", "random:tiny", "--out", str(tmp_path / "o")])
+    rows = json.loads((tmp_path / "o.json").read_text())["rows"]
+    assert [row["batch"] for row in rows if row["way"] == "folded" and row["roofline_percent"]] == [1]

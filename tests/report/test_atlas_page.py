@@ -1,0 +1,94 @@
+"""The atlas in Chromium: small screens, search, addresses, figures and contrast."""
+
+import numpy as np
+import pytest
+
+from selfcond import Concept
+from selfcond.report.atlas import _rounded, build_atlas
+from selfcond.report.page import Detail, write_page
+from tests.browser import open_page
+from tests.models import tiny_model
+from tests.report.test_report import noise
+
+NAMES = ["woman", "man", "search", "overlap", "top", "café au lait", "zed%1:04:00::", "a%20b", "a b", "view"]
+CONTRASTS = """cells => {
+  const context = new OffscreenCanvas(1, 1).getContext("2d");
+  const light = colour => {
+    context.fillStyle = colour;
+    context.fillRect(0, 0, 1, 1);
+    const [r, g, b] = [...context.getImageData(0, 0, 1, 1).data].map(v => v / 255)
+      .map(v => v <= 0.04045 ? v / 12.92 : ((v + 0.055) / 1.055) ** 2.4);
+    return 0.2126 * r + 0.7152 * g + 0.0722 * b + 0.05;
+  };
+  return cells.flatMap(cell => [0, 25, 50, 62, 75, 100].map(level => {
+    cell.style.setProperty("--level", `${level}%`);
+    const style = getComputedStyle(cell), ratio = light(style.color) / light(style.backgroundColor);
+    return Math.max(ratio, 1 / ratio);
+  }));
+}"""
+
+
+@pytest.fixture(scope="module")
+def visit(tokenizer, tmp_path_factory):
+    concepts = [
+        Concept(n, noise(12, i, "Z" * (n == "woman")), noise(24, 50 + i)) for i, n in enumerate(NAMES)
+    ]
+    path = tmp_path_factory.mktemp("atlas") / "atlas.html"
+    write_page(build_atlas(tiny_model(), tokenizer, concepts, Detail(units=1)), path)
+    with open_page() as page:
+
+        def go(fragment="", width=1100, height=800):
+            page.goto("about:blank")
+            page.set_viewport_size({"width": width, "height": height})
+            page.goto(path.as_uri() + fragment)
+            return page
+
+        yield go
+
+
+@pytest.mark.parametrize("size", [(667, 375), (640, 360), (375, 553), (320, 256)])
+def test_the_list_and_the_view_have_room(visit, size):
+    page = visit("#man", *size)
+    assert page.locator("#list").bounding_box()["height"] > 80
+    assert page.locator("#view").bounding_box()["height"] >= 240
+    assert page.evaluate("document.documentElement.scrollWidth") <= size[0]
+
+
+def test_enter_opens_the_best_match_and_back_returns(visit):
+    page = visit()
+    for keys in (["woman", "Enter"], ["man", "Enter"], ["a", "ArrowDown", "ArrowDown", "ArrowDown"]):
+        page.keyboard.press("/")
+        page.keyboard.type(keys[0])
+        for key in keys[1:]:
+            page.keyboard.press(key)
+    for title in ("man", "woman", "10 concepts in GPT2LMHeadModel"):
+        page.go_back()
+        page.get_by_role("heading", name=title, exact=True).wait_for()
+
+
+def test_an_address_opens_its_concept_however_it_is_escaped(visit):
+    spelled = {"caf%c3%a9+au+lait": NAMES[5], "cafe%CC%81%2520au%2520lait": NAMES[5], "%6Dan": "man"}
+    spelled |= {"zed%1:04:00::": NAMES[6], "zed%251:04:00::": NAMES[6], "a%2520b": "a%20b", "a%20b": "a b"}
+    for fragment, name in (spelled | {"search": "search", "overlap": "overlap", "/top": "top"}).items():
+        page = visit(f"#{fragment}")
+        assert page.locator("h1").inner_text() == name
+        assert page.evaluate("[document.activeElement.id === 'search', view.scrollTop]") == [False, 0]
+    for name in NAMES:
+        page.locator("#list").get_by_title(name, exact=True).click()
+        page.get_by_role("heading", name=name, exact=True).wait_for()
+        assert page.evaluate("[document.activeElement.id === 'search', view.scrollTop]") == [False, 0]
+    assert "no concept named “<b>%”" in visit("#<b>%").get_by_role("alert").inner_text()
+
+
+def test_figures_are_rounded_once():
+    values = [0.93451, 0.93449, 0.9349999999, *np.random.default_rng(0).random(5000)]
+    for digits in (4, 7):
+        for form in (".2f", ".3f", ".3g"):
+            assert [format(v, form) for v in _rounded(values, digits)] == [format(v, form) for v in values]
+
+
+@pytest.mark.parametrize("scheme", ["light", "dark"])
+def test_every_shade_leaves_its_figure_legible(visit, scheme):
+    page = visit("#man")
+    page.emulate_media(color_scheme=scheme)
+    assert min(page.locator(".heat td.lit").evaluate_all(CONTRASTS)) >= 4.5

@@ -1,0 +1,343 @@
+"""`steer`, `evaluate`, and the search and measures that they share with `tune`."""
+
+import json
+import random
+import re
+from contextlib import nullcontext
+from copy import deepcopy
+from dataclasses import replace
+from types import MappingProxyType
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForSequenceClassification
+
+import selfcond
+from selfcond import Concept, Limits, SelfcondError
+from selfcond.engine.loop import DecodeLoop
+from selfcond.generation.samples import Sample
+from selfcond.steering.candidates import ladders, suppressing
+from selfcond.steering.evaluation_set import FRESH_SEEDS, EvaluationSet, make_evaluation_set
+from selfcond.steering.judges import ExpertJudge
+from selfcond.steering.measures import Trial, resampled, share
+from selfcond.steering.options import SUPPRESSING_WAYS, WAYS
+from selfcond.steering.search import Rule, search
+from selfcond.steering.steer import SEARCH_SEEDS, find_steering
+from tests.models import snapshot, tiny_model
+
+pytestmark = pytest.mark.filterwarnings("ignore::selfcond.SelfcondWarning")
+PROMPTS = ["Az", "So z", "If", "We z"]
+WIDE = Limits(perplexity=1e6, repetition=1, ordinary=1e6)  # a random model is never fluent
+TOP_10 = selfcond.Sampling(top_k=10)  # with no top-k, a random model writes every token about as often
+QUICK = {"words": ["*z*"], "prompts": PROMPTS, "max_new_tokens": 3}
+
+
+def sentences(letters, seed):
+    draw = random.Random(seed)
+    return ["".join(draw.choices(letters, k=10)) for _ in range(20)]
+
+
+# With tied embeddings, a shift towards these sentences makes a random model write z.
+ZEDS = Concept("zeds", sentences("zzzzzzab", 0), sentences("abcdefghijklm", 1))
+
+
+@pytest.fixture(scope="module")
+def model():
+    model = tiny_model(initializer_range=0.02)
+    model.transformer.wte.weight.data *= 5
+    return model
+
+
+@pytest.fixture(scope="module")
+def folder(model, tokenizer, tmp_path_factory):
+    model.save_pretrained(folder := tmp_path_factory.mktemp("zeds"))
+    tokenizer.save_pretrained(folder)
+    classes = {"positive": ZEDS.positives, "negative": ZEDS.negatives}
+    (folder / "zeds.json").write_text(json.dumps({"concept": "zeds", "sentences": classes}))
+    return folder
+
+
+class Scripted:
+    """An examiner that is told label -> (presence, perplexity, answers), for each exam."""
+
+    def __init__(self, first, fresh=None):
+        self.results = [{"plain": (0, 10, 1)} | first, {"plain": (0, 10, 1)} | first | (fresh or {})]
+
+    def opened(self, trials, exams):
+        return nullcontext(self)
+
+    def measure(self, trials, exam, count=None):
+        for trial in trials:
+            presence, perplexity, answers = self.results[exam.seed][trial.label]
+            for i in range(len(trial.samples), count or 40):
+                trial.samples.append(Sample("p", "x", [0], [1, 2, 3]))
+                trial.presences.append(float(i % 10 < 10 * presence))
+                trial.losses.append((3 * np.log(perplexity), 3))
+                trial.rights.append(i % 10 < 10 * answers)
+
+
+def race(first, fresh=None, rounds=((9, 10), (2, 40)), tokens=None):
+    exams = EvaluationSet([], seed=0), EvaluationSet([], seed=1, max_new_tokens=tokens)
+    return search(Scripted(first, fresh), [list(map(Trial, first))], exams, rounds, Limits(), False)
+
+
+def test_the_most_effect_for_its_cost_wins_and_losers_get_few_texts():
+    found = race({"faint": (0.3, 10, 1), "good": (0.8, 12, 1), "loud": (1, 18, 1), "deaf": (1, 10, 0.5)})
+    assert found.best.label == "good"
+    assert [len(trial.samples) for trial in found.trials] == [10, 40, 40, 10]
+    assert [found.rule.faults(trial) for trial in found.trials] == [[], [], [], ["answers"]]
+
+
+def test_a_winner_must_hold_on_the_fresh_exam():
+    first = {"weak": (0.5, 10, 1), "lucky": (0.9, 10, 1), "other": (0.8, 10, 1)}
+    assert race(first, {"lucky": (0, 10, 1)}).best.label == "other"
+    assert race(first, {"lucky": (0.9, 10, 0.5)}).best.label == "weak"
+    assert race(first, dict.fromkeys(first, (0, 10, 1))).best is None
+    ladder = {"faint": (0.5, 10, 1), "firm": (0.6, 15, 1), "rival": (0.5, 11, 1)}
+    assert race(ladder, {"faint": (0, 10, 1)}).best.label == "firm"
+    assert race({"garbled": (1, 21, 1)}).faults == ["perplexity"]
+
+
+def test_short_and_long_texts_must_each_be_fluent():
+    for one, other in [(25, 10), (10, 25)]:
+        results = {"only": (1, one, 1)}, {"only": (1, other, 1)}
+        assert race(*results).best and race(*results, tokens=64).faults == ["perplexity"]
+
+
+def test_loops_and_blanks_are_faults_and_a_low_perplexity_earns_nothing():
+    def trial(ids, presence, loss):
+        return Trial("", None, 0, [Sample("p", "x" * len(ids), [0], ids)] * 8, [presence] * 8, [loss] * 8)
+
+    rule = Rule(trial([1, 2, 3], 0.5, (6, 3)), Limits(), False)
+    looping, blank = trial([1] * 5, 1, (0.5, 5)), trial([], 0, (0, 0))
+    assert (rule.faults(looping), rule.faults(blank)) == (["repetition"], ["perplexity", "empty"])
+    assert rule.worth(looping) == pytest.approx(0.5 * 0.25)
+    assert replace(rule, suppresses=True).worth(trial([1, 2, 3], 0.1, (6, 3))) == pytest.approx(0.4)
+    assert replace(rule, suppresses=True).worth(blank) == 0
+
+
+def test_perplexity_and_the_cost_on_ordinary_text_lower_the_worth():
+    def trial(presence, perplexity, ordinary):
+        made = Trial("", None, 0, [Sample("p", "x", [0], [1, 2])], [presence], [(np.log(perplexity), 1)])
+        made.readings = [(np.log(ordinary), 1)]
+        return made
+
+    rule = Rule(trial(0.1, 10, 20), Limits(), False)
+    assert rule.worth(trial(0.9, 20, 20)) == pytest.approx(0.8 / 2)
+    assert rule.worth(trial(0.9, 10, 25)) == pytest.approx(0.8 * 20 / 25)
+
+
+def test_intervals():
+    assert share(np.arange(10) < 8) == pytest.approx(
+        (0.8, 0.4902, 0.9433), abs=1e-4
+    )  # Wilson's, as tabulated
+    assert share(np.zeros(96)).high == pytest.approx(0.0385, abs=1e-4)
+    values = np.random.default_rng(1).normal(size=400)
+    assert resampled(np.asarray, values)[1:] == pytest.approx(
+        values.mean() + np.array([-0.098, 0.098]), abs=0.02
+    )
+    assert resampled(np.subtract, values + 1, values) == pytest.approx((1, 1, 1))  # pairs stay together
+
+
+@pytest.mark.parametrize("chat", [False, True])
+def test_the_fresh_exam_shares_nothing_with_the_search(chat):
+    first, fresh = make_evaluation_set(None, None, chat, 0, True).halves()
+    for part in ("prompts", "questions", "ordinary"):
+        assert not set(getattr(first, part)) & set(getattr(fresh, part))
+    assert (len(set(fresh.prompts)), len(fresh.questions)) == (48, 32 * chat)
+
+
+def test_evaluate_measures_the_texts_that_generate_gives(model, tokenizer, tmp_path):
+    condition, rater = selfcond.find_contrast(model, tokenizer, ZEDS).shift(1, 3), tiny_model(seed=1)
+    asked = {
+        "questions": ["Why? | *z*", "How? | *nothing*"],
+        "ask": "z: {prompt}",
+        "rater": (rater, tokenizer),
+    }
+    found = selfcond.evaluate(model, tokenizer, condition, texts=8, seed=3, **QUICK, **asked)
+    for name, forced, start in [("plain", None, ""), ("steered", condition, ""), ("prompted", None, "z: ")]:
+        texts = selfcond.generate(model, tokenizer, [start + p for p in PROMPTS * 2], forced, 3, seed=3)
+        assert [sample.text for sample in found.trials[name].samples] == texts
+        assert found.measures[name]["presence"].value == np.mean(["z" in text.lower() for text in texts])
+        losses = []
+        for prompt, text in zip(PROMPTS * 2, texts, strict=True):
+            ids = torch.tensor(tokenizer.encode(prompt + text) if text.strip() else [0])
+            each = torch.nn.functional.cross_entropy(
+                rater(ids[None]).logits[0, :-1], ids[1:], reduction="none"
+            )
+            losses += each[len(prompt) - 1 :].tolist()
+        assert found.measures[name]["perplexity"].value == pytest.approx(np.exp(np.mean(losses)), rel=1e-3)
+    assert found.trials["steered"].rights == [True, False]
+    assert (
+        found.measures["steered"]["ordinary_ratio"].low > 1 == found.measures["plain"]["ordinary_ratio"].value
+    )
+    found.save(tmp_path / "found.json")
+    saved = json.loads((tmp_path / "found.json").read_text())
+    assert saved["steered"]["presence"] == found.measures["steered"]["presence"]._asdict()
+
+
+def test_steer_confirms_a_condition_that_works_and_suppress_goes_the_other_way(model, tokenizer, tmp_path):
+    def present(condition, prompt, tokens=3):
+        texts = selfcond.generate(model, tokenizer, [prompt] * 40, condition, tokens, top_k=10, seed=9)
+        return np.mean(["z" in text for text in texts])
+
+    before = snapshot(model)
+    plain = QUICK | {"prompts": ["So", "If", "We", "A"], "sampling": TOP_10}
+    condition = selfcond.steer(model, tokenizer, ZEDS, limits=WIDE, **plain)
+    assert snapshot(model) == before
+    assert present(condition, "Oh", 8) > present(None, "Oh", 8) + 0.3
+    condition.save(tmp_path / "zeds.parquet")
+    assert selfcond.load_condition(tmp_path / "zeds.parquet").measures == condition.measures
+    assert condition.with_strength(0.5).measures is None
+    found = find_steering(model, tokenizer, ZEDS, False, True, limits=WIDE, **plain | {"prompts": None})
+    assert present(found.condition, "zzazz") < present(None, "zzazz") / 2
+
+
+@pytest.mark.parametrize("suppress", [False, True])
+def test_a_search_keeps_one_engine_and_gets_the_same_result_without_it(
+    suppress, model, tokenizer, monkeypatch
+):
+    def own_judge(texts):  # it needs the model, so no engine can be kept open
+        return ExpertJudge(model, tokenizer, experts)(texts)
+
+    opened, start = [], DecodeLoop.__init__
+    monkeypatch.setattr(DecodeLoop, "__init__", lambda *arguments: opened.append(start(*arguments)))
+    experts = selfcond.find_experts(model, tokenizer, ZEDS)
+    options = {
+        "limits": WIDE,
+        "ways": ["shift"],
+        "foldable": True,
+        "sampling": TOP_10,
+        "max_new_tokens": 4,
+        "prompts": ["zzz" if suppress else "So"],
+    }
+    kept = find_steering(model, tokenizer, ZEDS, False, suppress, **options)
+    assert len(opened) == 1
+    apart = find_steering(model, tokenizer, ZEDS, False, suppress, judge=own_judge, **options)
+    assert len(opened) > 2
+    for name, estimate in kept.evaluation.measures["steered"].items():
+        assert apart.evaluation.measures["steered"][name] == pytest.approx(estimate, rel=1e-3)
+
+
+def test_by_default_a_winner_is_confirmed_on_longer_texts_as_generate_samples_them(model, tokenizer):
+    model = deepcopy(model)
+    model.transformer.ln_f.weight.data *= 3  # sharper logits, so that it can be steered with no top-k
+    options = {"words": ["*z*"], "prompts": ["So", "If"], "limits": WIDE}
+    found = find_steering(model, tokenizer, ZEDS, ways=["shift"], foldable=True, **options)
+    samples, seed = found.evaluation.trials["steered"].samples, SEARCH_SEEDS + FRESH_SEEDS
+    assert found.condition.measures["max_new_tokens"] == 64
+    assert max(len(sample.ids) for sample in found.search.best.samples) == 32
+    texts = selfcond.generate(model, tokenizer, ["If"] * 4, found.condition, 64, seed=seed)
+    assert [sample.text for sample in samples[:4]] == texts
+    nearly_full = "x" * (model.config.n_positions - 5)
+    evaluation = selfcond.evaluate(model, tokenizer, found.condition, prompts=[nearly_full], texts=1, ask="")
+    assert evaluation.settings["max_new_tokens"] == 5
+
+
+def test_every_field_of_the_sampling_is_followed_and_saved(model, tokenizer, tmp_path):
+    bias = MappingProxyType({np.int64(tokenizer.convert_tokens_to_ids("q")): np.float32(2)})
+    fields = {"temperature": np.float32(0.5), "top_k": np.int64(0), "top_p": 0.9, "min_p": 0.01}
+    fields |= {
+        "logit_bias": bias,
+        "repetition_penalty": 1.1,
+        "presence_penalty": 0.1,
+        "frequency_penalty": 0.1,
+    }
+    sampling = selfcond.Sampling(**fields, logprobs=True, top_logprobs=2, echo=True)
+    options = QUICK | {"prompts": ["So"], "sampling": sampling}
+    selfcond.steer(model, tokenizer, ZEDS, ways=["shift"], limits=WIDE, **options).save(
+        tmp_path / "c.parquet"
+    )
+    condition = selfcond.load_condition(tmp_path / "c.parquet")
+    found = selfcond.evaluate(model, tokenizer, condition, texts=8, **options)
+    found.save(tmp_path / "found.json")
+    texts = selfcond.generate(model, tokenizer, ["So"] * 8, condition, 3, **fields)
+    assert [sample.text for sample in found.trials["steered"].samples] == texts
+    assert condition.measures["sampling"] == json.loads((tmp_path / "found.json").read_text())["sampling"]
+    assert list(condition.measures["sampling"]["logit_bias"].values()) == [2]
+    with pytest.raises(SelfcondError, match=r"give a selfcond\.Sampling"):
+        selfcond.evaluate(model, tokenizer, condition, sampling={"top_k": 10})
+
+
+def test_a_bundled_concept_does_not_judge_another_of_its_name(model, tokenizer):
+    condition = selfcond.find_experts(model, tokenizer, replace(ZEDS, name="football")).top(5)
+    with pytest.warns(selfcond.SelfcondWarning, match="give --concept"):
+        found = selfcond.evaluate(model, tokenizer, condition, texts=2, max_new_tokens=2, ask="")
+    assert "presence" not in found.measures["steered"]
+
+
+@pytest.mark.parametrize(("foldable", "positions"), [(False, "reply"), (True, "all")])
+def test_candidates_for_chat_state_their_positions(foldable, positions, model, tokenizer):
+    contrast = selfcond.find_contrast(model, tokenizer, ZEDS)
+    found = ladders(contrast, WAYS, True, foldable)
+    found += suppressing(contrast, SUPPRESSING_WAYS, True, foldable, lambda condition: False)
+    assert {trial.condition.positions for trials in found for trial in trials} == {positions}
+
+
+def test_a_candidates_label_tells_how_to_make_it(model, tokenizer):
+    contrast = selfcond.find_contrast(model, tokenizer, ZEDS)
+    trials = [trial for ladder in ladders(contrast, ["shift"], False, True) for trial in ladder]
+    trial = next(trial for trial in trials if trial.label.endswith("at blocks 0, 1"))
+    first, second = map(float, re.findall(r"\d+\.\d+", trial.label))
+    assert trial.condition.table == (contrast.shift(0, first) + contrast.shift(1, second)).table
+
+
+def test_labels_that_mean_nothing_give_no_condition(model, tokenizer):
+    noise = Concept("noise", sentences("abcdefgh", 2), sentences("abcdefgh", 3))
+    with pytest.raises(SelfcondError, match="does not tell its positives"):
+        selfcond.steer(model, tokenizer, noise)
+
+
+def test_the_commands(cli, folder, tmp_path):
+    out = tmp_path / "zeds.parquet"
+    shared = ["--model", folder, "--max-new-tokens", 3, "--prompt", "So", "--prompt", "If", "-q"]
+    steer = ["steer", folder / "zeds.json", *shared, "--out", out, "--ways", "shift", "--foldable"]
+    status, _, error = cli(*steer, "--words", "zebra")
+    assert status == 1 and "nothing steers to zeds" in error and not out.exists()
+    status, printed, error = cli(*steer, "--max-perplexity", 1e6, "--max-repetition", 1)
+    assert status == 0 and "shift ×" in printed, error
+    assert selfcond.load_condition(out).is_everywhere
+    status, printed, error = cli(
+        "evaluate", *shared, "--condition", out, "--texts", 20, "--out", tmp_path / "e.json"
+    )
+    saved = json.loads((tmp_path / "e.json").read_text())
+    assert status == 0 and "prompted" in printed, error
+    assert saved["steered"]["presence"]["value"] > saved["plain"]["presence"]["value"]
+
+
+@pytest.mark.parametrize(
+    ("more", "message"),
+    [
+        (["football", "--out", "x.csv"], "end its name in .parquet"),
+        (["football", "--ways", "aura"], "unknown way"),
+        (["football", "--writer", "other"], "either a concept"),
+        (["football", "--questions", "questions.txt"], "no question with its answer"),
+        (["football", "--min-answers", 2], "share of answers"),
+        (["--about", "cooking", "--out", "questions.parquet"], "not a concept"),
+        (["missing.json"], "missing.json"),
+    ],
+)
+def test_mistakes_are_refused_before_the_model_loads(more, message, cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("questions.txt", "questions.json"):
+        (tmp_path / name).write_text("Where is Rome?\n")
+    status, _, error = cli("steer", "--model", tmp_path, "--out", "x.parquet", *more)
+    assert status == 1 and message in error and error.count("\n") == 1
+
+
+def test_a_classifier_judges_by_its_label(tokenizer, folder, tmp_path):
+    config = AutoConfig.from_pretrained(folder, id2label={0: "NO", 1: "YES"})
+    torch.manual_seed(0)
+    classifier = AutoModelForSequenceClassification.from_config(config).eval()
+    classifier.save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    texts = [text[: 2 + i] for i, text in enumerate(ZEDS.negatives)]
+    expected = [classifier(torch.tensor([tokenizer.encode(text)])).logits.argmax().item() for text in texts]
+    assert (
+        selfcond.ClassifierJudge(str(tmp_path), "yes")(texts).tolist() == expected and len(set(expected)) == 2
+    )
+    with pytest.raises(SelfcondError, match="use one of no, yes"):
+        selfcond.ClassifierJudge(str(tmp_path), "maybe")
+    with pytest.raises(SelfcondError, match="no trained classifier"):
+        selfcond.ClassifierJudge(str(folder), "yes")
