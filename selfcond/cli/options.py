@@ -7,6 +7,7 @@ import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace, _ArgumentGroup, _SubParsersAction
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +17,7 @@ from selfcond.concepts import Columns, ConceptSet
 from selfcond.conditions.recipe import KINDS, POSITIONS, VALUES, Recipe
 from selfcond.errors import SelfcondError
 from selfcond.model.checkpoint import Checkpoint
+from selfcond.sampling import Sampling
 from selfcond.store.folder import Store
 
 if TYPE_CHECKING:
@@ -111,6 +113,14 @@ def add_sampling_options(parser: ArgumentParser, new_tokens: int | str, about_se
     add("--top-p", type=float, default=1.0, metavar="X", help="default: off")
     add("--seed", type=whole(0), default=0, help=f"{about_seed} (default: 0)")
     return group
+
+
+def sampling(args: Namespace) -> Sampling:
+    """Return the sampling options as one value. Fields with no option keep their defaults."""
+    given = {field.name: getattr(args, field.name) for field in fields(Sampling) if field.name in args}
+    if given.get("logit_bias"):
+        given["logit_bias"] = dict(given["logit_bias"])
+    return Sampling(**given)
 
 
 def add_response_options(parser: ArgumentParser) -> None:
