@@ -14,20 +14,20 @@ class Sampling:
     """How a row chooses its tokens, and which log-probabilities it keeps.
 
     Args:
-        temperature: 0 is greedy.
-        top_k: Draw among so many of the likeliest tokens; 0 is off.
-        top_p: Draw among the fewest likeliest tokens that reach this probability; 1 is off.
-        repetition_penalty: As in transformers; 1 is off, and None is the checkpoint's.
-        presence_penalty: Taken from the logit of each token that the row has generated.
-        frequency_penalty: Likewise, once for every time that it has.
-        min_p: Draw among the tokens with at least this share of the best one's probability; 0 is off.
+        temperature: The logits are divided by it; 0 is greedy decoding.
+        top_k: Sample from this many of the likeliest tokens; 0 turns it off.
+        top_p: Sample from the fewest likeliest tokens whose probabilities add up to this; 1 turns it off.
+        repetition_penalty: As in transformers; 1 turns it off, and None takes the checkpoint's value.
+        presence_penalty: Subtracted from the logit of each token that the row has generated.
+        frequency_penalty: Subtracted from a token's logit once for each time that the row has generated it.
+        min_p: Drop the tokens below this fraction of the likeliest token's probability; 0 turns it off.
         logit_bias: Added to the logits, by token id.
         logprobs: Keep each new token's log-probability.
-        top_logprobs: Keep those of so many of the likeliest tokens too, up to 20.
-        echo: Keep them for the prompt's tokens as well. A request may then ask for no new token.
+        top_logprobs: Also keep the log-probabilities of this many of the likeliest tokens, up to 20.
+        echo: Keep log-probabilities for the prompt's tokens too. A request may then ask for no new token.
 
     Example:
-        selfcond.Request(ids, 20, sampling=selfcond.Sampling(temperature=0.8, top_k=10))
+        selfcond.generate(model, tokenizer, "Once", sampling=selfcond.Sampling(temperature=0.8, top_k=10))
     """
 
     temperature: float = 1.0

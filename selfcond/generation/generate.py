@@ -1,6 +1,7 @@
-"""`generate`: prompts in, continuations out."""
+"""`generate` continues prompts, and `complete` runs requests that are already built."""
 
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import fields, replace
 from typing import Any
 
 import torch
@@ -27,19 +28,12 @@ def generate(
     prompts: str | Sequence[Prompt],
     condition: Conditions = None,
     max_new_tokens: int | Sequence[int] = 20,
-    temperature: float | Sequence[float] = 1.0,
+    temperature: float | Sequence[float] | None = None,
     top_k: int | Sequence[int | None] | None = None,
     top_p: float | Sequence[float | None] | None = None,
     seed: int | Sequence[int] = 0,
     *,
-    repetition_penalty: float | Sequence[float | None] | None = None,
-    presence_penalty: float | Sequence[float] = 0.0,
-    frequency_penalty: float | Sequence[float] = 0.0,
-    min_p: float | Sequence[float] = 0.0,
-    logit_bias: Mapping[int, float] | Sequence[Mapping[int, float] | None] | None = None,
-    logprobs: bool | Sequence[bool] = False,
-    top_logprobs: int | Sequence[int] = 0,
-    echo: bool | Sequence[bool] = False,
+    sampling: Sampling | Sequence[Sampling] = Sampling(),
     chat: bool = False,
     chat_template_kwargs: Mapping[str, Any] | None = None,
     reasoning_effort: str | None = None,
@@ -50,35 +44,34 @@ def generate(
     backend: str | None = None,
     weights: str = "exact",
     progress: bool | None = False,
+    **settings: Any,
 ) -> list[Any]:
-    """Continue each prompt, with a condition for each row if you like.
+    """Continue each prompt, under one condition or under a condition of its own.
 
-    The condition and each setting up to `echo` are one for all, or a list with one per prompt.
+    `condition`, `max_new_tokens`, `seed`, `sampling` and each field of `Sampling` take either one value for
+    all prompts, or a list with one value for each prompt.
 
     Args:
-        model: A causal language model, and
-        tokenizer: its tokenizer.
+        model: A causal language model.
+        tokenizer: The model's tokenizer.
         prompts: One text, or a list of prompts. Each is text, token ids, or a list of chat messages.
-        condition: What to force; None is the plain model.
+        condition: What to force; None runs the plain model.
         max_new_tokens: The most tokens to add.
-        temperature: 0 is greedy.
-        top_k: Draw among so many of the likeliest tokens.
-        top_p: Draw among the fewest likeliest tokens that reach this probability.
+        temperature, top_k, top_p: These replace the fields of `sampling` that have the same names.
         seed: Row i samples with seed + i.
-        repetition_penalty: 1 is off; by default the checkpoint's.
-        presence_penalty, frequency_penalty, min_p, logit_bias: As in `Sampling`.
-        logprobs, top_logprobs, echo: As in `Sampling`; each implies `details`. To score the prompts and
-            generate nothing, give `echo=True, max_new_tokens=0`.
+        sampling: How to choose each token. Asking for log-probabilities implies `details`. To score the
+            prompts and generate nothing, give `echo=True, max_new_tokens=0`.
         chat: Make each text a user's message.
         chat_template_kwargs: Variables for the chat template, such as `{"enable_thinking": False}`.
         reasoning_effort: "none" turns a model's thinking off; "low", "medium" and "high" turn it on.
-        details: Return a `Completion` for each prompt, with its tokens, reasoning and why it ended.
+        details: Return a `Completion` for each prompt, with its tokens, its reasoning and why it ended.
         stop_tokens: Ids that end a text, in place of the model's own.
         max_rows: The batch size; by default 64 on a CPU and 256 on CUDA.
-        cache_tokens: The key/value budget of all rows together.
+        cache_tokens: How many tokens the key/value cache holds, for all rows together.
         backend: How the overwrite runs: "auto" (the default), "sparse" or "fused"; see docs/conditions.md.
-        weights: "int8" runs a CPU model on rounded copies of its weights, which is faster and not exact.
-        progress: Whether to draw a bar; None draws it on a terminal.
+        weights: "int8" runs a CPU model on quantized copies of its weights, which is faster but not exact.
+        progress: Whether to show a progress bar; None shows it on a terminal.
+        settings: Any other field of `Sampling`, such as `min_p=0.1`. It replaces that field of `sampling`.
 
     Returns:
         The continuation of each prompt, or a chat reply's answer, as a string unless `details` is set.
@@ -87,45 +80,19 @@ def generate(
         selfcond.generate(model, tokenizer, ["Once upon a time"] * 2, [None, experts.top(30)], top_k=10)
     """
     prompts = as_list(prompts, "prompts")
-
-    def each(name: str, value: Any) -> list[Any]:
-        values = list(value) if isinstance(value, Sequence) else [value] * len(prompts)
-        if len(values) != len(prompts):
-            raise SelfcondError(
-                f"{len(prompts)} prompts but {len(values)} of {name}; give one, or one for each"
-            )
-        return values
-
+    count = len(prompts)
     if not isinstance(seed, Sequence):
         check_whole("seed", seed, -(2**63))
-        seed = range(seed, seed + len(prompts))
+        seed = range(seed, seed + count)
     builder = RequestBuilder(model, tokenizer, stop_tokens)
     variables = template_variables(tokenizer, chat_template_kwargs, reasoning_effort)
-    settings = {
-        "temperature": temperature,
-        "top_k": top_k,
-        "top_p": top_p,
-        "repetition_penalty": repetition_penalty,
-        "presence_penalty": presence_penalty,
-        "frequency_penalty": frequency_penalty,
-        "min_p": min_p,
-        "logit_bias": logit_bias,
-        "logprobs": logprobs,
-        "top_logprobs": top_logprobs,
-        "echo": echo,
-    }
-    shared = _sampling({name: value for name, value in settings.items() if not isinstance(value, Sequence)})
-    lists = {name: each(name, value) for name, value in settings.items() if isinstance(value, Sequence)}
-    samplings = [
-        _sampling(settings | {name: values[row] for name, values in lists.items()}) if lists else shared
-        for row in range(len(prompts))
-    ]
+    samplings = _samplings(count, sampling, temperature=temperature, top_k=top_k, top_p=top_p, **settings)
     rows = zip(
         prompts,
-        each("max_new_tokens", max_new_tokens),
-        each("condition", per_row(condition) or condition),
+        _for_each(count, "max_new_tokens", max_new_tokens),
+        _for_each(count, "condition", per_row(condition) or condition),
         samplings,
-        each("seed", seed),
+        _for_each(count, "seed", seed),
         strict=True,
     )
     requests = [builder.request(*row, chat, variables) for row in rows]
@@ -139,12 +106,33 @@ def generate(
         progress=progress,
     )
     completions = [builder.completion(request) for request in requests]
-    details = details or any(sampling.keeps_logprobs for sampling in samplings)
+    details = details or any(own.keeps_logprobs for own in samplings)
     return completions if details else [completion.text for completion in completions]
 
 
-def _sampling(settings: dict[str, Any]) -> Sampling:
-    return Sampling(**{name: value for name, value in settings.items() if value is not None})
+def _for_each(count: int, name: str, value: Any) -> list[Any]:
+    """Return one value for each of `count` prompts, from a single value or a list."""
+    values = list(value) if isinstance(value, Sequence) else [value] * count
+    if len(values) != count:
+        raise SelfcondError(f"{count} prompts but {len(values)} of {name}; give one, or one for each")
+    return values
+
+
+def _samplings(count: int, sampling: Sampling | Sequence[Sampling], /, **settings: Any) -> list[Sampling]:
+    """Return each prompt's `Sampling`, in which the settings that are not None have replaced their fields."""
+    if unknown := settings.keys() - {field.name for field in fields(Sampling)}:
+        raise TypeError(f"generate() got an unexpected keyword argument {min(unknown)!r}")
+
+    def merged(base: Any, *values: Any) -> Sampling:
+        if not isinstance(base, Sampling):
+            raise SelfcondError(f"sampling is of type {type(base).__name__}; give a selfcond.Sampling")
+        given = zip(settings, values, strict=True)
+        return replace(base, **{name: value for name, value in given if value is not None})
+
+    columns = {"sampling": sampling, **settings}
+    if not any(isinstance(value, Sequence) for value in columns.values()):
+        return [merged(*columns.values())] * count
+    return list(map(merged, *(_for_each(count, name, value) for name, value in columns.items())))
 
 
 def complete(
@@ -157,7 +145,7 @@ def complete(
     weights: str = "exact",
     progress: bool | None = False,
 ) -> None:
-    """Run requests to their end, in an engine sized for them. Their `tokens` hold the result."""
+    """Run requests to their end, in an engine that is sized for them. Their `tokens` hold the result."""
     if not requests:
         return
     for request in requests:
@@ -180,7 +168,7 @@ def complete(
 
 
 def run_to_end(engine: Engine, requests: Sequence[Request], progress: bool | None = False) -> None:
-    """`complete` in an engine that is already open."""
+    """Run requests to their end, in an engine that is already open."""
     with progress_bar("generating", len(requests), "text", progress) as bar:
         for request in engine.run(requests):
             if request.finish == "error":

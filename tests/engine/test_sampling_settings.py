@@ -166,3 +166,22 @@ def test_the_command_passes_them_on(cli, tiny_folder, tokenizer, experts, tmp_pa
     assert [own["logprob"] for own in row["logprobs"]] == pytest.approx(
         [e.logprob for e in expected.logprobs]
     )
+
+
+def test_generate_takes_a_sampling_for_all_rows_or_for_each(tokenizer):
+    model, prompts = tiny_model(), [PROMPT[:5], PROMPT[5:9]]
+
+    def generate(**arguments):
+        return selfcond.generate(model, tokenizer, prompts, None, 6, details=True, **arguments)
+
+    warm, greedy = Sampling(2.0, min_p=0.01), Sampling(0, logprobs=True)
+    assert generate(sampling=warm) == generate(temperature=2.0, min_p=0.01) != generate(temperature=0)
+    by_row = generate(sampling=[warm, greedy])
+    assert by_row == generate(temperature=[2.0, 0], min_p=[0.01, None], logprobs=[False, True])
+    assert by_row == generate(sampling=warm, temperature=[None, 0], logprobs=[False, True])
+    with pytest.raises(SelfcondError, match="2 prompts but 1 of sampling"):
+        generate(sampling=[warm])
+    with pytest.raises(SelfcondError, match="sampling is of type dict"):
+        generate(sampling={"top_k": 3})
+    with pytest.raises(TypeError, match="unexpected keyword argument 'topk'"):
+        generate(topk=3)
