@@ -1,4 +1,4 @@
-"""A folder of tables and saved conditions as it is now, and the conditions that requests make of them."""
+"""`Catalog`: a server's folder of tables and saved conditions, which may change while the server runs."""
 
 import logging
 import os
@@ -6,91 +6,62 @@ import stat
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from cachetools import LRUCache, cached
 
 from selfcond.catalog.parsing import ConditionError, UnknownConcept, UnreadableFolder, UnusableConcept
+from selfcond.catalog.resolving import Entry, Saved, build, check_fits, load_saved, resolve
 from selfcond.catalog.tuned import TunedK
-from selfcond.conditions.condition import Condition, combine, load_condition
-from selfcond.conditions.recipe import Recipe, Setting
+from selfcond.conditions.condition import Condition
+from selfcond.conditions.recipe import Recipe
 from selfcond.errors import SelfcondError
-from selfcond.experts.files import load_experts
 from selfcond.experts.table import Experts
 from selfcond.io.outputs import CONDITION
 
-Saved = Experts | Condition
-
-
-def load_saved(path: Path, is_condition: bool, any_model: bool = False) -> Saved:
-    saved = load_condition(path) if is_condition else load_experts(path)
-    if isinstance(saved, Condition) and not saved.name:
-        saved = replace(saved, name=path.stem)
-    return saved.any_model() if any_model else saved
-
-
-def follow(recipe: Recipe, saved: Saved) -> Condition:
-    """What the recipe makes of a table, or of a condition: its strength multiplies the saved one."""
-    if isinstance(saved, Experts):
-        return saved.make(recipe)
-    recipe.check_for_saved(saved.name)
-    if not (recipe.positions or recipe.skip_first) and recipe.forced_tokens is None:
-        return saved.with_strength(recipe.strength)
-    if saved.parts:  # each part keeps whatever the recipe does not replace
-        return replace(
-            combine(*(follow(recipe, part) for part in saved.parts)), name=saved.name, identity=saved.identity
-        )
-    own = recipe if recipe.positions else saved  # positions that are given replace the saved limits too
-    placed = saved.with_positions(
-        own.positions,
-        forced_tokens=own.forced_tokens if recipe.forced_tokens is None else recipe.forced_tokens,
-        skip_first=own.skip_first or recipe.skip_first,
-    )
-    return placed.with_strength(recipe.strength)
-
-
+# These are the size limits of the caches.
 TABLE_BYTES = 1 << 30
 CONDITION_BYTES = 1 << 28
-MOST_CONDITIONS = 512
-MOST_SUMMARIES = 1 << 16
-MOST_RECALLED = 1 << 14
+MAX_CACHED_CONDITIONS = 512
+MAX_CACHED_SUMMARIES = 1 << 16
+MAX_CACHED_REQUESTS = 1 << 14
 
 log = logging.getLogger(__name__)
 
 
 class Target(Protocol):
-    """All that a catalog knows of the model. `Fit` is one, for a model in this process."""
+    """The model that conditions must fit. `Fit` implements this for a model in the same process."""
 
     def check(self, condition: Condition) -> object:
         """Raise a SelfcondError for a condition that is not for this model."""
 
 
 class _File(NamedTuple):
-    """One version of a file: writing to it, or replacing it, makes another."""
+    """One version of a file. Writing to the file or replacing it changes its stamp."""
 
     path: Path
     stamp: tuple[int, ...]
 
 
-class _Made(NamedTuple):
+class _Resolved(NamedTuple):
     stamps: list[tuple[str, tuple[int, ...]]]  # the path and stamp of each file that it was made from
-    condition: weakref.ref[Condition]  # weak, so that only the caches with a size limit keep it alive
+    condition: weakref.ref[Condition]  # Only the caches that have a size limit keep it alive.
 
 
 class _Summary(NamedTuple):
     facts: dict[str, Any]
-    tuned: TunedK | None = None  # of a usable table
+    entry: Entry | None = None  # A file that cannot be used has none.
 
 
 class Catalog:
-    """Conditions by name. Every call sees the folder as it is then, and any thread may call.
+    """Conditions by name. Every call sees the folder's current files, and any thread may make a call.
 
     Args:
-        folder: holds tables and saved conditions, each named by its file's name without the suffix.
-        target: the model that they must fit.
-        any_model: accept those that were made on another model with the same layers.
+        folder: It holds tables and saved conditions. Each is named by its file's name without the suffix.
+        target: The model that they must fit.
+        any_model: Accept files that were made on another model with the same layers.
 
     Example:
         condition = Catalog(Path("experts"), Fit(model)).condition(parse_condition("football"), chat=False)
@@ -98,54 +69,53 @@ class Catalog:
 
     def __init__(self, folder: Path, target: Target, any_model: bool = False) -> None:
         self.folder, self.target, self.any_model = folder.expanduser(), target, any_model
-        self._listed: dict[str, str] = {}  # what `_entries` last gave
-        self._made: dict[tuple[tuple[Recipe, ...], bool], _Made] = {}
-        self._saved = _remembered(self._read, TABLE_BYTES, lambda saved: saved.table.nbytes)
-        self._summary = _remembered(self._summarise, MOST_SUMMARIES, lambda summary: 1)
+        self._listed: dict[str, str] = {}  # the last result of `_paths`
+        self._resolved: dict[tuple[tuple[Recipe, ...], bool], _Resolved] = {}
+        self._saved = _lru_cached(self._read, TABLE_BYTES, lambda saved: saved.table.nbytes)
+        self._summary = _lru_cached(self._summarise, MAX_CACHED_SUMMARIES, lambda summary: 1)
         # Equal requests get the same object, and so share a slot in the batch.
-        self._condition = _remembered(
-            self._build,
+        self._build = _lru_cached(
+            build,
             CONDITION_BYTES,
-            lambda made: max(12 * len(made) * (1 + 2 * len(made.parts)), CONDITION_BYTES // MOST_CONDITIONS),
+            lambda made: max(
+                12 * len(made) * (1 + 2 * len(made.parts)), CONDITION_BYTES // MAX_CACHED_CONDITIONS
+            ),
         )
 
     def summaries(self) -> list[dict[str, Any]]:
-        """One for each file. That of a file which cannot be used holds its `problem`."""
+        """Describe each file. The summary of a file that cannot be used has a `problem`."""
         listed = []
-        for file in filter(None, map(_version, self._entries().values())):
+        for file in filter(None, map(_version, self._paths().values())):
             try:
-                facts, tuned = self._summary(file)
+                facts, entry = self._summary(file)
             except UnreadableFolder as error:
-                facts, tuned = {"id": file.path.stem, "object": "concept", "problem": str(error)}, None
+                facts, entry = {"id": file.path.stem, "object": "concept", "problem": str(error)}, None
+            tuned = entry and entry.tuned
             listed.append(facts | ({"tuned": dict(tuned.in_table)} if tuned else {}))
         return sorted(listed, key=lambda summary: summary["id"])
 
     def condition(self, recipes: Sequence[Recipe], chat: bool) -> Condition | None:
-        """The recipes together, or None for none. `chat` chooses the tuned k. Raises a ConditionError."""
+        """Return the recipes' combined condition, or None if there are none. Raises ConditionError."""
         if not recipes:
             return None
-        files = [self._usable(recipe.concept) for recipe in recipes]
+        files, entries = zip(*(self._usable(recipe.concept) for recipe in recipes), strict=True)
         try:
-            parts = zip(files, recipes, strict=True)
-            condition: Condition = self._condition(
-                tuple((file, self._with_k(file, recipe, chat)) for file, recipe in parts)
-            )
+            (condition,) = resolve([zip(entries, recipes, strict=True)], chat, build=self._build)
         except UnreadableFolder:
             raise
         except SelfcondError as error:
             raise ConditionError(self._without_paths(error)) from None
-        if all(
-            file.path.suffix == ".parquet" for file in files
-        ):  # a new Parquet file would replace a CSV one
-            if len(self._made) >= MOST_RECALLED:
-                self._made.clear()
+        # A CSV file's stamp is not enough, because a new Parquet file of the same name would replace it.
+        if all(file.path.suffix == ".parquet" for file in files):
+            if len(self._resolved) >= MAX_CACHED_REQUESTS:
+                self._resolved.clear()
             stamps = [(str(file.path), file.stamp) for file in files]
-            self._made[tuple(recipes), chat] = _Made(stamps, weakref.ref(condition))
+            self._resolved[tuple(recipes), chat] = _Resolved(stamps, weakref.ref(condition))
         return condition
 
     def recall(self, recipes: tuple[Recipe, ...], chat: bool) -> Condition | None:
-        """What `condition` last gave, if its files are unchanged, and otherwise None. It reads no file."""
-        if (made := self._made.get((recipes, chat))) is None:
+        """Return the last result of `condition` if its files are unchanged, or None. This reads no file."""
+        if (made := self._resolved.get((recipes, chat))) is None:
             return None
         for path, stamp in made.stamps:
             if _stamp(path) != stamp:
@@ -153,19 +123,19 @@ class Catalog:
         return made.condition()
 
     def table(self, concept: str) -> Experts:
-        """Raises a ConditionError."""
+        """Return the table of experts that has this name, or raise a ConditionError."""
         try:
-            saved = self._saved(self._usable(concept))
+            saved = self._usable(concept)[1].load()
         except ConditionError as error:
             raise type(error)(str(error), "concept") from None
-        except SelfcondError as error:  # it has changed since it was checked
+        except SelfcondError as error:  # The file has changed since it was checked.
             raise UnusableConcept(self._without_paths(error), "concept") from None
         if isinstance(saved, Condition):
             raise ConditionError(f"{concept!r} is a saved condition; name a table of experts", "concept")
         return saved
 
-    def _entries(self) -> dict[str, str]:
-        """Paths by concept. A request's name is only ever a key of this, never part of a path."""
+    def _paths(self) -> dict[str, str]:
+        """List the paths by name. A request's name is only used as a key here, never as part of a path."""
         try:
             with os.scandir(self.folder) as listing:
                 found = [(*os.path.splitext(entry.name), entry.path) for entry in listing]
@@ -173,27 +143,22 @@ class Catalog:
             raise UnreadableFolder(f"the folder of tables cannot be read: {error.strerror}") from None
         self._listed = listed = {
             name: path
-            for wanted in (".csv", ".parquet")  # the later one wins
+            for wanted in (".csv", ".parquet")  # A Parquet file wins over a CSV file.
             for name, suffix, path in found
             if suffix.lower() == wanted and not name.startswith(".")
         }
         return listed
 
-    def _usable(self, concept: str) -> _File:
-        # A listing takes time by the folder's size. A Parquet file that is still there has no rival in it.
+    def _usable(self, concept: str) -> tuple[_File, Entry]:
+        # Listing a large folder is slow. It is skipped for a known Parquet file, which always wins.
         path = self._listed.get(concept, "")
-        file = (path.endswith(".parquet") and _version(path)) or _version(self._entries().get(concept, ""))
+        file = (path.endswith(".parquet") and _version(path)) or _version(self._paths().get(concept, ""))
         if file is None:
             raise UnknownConcept(f"there is no concept {concept!r}")
-        if problem := self._summary(file).facts.get("problem"):
-            raise UnusableConcept(problem)
-        return file
-
-    def _with_k(self, file: _File, recipe: Recipe, chat: bool) -> Recipe:
-        tuned = self._summary(file).tuned
-        if tuned is None:
-            recipe.check_for_saved(recipe.concept)
-        return replace(recipe, k=tuned.get(Setting(recipe, chat))) if tuned and recipe.lacks_k else recipe
+        facts, entry = self._summary(file)
+        if entry is None:
+            raise UnusableConcept(facts["problem"])
+        return file, entry
 
     def _read(self, file: _File) -> Saved:
         try:
@@ -203,35 +168,34 @@ class Catalog:
                 message = f"the file {file.path.name} cannot be read at the moment: {reason}; try again"
                 raise UnreadableFolder(message) from error
             raise
-        self.target.check(saved if isinstance(saved, Condition) else saved.top(1))
+        check_fits(saved, self.target.check)
         return saved
 
     def _summarise(self, file: _File) -> _Summary:
-        facts = {"id": file.path.stem, "object": "concept"}
+        name, load = file.path.stem, partial(self._saved, file)
+        facts = {"id": name, "object": "concept"}
         try:
-            saved = self._saved(file)
+            saved = load()
             if isinstance(saved, Condition):
                 own = {"object": "condition", "units": len(saved), "positions": saved.positions, "tuned": {}}
-                return _Summary(facts | own)
-            tuned = TunedK(file.path.stem, saved.tuned)
-        except UnreadableFolder:  # it says nothing about the file, so it must not be remembered
+                return _Summary(facts | own, Entry(name, load))
+            tuned = TunedK(name, saved.tuned)  # A server never reads the user's cache of k.
+        except UnreadableFolder:  # The file may be sound, so this failure must not be cached.
             raise
-        except Exception as error:  # whatever is wrong with one file, the others go on
+        except Exception as error:  # One bad file must not stop the others from being served.
             problem = f"the file {file.path.name} cannot be used: {self._without_paths(error)}"
             log.warning("%s", problem)
             return _Summary(facts | {"problem": problem})
-        return _Summary(facts | {"units": len(saved), "complete": saved.is_complete}, tuned)
-
-    def _build(self, parts: tuple[tuple[_File, Recipe], ...]) -> Condition:
-        made = [follow(recipe, self._saved(file)) for file, recipe in parts]
-        return made[0] if len(made) == 1 else combine(*made)
+        return _Summary(
+            facts | {"units": len(saved), "complete": saved.is_complete}, Entry(name, load, tuned)
+        )
 
     def _without_paths(self, error: Exception) -> str:
         return str(error).replace(f"{self.folder}{os.sep}", "")
 
 
 def _holds_condition(path: Path) -> bool:
-    """A file that could not be opened must not pass for a table, as it would with `CONDITION.holds`."""
+    """Like `CONDITION.holds`, but raise if the file cannot be opened, so that it is not read as a table."""
     try:
         return CONDITION.recognises(path)
     except Exception as error:
@@ -241,7 +205,7 @@ def _holds_condition(path: Path) -> bool:
 
 
 def _system_failure(error: BaseException | None) -> str | None:
-    """The reason, if the system refused a read. Arrow reports damage as an OSError with no number."""
+    """Return why the system refused a read, if it did. Arrow reports damage as an OSError with no errno."""
     while error:
         if isinstance(error, MemoryError):
             return "Out of memory"
@@ -258,12 +222,12 @@ def _version(path: str) -> _File | None:
 def _stamp(path: str) -> tuple[int, ...] | None:
     try:
         status = os.stat(path)
-    except OSError:  # removed since the listing, or a link to nothing
+    except OSError:  # The file was removed after the listing, or is a broken link.
         return None
     stamp = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
     return stamp if stat.S_ISREG(status.st_mode) else None
 
 
-def _remembered(make: Callable[[Any], Any], room: int, size: Callable[[Any], int]) -> Callable[[Any], Any]:
-    """Callers that want the same thing wait for one call; the others do not wait."""
-    return cached(LRUCache(room, size), condition=threading.Condition())(make)
+def _lru_cached(make: Callable[[Any], Any], limit: int, size: Callable[[Any], int]) -> Callable[[Any], Any]:
+    """Cache `make`. Threads that ask for the same key wait for one call, and other threads do not wait."""
+    return cached(LRUCache(limit, size), condition=threading.Condition())(make)

@@ -1,13 +1,16 @@
-"""The `condition` of a request as JSON gives it, and the errors that refuse one."""
+"""Parsing the `condition` field of a request's JSON, and the errors that refuse a condition."""
 
 from dataclasses import fields
 
 from selfcond.conditions.recipe import Recipe
 from selfcond.errors import SelfcondError
 
+MAX_CONDITIONS = 16
+FIELDS = tuple(field.name for field in fields(Recipe))
+
 
 class ConditionError(SelfcondError):
-    """`where` is the part of the request at fault, such as "condition.0.k"."""
+    """A request's condition is refused. `where` names the field that is wrong, such as "condition.0.k"."""
 
     def __init__(self, message: str, where: str = "condition") -> None:
         super().__init__(message)
@@ -23,15 +26,11 @@ class UnusableConcept(ConditionError):
 
 
 class UnreadableFolder(ConditionError):
-    """The folder or a file in it cannot be read now. The fault is the server's, not the request's."""
-
-
-MAX_CONDITIONS = 16
-FIELDS = tuple(field.name for field in fields(Recipe))
+    """The folder or a file in it cannot be read now. This is a server error, not a bad request."""
 
 
 def parse_condition(given: object) -> tuple[Recipe, ...]:
-    """The recipes that are to be forced together.
+    """Return the recipes that the request wants forced together.
 
     Args:
         given: None, a name, an object with a `Recipe`'s fields, or a list of names and objects. A field
@@ -57,7 +56,7 @@ def _recipe(part: object, where: str) -> Recipe:
     if "concept" not in given:
         raise ConditionError(f"{where}.concept: give the name of a table or condition", f"{where}.concept")
     accepted = {}
-    for name in filter(given.__contains__, FIELDS):  # one at a time, to tell which is at fault
+    for name in filter(given.__contains__, FIELDS):  # Adding one field at a time shows which is wrong.
         accepted[name] = given[name]
         try:
             recipe = Recipe(**accepted)

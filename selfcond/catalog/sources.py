@@ -1,12 +1,13 @@
-"""What a command is told to force: concepts, tables or saved conditions. Naming them needs no torch."""
+"""The concepts, tables or saved conditions that a command is given. Importing this needs no torch."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from selfcond.concepts import DEFAULT_COLUMNS, Columns, Concept, load_concept
 from selfcond.conditions.recipe import Recipe
@@ -15,23 +16,26 @@ from selfcond.io.outputs import CONDITION, EXPERTS
 from selfcond.io.reading import PathLike
 
 if TYPE_CHECKING:
-    from selfcond.catalog.catalog import Saved
+    import torch
+
+    from selfcond.catalog.resolving import Entry, Saved
+    from selfcond.model.anatomy import Tokenizer
 
 
 @dataclass(frozen=True)
 class Sources:
-    """Where conditions come from. Give one of the first three.
+    """The files that a command makes its conditions from. Give exactly one of the first three lists.
 
     Args:
-        concepts: anything that `load_concept` takes. Their experts are found first.
-        experts: files of tables.
-        conditions: files of saved conditions.
-        any_model: accept files that were made on another model with the same layers.
-        columns: how to read a concept that is a table.
-        finding: keyword arguments for `find_experts`, such as `sites`, `pool` and `store`.
+        concepts: Anything that `load_concept` takes. The command finds their experts first.
+        experts: Files that hold tables of experts.
+        conditions: Files that hold saved conditions.
+        any_model: Accept files that were made on another model with the same layers.
+        columns: The columns to read, if a concept is a table.
+        finding: Keyword arguments for `find_experts`, such as `sites`, `pool` and `store`.
 
     Example:
-        Sources(experts=["football.parquet"])
+        selfcond.Sources(experts=["football.parquet"])
     """
 
     concepts: Sequence[PathLike] = ()
@@ -59,7 +63,7 @@ class Sources:
         return str(self.finding.get("pool", "max"))
 
     def read(self, recipe: Recipe) -> list[Concept] | list[Saved]:
-        """Read them, and refuse options that do not apply to them. It needs no model."""
+        """Read the files, and refuse options that do not apply to them. This needs no model."""
         if self.concepts:
             return read_concepts(self.concepts, self.columns)
         paths = [Path(path).expanduser() for path in self.given]
@@ -69,12 +73,12 @@ class Sources:
             if self.conditions:
                 recipe.check_for_saved(str(path))
 
-        from selfcond.catalog.catalog import load_saved
+        from selfcond.catalog.resolving import load_saved
 
         loaded = [load_saved(path, bool(self.conditions), self.any_model) for path in paths]
         if self.pool != "max" and any(getattr(saved, "pool", None) != self.pool for saved in loaded):
             raise SelfcondError(
-                f"the file is no table made with --pool {self.pool}; give --concept, or leave it out"
+                f"the file is not a table made with --pool {self.pool}; give --concept, or leave it out"
             )
         return loaded
 
@@ -98,6 +102,39 @@ class Sources:
             raise SelfcondError(
                 f"{path} is a table, not a saved condition; pass a table of experts as --experts"
             )
+
+
+def source_entries(
+    model: torch.nn.Module, tokenizer: Tokenizer, sources: Sources, read: Sequence[Concept | Saved]
+) -> list[Entry]:
+    """Return an entry for each item that `sources.read` gave. Its k may come from the user's cache."""
+    from selfcond.catalog.resolving import Entry, check_fits
+    from selfcond.catalog.tuned import CachedK
+    from selfcond.conditions.fit import Fit
+    from selfcond.experts.table import Experts
+    from selfcond.model.anatomy import unwrap
+    from selfcond.model.sites import select_sites
+
+    fit = Fit(unwrap(model))
+
+    @cache
+    def tables() -> list[Experts]:
+        """One pass through the model finds the experts of all the concepts."""
+        from selfcond.experts.finding import find_all_experts
+
+        return list(find_all_experts(model, tokenizer, cast(list[Concept], read), **sources.finding))
+
+    def entry(index: int, source: Concept | Saved) -> Entry:
+        if isinstance(source, Concept):
+            sites = select_sites(list(fit.layout.sites.values()), sources.sites)
+            tuned = CachedK.of_concept(fit.identity, source, [site.name for site in sites], sources.pool)
+            return Entry(source.name, lambda: tables()[index], tuned, sum(site.width for site in sites))
+        check_fits(source, fit.check)
+        if isinstance(source, Experts):
+            return Entry(source.concept, lambda: source, CachedK.of_table(fit.identity, source))
+        return Entry(source.name, lambda: source)
+
+    return [entry(index, source) for index, source in enumerate(read)]
 
 
 def read_concepts(sources: Sequence[PathLike], columns: Columns) -> list[Concept]:

@@ -1,4 +1,4 @@
-"""Which k was tuned. It lies in the table, or in the user's cache where no table can hold it."""
+"""Looking up a tuned k. It is stored in the table, or in the user's cache if no table can hold it."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ VERSION = 1
 
 @dataclass(frozen=True)
 class TunedK:
-    """The k that a table holds for each setting. A server knows no other, so all hosts serve it alike."""
+    """The k that a table holds for each setting. Servers use only this, so that all hosts agree."""
 
     name: str
     in_table: Mapping[str, int]
@@ -38,24 +38,24 @@ class TunedK:
             check_whole(f"the tuned k for {key}", k, 0)
 
     def get(self, *settings: Setting) -> int:
-        """The k of the first of the settings that has one in the table, or else of the first that has any."""
+        """Return the k of the first setting that the table has, or else of the first that the cache has."""
         keys = [setting.key for setting in settings if not setting.recipe.is_control]
-        for k in chain(map(self.in_table.get, keys), map(self._elsewhere, keys)):
+        for k in chain(map(self.in_table.get, keys), map(self._from_cache, keys)):
             if k is not None:
                 return k
         chat_key = replace(settings[0], chat=True).key
-        raise settings[0].untuned(self.name, chat_key in self.in_table or bool(self._elsewhere(chat_key)))
+        raise settings[0].untuned(self.name, chat_key in self.in_table or bool(self._from_cache(chat_key)))
 
-    def _elsewhere(self, key: str) -> int | None:
+    def _from_cache(self, key: str) -> int | None:
         return None
 
 
 @dataclass(frozen=True)
 class CachedK(TunedK):
-    """For the command line: where the table has no k, or there is no table, the user's cache may have one."""
+    """The commands' lookup, which falls back to the user's cache if there is no table or it has no k."""
 
-    identity: Identity  # of the model in use, which may be a fine-tune of the table's
-    content: Callable[[], object]  # gives what the experts depend on, as JSON; it names the cache's files
+    identity: Identity  # This is the model in use, which may be a fine-tune of the table's model.
+    content: Callable[[], object]  # It returns what the experts depend on, for the cache key.
 
     @classmethod
     def of_table(cls, identity: Identity, experts: Experts) -> CachedK:
@@ -63,24 +63,24 @@ class CachedK(TunedK):
 
     @classmethod
     def of_concept(cls, identity: Identity, concept: Concept, sites: Sequence[str], pool: str) -> CachedK:
-        """`sites` names every site in which the experts are sought."""
+        """`sites` names every site whose units are ranked."""
         content = [concept.positives, concept.negatives, list(sites), pool]
         return cls(concept.name, {}, identity, lambda: content)
 
     def keep(self, setting: Setting, k: int) -> Path:
-        """Keep k in the cache, and return the file."""
+        """Write k to the user's cache, and return the file's path."""
         with atomic_write(path := self._path(setting.key)) as file:
             file.write_text(json.dumps({"version": VERSION, "k": k}))
         return path
 
-    def _elsewhere(self, key: str) -> int | None:
+    def _from_cache(self, key: str) -> int | None:
         try:
             record = json.loads(self._path(key).read_bytes())
             check_whole("k", record["k"], 1)
             if record["version"] == VERSION:
                 return int(record["k"])
         except (OSError, ValueError, KeyError, TypeError, SelfcondError):
-            pass  # absent or damaged: tuning again fixes both
+            pass  # The file is absent or damaged. Tuning again fixes both.
         return None
 
     def _path(self, key: str) -> Path:
@@ -89,7 +89,7 @@ class CachedK(TunedK):
 
 
 def _table_digest(experts: Experts) -> str:
-    """A hash of the table's rows."""
+    """Return a hash of the table's rows."""
     layers = pc.dictionary_encode(experts.table["layer"].combine_chunks())
     digest = xxhash.xxh3_128(json.dumps([experts.table.column_names, layers.dictionary.to_pylist()]).encode())
     for column in (layers.indices, *experts.table.drop_columns("layer").columns):

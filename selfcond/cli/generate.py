@@ -2,7 +2,6 @@
 
 import sys
 from argparse import ArgumentTypeError, Namespace
-from dataclasses import fields
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -86,9 +85,18 @@ def run(args: Namespace) -> None:
     _check_method(args)
     if (args.logprobs or args.top_logprobs) and not args.out:
         raise SelfcondError("log-probabilities are written to a file; give --out")
-    given = {field.name: getattr(args, field.name) for field in fields(Texts)}
-    given.update(prompts=args.prompt or read_list(args.prompts), logit_bias=dict(args.logit_bias or ()))
-    texts = Texts(**given)
+    shared = (
+        "n",
+        "chat",
+        "max_new_tokens",
+        "seed",
+        "max_rows",
+        "out",
+        "chat_template_kwargs",
+        "reasoning_effort",
+    )
+    prompts = args.prompt or read_list(args.prompts)
+    texts = Texts(prompts, sampling=options.sampling(args), **{name: getattr(args, name) for name in shared})
     progress = False if args.quiet else None
     if args.method in BASELINES:
         from selfcond.study.texts import baseline_texts
@@ -132,8 +140,8 @@ def _check_method(args: Namespace) -> None:
         foreign["--targets"] = args.targets is not None
     for option in (option for option, given in foreign.items() if given):
         is_source = option in ("--experts", "--condition")
-        mend = "give --concept" if is_source else "leave it out, or choose another --method"
-        raise SelfcondError(f"the method {args.method} does not take {option}; {mend}")
+        fix = "give --concept" if is_source else "leave it out, or choose another --method"
+        raise SelfcondError(f"the method {args.method} does not take {option}; {fix}")
 
 
 def _report(args: Namespace, results: list[dict[str, Any]], per_condition: int) -> None:

@@ -1,4 +1,4 @@
-"""Which sites can hold a bias that stock transformers will load, found by building the model on `meta`."""
+"""Finding the sites that can hold a bias which transformers will load, by building the model on `meta`."""
 
 import copy
 import re
@@ -17,8 +17,8 @@ from selfcond.model.sites import Layout, Site
 Shapes = dict[str, torch.Size]  # by the name of a weight
 
 
-def stock_shapes(model: PreTrainedModel, flags: Iterable[str] = ()) -> Shapes:
-    """The weights that transformers would load for this model's config, with `flags` switched on."""
+def loadable_shapes(model: PreTrainedModel, flags: Iterable[str] = ()) -> Shapes:
+    """Return the shapes of the weights that transformers loads for this config, with `flags` turned on."""
     config = copy.deepcopy(model.config)
     for flag in flags:
         setattr(config.get_text_config(decoder=True), flag, True)
@@ -27,20 +27,20 @@ def stock_shapes(model: PreTrainedModel, flags: Iterable[str] = ()) -> Shapes:
 
 
 def plan_biases(model: PreTrainedModel, layout: Layout, needed: Collection[str]) -> dict[str, Shapes]:
-    """The config flags that give the `needed` sites a bias, each with all the biases that it adds."""
+    """Return the config flags that give the `needed` sites a bias, each with all the biases that it adds."""
     lacking = {f"{name}.bias" for name in needed if not _has_bias(layout.sites[name])}
     if not lacking:
         return {}
     offered = _bias_flags(model)
-    able = _able_sites(layout, offered)
+    able = _sites_allowing_bias(layout, offered)
     if unable := [name for name in needed if name not in able]:
         raise SelfcondError(_refusal(model, layout, unable, able))
     return {flag: added for flag, added in offered.items() if lacking & added.keys()}
 
 
 def check_some_bias(model: PreTrainedModel, layout: Layout, names: list[str]) -> None:
-    """Refuse sites of which none can hold a bias, before the work of finding experts in them."""
-    able = _able_sites(layout, _bias_flags(model))
+    """Refuse the sites if none of them can hold a bias, before the work of finding experts in them."""
+    able = _sites_allowing_bias(layout, _bias_flags(model))
     if not set(names) & set(able):
         raise SelfcondError(_refusal(model, layout, names, able))
 
@@ -49,20 +49,20 @@ def _has_bias(site: Site) -> bool:
     return site.bias is not None or has_expert_bias(site)
 
 
-def _able_sites(layout: Layout, offered: dict[str, Shapes]) -> list[str]:
+def _sites_allowing_bias(layout: Layout, offered: dict[str, Shapes]) -> list[str]:
     possible = {name.removesuffix(".bias") for added in offered.values() for name in added}
     return [name for name, site in layout.sites.items() if _has_bias(site) or name in possible]
 
 
 def _bias_flags(model: PreTrainedModel) -> dict[str, Shapes]:
-    """The flags that are off, and that add biases and change no other weight when switched on."""
-    before, offered = stock_shapes(model), {}
+    """Return the config flags that are off, and that would add biases and change no other weight."""
+    before, offered = loadable_shapes(model), {}
     for flag, value in text_config(model).to_dict().items():
         if "bias" not in flag or value is not False:
             continue
         try:
-            after = stock_shapes(model, [flag])
-        except Exception:  # each architecture has its own way to refuse a setting
+            after = loadable_shapes(model, [flag])
+        except Exception:  # Architectures refuse a setting with different exceptions.
             continue
         added = {name: shape for name, shape in after.items() if name not in before}
         if added and before.items() <= after.items() and all(name.endswith(".bias") for name in added):
@@ -86,7 +86,7 @@ def _refusal(model: PreTrainedModel, layout: Layout, unable: list[str], able: li
 
 
 def _globs(layout: Layout, names: list[str]) -> list[str]:
-    """Short globs for these sites. Where blocks differ in their biases, the sites' own names."""
+    """Return short globs for these sites, or their full names where blocks differ in their biases."""
 
     def has_bias(glob: str) -> set[bool]:
         return {_has_bias(site) for name, site in layout.sites.items() if fnmatchcase(name, glob)}

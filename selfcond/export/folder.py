@@ -1,4 +1,4 @@
-"""Where an export may go. This needs no torch, so that a mistyped path is refused at once."""
+"""Checking an export's folder. This needs no torch, so a mistyped path is refused at once."""
 
 import os
 from pathlib import Path
@@ -11,7 +11,7 @@ def check_folder(folder: Path, size: int = 0) -> None:
     """Refuse a folder that holds anything, or that a finished export of `size` bytes could not replace."""
     check_writable(folder, folder=True)
     target = folder.resolve()
-    clear_partials(target)  # hidden remains would make it seem to hold something
+    clear_partials(target)  # An interrupted export leaves hidden files, which must not count.
     if target.is_dir() and any(target.iterdir()):
         raise SelfcondError(f"{folder} is not empty, and an export overwrites nothing; give a new folder")
     if os.path.ismount(target) or target == Path.cwd():
@@ -19,4 +19,4 @@ def check_folder(folder: Path, size: int = 0) -> None:
             f"{folder} is a mount point or the current folder, which an export cannot take the place of; "
             f"give a new folder inside it, such as {folder / 'model'}"
         )
-    check_writable(target.parent, size, folder=True)  # the export is built beside its final place
+    check_writable(target.parent, size, folder=True)  # The export is built beside its final path.

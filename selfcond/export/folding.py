@@ -21,11 +21,11 @@ from selfcond.model.sites import Layout, Site, find_sites
 
 
 def fold(model: nn.Module, condition: Condition) -> None:
-    """Write the condition into the model's weights for good, with the config flags that its biases need.
+    """Write the condition into the model's weights permanently, with the config flags that its biases need.
 
     Args:
-        model: an unquantised causal language model.
-        condition: one for all rows and positions.
+        model: An unquantised causal language model.
+        condition: A condition that applies at every position.
 
     Example:
         selfcond.fold(model, experts.top(30))
@@ -38,11 +38,11 @@ def fold(model: nn.Module, condition: Condition) -> None:
 
 @contextmanager
 def folded(model: nn.Module, condition: Condition) -> Iterator[None]:
-    """`fold` until the block ends; the model is then bit for bit as before.
+    """Fold the condition into the weights until the block ends, and then restore them bit for bit.
 
     Args:
-        model: an unquantised causal language model.
-        condition: one for all rows and positions.
+        model: An unquantised causal language model.
+        condition: A condition that applies at every position.
 
     Example:
         with selfcond.folded(model, experts.top(30)):
@@ -56,7 +56,7 @@ def folded(model: nn.Module, condition: Condition) -> Iterator[None]:
 
 
 class Folding:
-    """A condition that has been found to fit into a model's weights."""
+    """The changes that fold a condition into a model. The constructor refuses one that cannot be folded."""
 
     def __init__(self, model: nn.Module, condition: Condition) -> None:
         if not isinstance(condition, Condition):
@@ -79,7 +79,7 @@ class Folding:
         self.flags = plan_biases(self.model, fit.layout, shifted)
 
     def apply(self, undo: ExitStack) -> dict[str, Tensor]:
-        """Change the model. Returns the changed biases by name, before rounding to the model's dtype."""
+        """Change the model, and return the changed biases by name, not yet rounded to the model's dtype."""
         for flag, added in self.flags.items():
             undo.callback(setattr, text_config(self.model), flag, False)
             setattr(text_config(self.model), flag, True)
@@ -91,7 +91,7 @@ class Folding:
                 mixtures[self.sites[layer]] = entries
             elif (bias := _fold_site(undo, self.sites[layer], *entries)) is not None:
                 biases[f"{layer}.bias"] = bias
-        if mixtures:  # last, since a shared expert's own sites are forced before its block's output is
+        if mixtures:  # These come last, since a shared expert's sites are forced before its block's output.
             fold_mixtures(undo, self.model, mixtures)
         inner = tuple(f"{site.name}." for site in mixtures)
         return {name: bias for name, bias in biases.items() if not name.startswith(inner)}

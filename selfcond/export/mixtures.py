@@ -17,11 +17,15 @@ from selfcond.model.patching import claim_of, inference
 from selfcond.model.probing import PROBE
 from selfcond.model.sites import Site
 
+# These are transformers' names for an expert's last layer. `_folds` tests each match before it is used.
+LAST_LAYERS = r"(^|\.)(down_proj|output_linear|w2)"
+Entries = Sequence[np.ndarray]  # units, scale, shift
+
 
 def change_rows(
     undo: ExitStack, name: str, target: Tensor, units: Tensor, a: Tensor, b: Tensor | None
 ) -> Tensor:
-    """target[units] <- a * target[units] + b, for a and b [units]. Returns the values before rounding."""
+    """Set target[units] to a * target[units] + b, and return the new values before they are rounded."""
 
     def write(values: Tensor) -> None:
         with torch.inference_mode(target.is_inference()):
@@ -34,21 +38,18 @@ def change_rows(
         raise SelfcondError(
             f"the condition overflows {old.dtype} at {name}; lower its strength, or use bf16 or fp32"
         )
-    undo.callback(write, old.cpu())  # AurA changes half of all rows, too many for a GPU to keep
+    undo.callback(write, old.cpu())  # AurA changes half of all rows, which is too many to keep on a GPU.
     write(new.to(old.dtype))
     return new
 
 
-LAST_LAYERS = r"(^|\.)(down_proj|output_linear|w2)"  # transformers' names; each use is tried first
-Entries = Sequence[np.ndarray]  # units, scale, shift
-
-
 def has_expert_bias(site: Site) -> bool:
-    """Whether a routed block's experts end in a bias. Where their weights sum to 1, it is the block's."""
+    """Whether a routed block's experts end in a bias. It shifts the block if routing weights sum to 1."""
     return site.kind == "mixture" and any(_is_expert_bias(*named) for named in _last_layers(site))
 
 
 def fold_mixtures(undo: ExitStack, model: PreTrainedModel, entries: Mapping[Site, Entries]) -> None:
+    """Fold the conditions on whole routed blocks into the last layer of each of their experts."""
     inputs: dict[Site, Any] = {}
 
     def keep(site: Site, module: object, args: Any, kwargs: Any) -> None:
@@ -86,13 +87,13 @@ def _folds(model: PreTrainedModel, site: Site, axis: int, value: float, args: An
     with ExitStack() as undo:
         _fold(undo, site, axis, [np.array([0]), *np.array([[0], [value]], np.float32)])
         after = output()
-    rounding = 0.02  # of 16-bit sums, whose order may differ from run to run
+    rounding = 0.02  # This allows for 16-bit sums, whose order may differ from run to run.
     is_set = (after[:, 0] - value).abs().max() <= rounding * value
     return bool(is_set and (after - before)[:, 1:].norm() <= rounding * before.norm())
 
 
 def _fold(undo: ExitStack, site: Site, axis: int, entries: Entries) -> None:
-    """`axis` is that of the units in the weights [experts, ., .]."""
+    """Fold one block. `axis` is the units' axis in the stacked weights, whose axis 0 is the expert."""
     for name, weight in _last_layers(site):
         units, scale, shift = (torch.tensor(values, device=weight.device) for values in entries)
         is_bias = _is_expert_bias(name, weight)

@@ -1,4 +1,4 @@
-"""`selfcond export` as one call, from a model that is yet to load."""
+"""The library call behind `selfcond export`. It checks its input before torch is imported."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from selfcond.catalog.sources import Sources
+from selfcond.catalog.sources import Sources, source_entries
 from selfcond.conditions.recipe import Recipe, Setting
 from selfcond.errors import SelfcondError
 from selfcond.export.folder import check_folder
@@ -16,7 +16,6 @@ from selfcond.model.checkpoint import Checkpoint
 if TYPE_CHECKING:
     import torch
 
-    from selfcond.catalog.resolving import Resolver
     from selfcond.conditions.condition import Condition
 
 NOT_EVERYWHERE = (
@@ -33,14 +32,17 @@ def export_checkpoint(
     *,
     plain_completion: bool = False,
 ) -> Condition:
-    """Fold the sources, combined, into a checkpoint's weights. Returns the condition that was folded.
+    """Fold the combined sources into a model's weights and write the model, as `selfcond export` does.
 
     Args:
-        checkpoint: the model. Without a dtype, the export keeps the checkpoint's.
-        sources: the concepts, tables or saved conditions.
-        folder: a new or empty folder.
-        recipe: how each source becomes a condition. Without k, the tuned one is used.
-        plain_completion: export a chat model even if its replies break.
+        checkpoint: The model. If it names no dtype, the export keeps the dtype of the stored weights.
+        sources: The concepts, tables or saved conditions.
+        folder: A new or empty folder.
+        recipe: How each source becomes a condition. If it has no k, the tuned k is used.
+        plain_completion: Export a chat model even if the condition breaks its replies.
+
+    Returns:
+        The condition that was folded.
 
     Example:
         export_checkpoint(Checkpoint("openai-community/gpt2"), Sources(["football"]), "out", Recipe(k=30))
@@ -52,43 +54,45 @@ def export_checkpoint(
     if not recipe.positions and not all(getattr(source, "is_everywhere", True) for source in read):
         raise SelfcondError(NOT_EVERYWHERE)
 
-    from selfcond.catalog.resolving import Resolver
-    from selfcond.conditions.condition import combine
-    from selfcond.export.writing import export
+    from selfcond.catalog.resolving import resolve
+    from selfcond.export.writing import export_model
     from selfcond.model.tokens import can_chat
 
     as_written = replace(checkpoint, dtype=checkpoint.dtype or "auto")
     model, tokenizer = as_written.load()
-    _check_model(Resolver(model, tokenizer, sources, read), recipe, folder)
+    _check_model(model, sources, recipe, folder)
     # Experts are found as every other command finds them, in fp32 on a CPU, whatever dtype is written.
-    if reopen := bool(sources.concepts) and not checkpoint.dtype and _is_narrow_on_cpu(model):
+    if reopen := bool(sources.concepts) and not checkpoint.dtype and _is_16_bit_on_cpu(model):
         del model
         model, tokenizer = checkpoint.load()
-    settings = [Setting(recipe)]
-    if can_chat(tokenizer) and not plain_completion:  # this k was tried just as the export will run
-        settings.insert(0, Setting(replace(recipe, positions="all"), chat=True))
-    made = Resolver(model, tokenizer, sources, read).conditions([recipe], settings)
-    condition = combine(*(part for (part,) in made))
+    # A k that was tuned for chat at all positions was measured exactly as a chat model's export will run.
+    for_chat = can_chat(tokenizer) and not plain_completion
+    preferred = [Setting(replace(recipe, positions="all"), chat=True)] if for_chat else []
+    parts = ((entry, recipe) for entry in source_entries(model, tokenizer, sources, read))
+    (condition,) = resolve([parts], chat=False, preferred=preferred)
     if reopen:
         del model
         model, tokenizer = as_written.load()
-    export(model, tokenizer, condition, folder, plain_completion=plain_completion)
+    export_model(model, tokenizer, condition, folder, plain_completion=plain_completion)
     return condition
 
 
-def _check_model(resolver: Resolver, recipe: Recipe, folder: Path) -> None:
-    """Refuse what can be known before any experts are found."""
+def _check_model(model: torch.nn.Module, sources: Sources, recipe: Recipe, folder: Path) -> None:
+    """Refuse a model that cannot be folded or written, before any experts are found."""
     from selfcond.export.biases import check_some_bias
     from selfcond.export.folding import check_foldable
     from selfcond.model.anatomy import unwrap
+    from selfcond.model.sites import find_sites, select_sites
 
-    model, layout = unwrap(resolver.model), resolver.fit.layout
+    model = unwrap(model)
+    layout = find_sites(model)
     check_foldable(model, layout)
-    if resolver.sources.concepts and recipe.forces_value and recipe.k != 0 and recipe.strength:
-        check_some_bias(model, layout, [site.name for site in resolver.sites])
+    if sources.concepts and recipe.forces_value and recipe.k != 0 and recipe.strength:
+        sites = select_sites(list(layout.sites.values()), sources.sites)
+        check_some_bias(model, layout, [site.name for site in sites])
     check_folder(folder, sum(weight.nbytes for weight in model.parameters()))
 
 
-def _is_narrow_on_cpu(model: torch.nn.Module) -> bool:
+def _is_16_bit_on_cpu(model: torch.nn.Module) -> bool:
     weight = next(model.parameters())
     return weight.is_cpu and weight.element_size() < 4

@@ -1,4 +1,4 @@
-"""`export`: an ordinary model folder that computes what the conditioned model does."""
+"""Writing an ordinary model folder that computes what the conditioned model does."""
 
 import copy
 import os
@@ -15,7 +15,7 @@ from selfcond.conditions.condition import Condition
 from selfcond.conditions.conditioned import conditioned
 from selfcond.engine.runner import Runner
 from selfcond.errors import SelfcondError
-from selfcond.export.biases import stock_shapes
+from selfcond.export.biases import loadable_shapes
 from selfcond.export.folder import check_folder
 from selfcond.export.folding import Folding
 from selfcond.export.multimodal import copy_processor, multimodal_source, whole_model
@@ -28,43 +28,18 @@ from selfcond.model.tokens import can_chat
 from selfcond.sampling import Sampling
 from selfcond.steering.evaluation_set import MESSAGES
 
+# Before a chat model is exported, it answers these messages with and without the condition.
 PROMPTS = MESSAGES[:12]
 REPLY_TOKENS = 24
 SAMPLING = Sampling(temperature=0.7, top_k=10)
-LOOPING = 0.4  # a reply with more repetition than this
-MOST_BROKEN = 1  # more than the plain model's
-
-
-def check_chat(model: torch.nn.Module, tokenizer: Tokenizer, condition: Condition) -> None:
-    if not len(condition):
-        return
-    plain, forced = generate_samples(
-        model,
-        tokenizer,
-        [None, condition.with_positions("all")],
-        PROMPTS,
-        chat=True,
-        max_new_tokens=REPLY_TOKENS,
-        sampling=SAMPLING,
-    )
-    if _broken(forced) > _broken(plain) + MOST_BROKEN:
-        raise SelfcondError(
-            f"folding forces the chat template's tokens too, and that breaks chat: {_broken(forced)} of "
-            f"{len(forced)} trial replies were empty or looped, against {_broken(plain)} from the plain "
-            "model; lower k, or pass --plain-completion (plain_completion=True) if the export is not for chat"
-        )
-
-
-def _broken(replies: list[Sample]) -> int:
-    return sum(reply.is_empty or reply.repetition > LOOPING for reply in replies)
-
-
+LOOPING = 0.4  # A reply with more repetition than this counts as broken.
+MAX_EXTRA_BROKEN = 1  # The condition may break this many more replies than the plain model does.
 PROBE_TOKENS = 8
-# Bytes per weight -> how far, in relative norm, rounding may move the logits.
+# How far rounding may move the logits, in relative norm, for each number of bytes per weight.
 TOLERANCE = {2: 0.1, 4: 2e-3, 8: 2e-3}
 
 
-def export(
+def export_model(
     model: torch.nn.Module,
     tokenizer: Tokenizer,
     condition: Condition,
@@ -75,14 +50,14 @@ def export(
     """Write the model, in its present dtype, with `condition` folded in. The model itself ends unchanged.
 
     Args:
-        model: an unquantised causal language model.
-        tokenizer: its tokenizer, which is written too.
-        condition: one for all rows and positions.
-        folder: a new or empty folder.
-        plain_completion: accept a condition that breaks a chat model's replies.
+        model: An unquantised causal language model.
+        tokenizer: Its tokenizer, which is written too.
+        condition: A condition that applies at every position.
+        folder: A new or empty folder.
+        plain_completion: Accept a condition that breaks a chat model's replies.
 
     Example:
-        export(model, tokenizer, experts.top(30), "gpt2-football")
+        selfcond.export_model(model, tokenizer, experts.top(30), "gpt2-football")
     """
     folder = Path(folder).expanduser()
     folding = Folding(model, condition)
@@ -90,7 +65,7 @@ def export(
     check_folder(folder, sum(weight.nbytes for weight in model.parameters()))
     name, source = str(model.name_or_path), multimodal_source(model)
     if can_chat(tokenizer) and not plain_completion:
-        check_chat(model, tokenizer, condition)
+        _check_chat(model, tokenizer, condition)
     with conditioned(model, condition):
         hooked = _probe(model)
     with claimed(model, "export"), ExitStack() as undo:
@@ -103,10 +78,40 @@ def export(
             try:
                 _save_model(model, biases, partial)
             except SafetensorError as error:
-                raise SelfcondError(f"cannot write {folder}: {error}; mend that or choose another") from error
+                raise SelfcondError(
+                    f"cannot write {folder}: {error}; fix that, or choose another folder"
+                ) from error
             _save_tokenizer(tokenizer, partial)
             if source and model.config.get_text_config() is not model.config:
                 copy_processor(name, source, partial)
+
+
+export = export_model  # `selfcond.export` is this package, so the flat name is the longer one.
+
+
+def _check_chat(model: torch.nn.Module, tokenizer: Tokenizer, condition: Condition) -> None:
+    """Refuse a condition that breaks the model's chat replies when it is forced at every position."""
+    if not len(condition):
+        return
+    plain, forced = generate_samples(
+        model,
+        tokenizer,
+        [None, condition.with_positions("all")],
+        PROMPTS,
+        chat=True,
+        max_new_tokens=REPLY_TOKENS,
+        sampling=SAMPLING,
+    )
+    if _broken(forced) > _broken(plain) + MAX_EXTRA_BROKEN:
+        raise SelfcondError(
+            f"folding forces the chat template's tokens too, and that breaks chat: {_broken(forced)} of "
+            f"{len(forced)} trial replies were empty or looped, against {_broken(plain)} from the plain "
+            "model; lower k, or pass --plain-completion (plain_completion=True) if the export is not for chat"
+        )
+
+
+def _broken(replies: list[Sample]) -> int:
+    return sum(reply.is_empty or reply.repetition > LOOPING for reply in replies)
 
 
 def _probe(model: PreTrainedModel) -> Tensor:
@@ -122,15 +127,15 @@ def _check_logits(model: PreTrainedModel, folded: Tensor, hooked: Tensor) -> Non
         )
     if not (folded - hooked).norm() <= TOLERANCE[model.dtype.itemsize] * hooked.norm():
         raise SelfcondError(
-            f"folding gives {type(model).__name__} other logits than forcing does: a site is more than its "
-            "weight and bias; remove any hooks, or find the experts at other sites"
+            f"folding gives {type(model).__name__} different logits from forcing, so a site is more than "
+            "its weight and bias; remove any hooks, or find the experts at other sites"
         )
 
 
 def _check_loadable(model: PreTrainedModel, biases: dict[str, Tensor]) -> None:
-    """transformers only warns of a weight that the config has no place for, and drops it."""
-    stock = stock_shapes(model)
-    if dropped := [name for name in biases if name not in stock]:
+    """Refuse a bias that the config has no place for. transformers would drop it with only a warning."""
+    loadable = loadable_shapes(model)
+    if dropped := [name for name in biases if name not in loadable]:
         raise SelfcondError(
             f"the model's config has no place for {dropped[0]}, so loading would drop it; export from a "
             "model as from_pretrained gives it"
@@ -146,7 +151,7 @@ def _save_model(model: PreTrainedModel, biases: dict[str, Tensor], folder: Path)
         # The forced values stay in fp32, so that a 16-bit checkpoint loaded in fp32 has them unrounded.
         model.save_pretrained(folder, state_dict=model.state_dict() | biases)
     generation.to_json_file(folder / "generation_config.json", keys_to_pop=["compile_config"])
-    for shard in folder.glob("*.safetensors"):  # written for their owner alone, whatever the umask
+    for shard in folder.glob("*.safetensors"):  # safetensors makes them private, whatever the umask.
         shutil.copymode(folder / "config.json", shard)
 
 

@@ -10,8 +10,8 @@ import torch
 
 import selfcond
 from selfcond import Condition, Recipe, Request, Sampling, SelfcondError, conditioned
-from selfcond.catalog.catalog import follow
 from selfcond.catalog.parsing import parse_condition
+from selfcond.catalog.resolving import apply_recipe
 from selfcond.conditions.condition import ENDLESS
 from selfcond.generation.generate import complete
 from tests.models import plain_greedy, plain_hooks, tiny_model
@@ -109,7 +109,7 @@ def test_combined_conditions_keep_their_own_positions(mix, family, tmp_path):
         replace(shift, shift=4 * torch.randn(32).numpy()).with_positions(p, forced_tokens=n) for p, n in mix
     ]
     selfcond.combine(*parts).with_strength(2).save(tmp_path / "both.parquet")
-    both = follow(Recipe(strength=0.5), selfcond.load_condition(tmp_path / "both.parquet"))
+    both = apply_recipe(Recipe(strength=0.5), selfcond.load_condition(tmp_path / "both.parquet"))
     with ExitStack() as stack:
         for part, span in zip(parts, mix.values(), strict=True):
             stack.enter_context(plain_hooks(model, part, span.start, span.stop))
@@ -166,7 +166,7 @@ def test_a_request_changes_a_saved_conditions_limits():
     saved = placed(tiny_model("llama"))[5]
     asked = [{}, {"forced_tokens": 3}, {"positions": "all"}, {"positions": "prompt", "skip_first": True}]
     recipes = parse_condition([{"concept": "c"} | fields for fields in asked])
-    assert [follow(r, saved).forced(5) for r in recipes] == [
+    assert [apply_recipe(r, saved).forced(5) for r in recipes] == [
         range(4, 6),
         range(4, 8),
         range(ENDLESS),

@@ -143,7 +143,7 @@ def test_what_cannot_be_folded_is_refused(tokenizer, tmp_path):
     model = tiny_model("llama")
     layer = model.model.layers[0].mlp.up_proj
     layer.forward = lambda x: 3 * torch.nn.Linear.forward(layer, x)
-    refused(model, condition, "other logits")
+    refused(model, condition, "different logits")
 
 
 def test_lora_is_refused_until_merged(tokenizer, tmp_path):

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 
 import selfcond
-from selfcond.catalog.catalog import follow
+from selfcond.catalog.resolving import apply_recipe
 from selfcond.conditions.recipe import Recipe
 from selfcond.model.sites import find_sites
 from tests.models import PETS, tiny_model, tiny_tokenizer
@@ -116,7 +116,7 @@ class Sample:
             saved = self.saved[recipe.concept]
             if isinstance(saved, selfcond.Experts) and recipe.lacks_k:
                 recipe = replace(recipe, k=saved.tuned_k(chat))
-            parts.append(follow(recipe, saved))
+            parts.append(apply_recipe(recipe, saved))
         return selfcond.combine(*parts)
 
     def scores(self, prompt, new, given, chat=False):
