@@ -1,4 +1,4 @@
-"""The routes and the playground, and the uvicorn server that runs them."""
+"""The HTTP layer: `create_app` puts a `Service` behind FastAPI, and `Server` runs that app in uvicorn."""
 
 import asyncio
 import base64
@@ -21,20 +21,28 @@ from starlette.exceptions import HTTPException
 
 from selfcond.catalog.parsing import ConditionError
 from selfcond.model.tokens import can_chat
-from selfcond.serve.completions import Completions, ScoreRoute
 from selfcond.serve.errors import ApiError, json_response, model_failed
 from selfcond.serve.guard import Guard
+from selfcond.serve.openai_responses import ResponseBody, ResponseReply
 from selfcond.serve.protocol import ChatBody, CompletionBody, refusal
 from selfcond.serve.replies import Reply
-from selfcond.serve.responses import ResponseBody, ResponseReply
+from selfcond.serve.routes import Completions, ScoreRoute
 from selfcond.serve.service import Service
 
 SCRIPTS = ("api.js", "pane.js", "page.js")
 POLICY = ("default-src 'none'", "connect-src 'self'", "img-src data:", "frame-ancestors 'none'")
 
+GOODBYE_SECONDS = 2  # After the drain, error replies get this long to arrive at their clients.
+LAST_SECONDS = 30  # After the drain, requests get this long to notice that their connections are gone.
+# This is longer than clients keep an idle connection, so that none sends a request on one that is closing.
+KEEP_ALIVE_SECONDS = 75
+# The garbage collector runs after this many allocations. At Python's default, it would run in every step of a
+# full batch.
+YOUNG_OBJECTS = 50_000
 
-def playground() -> tuple[str, dict[str, str]]:
-    """The page and its headers."""
+
+def _playground() -> tuple[str, dict[str, str]]:
+    """Return the playground's HTML and its response headers."""
     parts = {"style": _asset("page.css"), "script": "\n".join(['"use strict";', *map(_asset, SCRIPTS)])}
     own = [
         f"{tag}-src 'sha256-{base64.b64encode(hashlib.sha256(code.encode()).digest()).decode()}'"
@@ -50,9 +58,15 @@ def _asset(name: str) -> str:
 
 
 def create_app(service: Service) -> FastAPI:
+    """Return the ASGI app that serves the API, the metrics and the playground for a service.
+
+    Example:
+        with selfcond.Service(model, tokenizer, "experts") as service:
+            uvicorn.run(selfcond.create_app(service))
+    """
     # FastAPI's own documentation pages would load scripts from another site.
     app = FastAPI(openapi_url=None)
-    page, page_headers = playground()
+    page, page_headers = _playground()
     card = {
         "object": "model",
         "created": service.started,
@@ -70,7 +84,7 @@ def create_app(service: Service) -> FastAPI:
     for path, endpoint in posts.items():
         app.router.add_route(path, endpoint, ["POST"])  # type: ignore[arg-type]
 
-    # These three are not async: they may read tables.
+    # These three routes may read tables from disk, so they are not async and run in a thread.
     @app.get("/v1/models")
     def models() -> Response:
         cards = [{"id": name} | card for name in service.names.offered()]
@@ -120,23 +134,17 @@ async def _as_response(request: Request, error: Any) -> Response:
         ).response()
         response.headers.update(error.headers or {})
         return response
-    return ApiError(500, "the server failed; see its log").response()  # Starlette then logs it
-
-
-GOODBYE_SECONDS = 2  # after the drain, for the errors to reach their clients
-LAST_SECONDS = 30  # after the drain, for requests that have lost their connections to notice
-# Longer than clients keep an idle connection, so that none sends on one that we are just closing.
-KEEP_ALIVE_SECONDS = 75
-YOUNG_OBJECTS = 50_000  # between two collections; at Python's default, each step of a full batch starts one
+    return ApiError(500, "the server failed; see its log").response()  # Starlette logs the exception.
 
 
 class Server(uvicorn.Server):
-    """It also stops when the model has failed for good, so that a supervisor can start it afresh."""
+    """A uvicorn server that also stops when the model has failed for good, so a supervisor can restart it."""
 
     def __init__(self, service: Service, on_ready: Callable[[], object]) -> None:
         self.service, self.on_ready = service, on_ready
-        self._hurried = False  # by a second Ctrl-C
-        self._unsent: dict[asyncio.Transport, tuple[int, float]] = {}  # bytes, and since when none have left
+        self._hurried = False  # A second Ctrl-C skips the drain.
+        # For each connection, this holds its unsent bytes and the time when it last sent any.
+        self._unsent: dict[asyncio.Transport, tuple[int, float]] = {}
         super().__init__(
             uvicorn.Config(
                 create_app(service),
@@ -151,20 +159,21 @@ class Server(uvicorn.Server):
 
     def run(self, sockets: list[socket.socket] | None = None) -> None:
         thresholds = gc.get_threshold()
-        gc.freeze()  # or each full collection walks all of torch and transformers while every row waits
+        # Otherwise each full collection walks all of torch and transformers while every row waits.
+        gc.freeze()
         gc.set_threshold(YOUNG_OBJECTS)
         try:
             super().run(sockets)
         finally:
             gc.set_threshold(*thresholds)
-            gc.unfreeze()  # or Triton reports its frozen objects as leaks at exit
+            gc.unfreeze()  # Otherwise Triton reports its frozen objects as leaks at exit.
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
         self.on_ready()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        """Unlike uvicorn's, it does not raise the signal again afterwards: a drained server has succeeded."""
+        """Start draining. Unlike uvicorn, do not raise the signal again, since a clean stop is a success."""
         self._hurried |= self.should_exit and sig == signal.SIGINT
         self.should_exit = True
 
@@ -181,7 +190,8 @@ class Server(uvicorn.Server):
             deadline = min(deadline, loop.time()) if self._hurried else deadline
             if loop.time() >= deadline:
                 self.service.interrupt()
-            if loop.time() >= deadline + GOODBYE_SECONDS:  # or uvicorn would cancel them, with tracebacks
+            # Close the last connections here, because uvicorn would cancel them with tracebacks.
+            if loop.time() >= deadline + GOODBYE_SECONDS:
                 for connection in list(self.server_state.connections):
                     connection.transport.abort()
         await draining

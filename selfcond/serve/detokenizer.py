@@ -1,4 +1,7 @@
-"""A row's text, piece by piece. The pieces join to the library's text, cut at the first stop string."""
+"""Incremental detokenization of a row's tokens.
+
+The pieces add up to the text that the library would return, cut at the first stop string.
+"""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,12 +11,12 @@ from selfcond.generation.prompts import decode_after
 from selfcond.generation.reasoning import Splitter, special_tokens
 from selfcond.model.anatomy import Tokenizer
 
-INCOMPLETE = "\ufffd"  # what the bytes of an unfinished character decode to
+INCOMPLETE = "\ufffd"  # The bytes of an unfinished character decode to this.
 BYTE_TOKEN = "<0x[0-9A-F]{2}>"
 
 
 def open_ended_tokens(tokenizer: Tokenizer) -> frozenset[int]:
-    """Tokens after which the text may still change.
+    """Return the tokens after which the decoded text may still change.
 
     SentencePiece decodes a run of byte tokens as a whole, and a special token does not end the run.
     """
@@ -41,19 +44,20 @@ class Detokenizer:
     ) -> None:
         self.tokenizer, self.open_ended, self.request = tokenizer, open_ended, request
         self.stops = [stop for stop in stops if stop]
-        self.tokens = 0  # read so far
+        self.tokens = 0  # This many tokens have been read.
         self.finish: str | None = None
-        # The tokens of the last settled text.
+        # Text is settled when no later token can change it. These are the tokens of the last such text.
         self._before = request.prompt if continues or not request.chat else []
         self._unsettled: list[int] = []
-        self._held = ""  # settled, but perhaps the start of a stop string
+        self._held = ""  # This text is settled, but it may be the start of a stop string.
         self._ready: list[str] = []
         self._splitter, self._reasoning = splitter, ""
         self._specials = specials or {}
-        self._hidden: list[tuple[int, str]] = []  # such special tokens, with their places from `_held` on
+        # These are the `specials` that were generated, each with its offset from the start of `_held`.
+        self._hidden: list[tuple[int, str]] = []
 
     def advance(self, tokens: int, finish: str | None) -> None:
-        """Catch up with a request that had so many tokens, and that finish, after some step.
+        """Read the request's tokens up to the count `tokens`. `finish` is its finish reason at that point.
 
         A stop string ends the row at the same token, however many tokens come at a time.
         """
@@ -74,7 +78,7 @@ class Detokenizer:
         return bool(self.finish or self._reasoning or any(self._ready))
 
     def take(self) -> str:
-        """The text that has become certain since the last call."""
+        """Return the text that has become final since the last call."""
         text, self._ready = "".join(self._ready), []
         return text
 
@@ -86,7 +90,7 @@ class Detokenizer:
         """Decode the tokens together if they give settled text with no stop string, and else in halves."""
         if len(new) == 1:
             return self._read_one(new[0])
-        # A stop string may show for one token only, and a splitter can take nothing back.
+        # A stop string may be visible after one token only, and a splitter cannot undo what it was fed.
         if not (self.stops and (self._splitter or not self.open_ended.isdisjoint(new))):
             text = self._decode(self._unsettled + new)
             if self._is_settled(text, new[-1]) and self._stop_at(self._held + text) is None:
@@ -121,24 +125,24 @@ class Detokenizer:
             self._reasoning += reasoning
         return text
 
-    def _readings(self, text: str) -> Iterator[tuple[str, Sequence[int], list[str]]]:
-        """The text as the client sees it, and then with the special tokens that stop strings spell out.
+    def _variants(self, text: str) -> Iterator[tuple[str, Sequence[int], list[str]]]:
+        """Yield the text as the client sees it, and then with the special tokens that stop strings contain.
 
-        Each comes with the place in `text` of each of its characters, and the stop strings to look for.
+        Each comes with the offset in `text` of each of its characters, and the stop strings to look for.
         """
         yield text, range(len(text)), self.stops
         if self._hidden:
-            spelled, places = text, list(range(len(text)))
-            for place, special in reversed(self._hidden):
-                place = min(place, len(text))
-                spelled = spelled[:place] + special + spelled[place:]
-                places[place:place] = [place] * len(special)
-            yield spelled, places, [s for s in self.stops if any(t in s for t in self._specials.values())]
+            spelled, offsets = text, list(range(len(text)))
+            for offset, special in reversed(self._hidden):
+                offset = min(offset, len(text))
+                spelled = spelled[:offset] + special + spelled[offset:]
+                offsets[offset:offset] = [offset] * len(special)
+            yield spelled, offsets, [s for s in self.stops if any(t in s for t in self._specials.values())]
 
     def _stop_at(self, text: str) -> int | None:
-        """Where the first stop string starts."""
-        readings = self._readings(text) if self.stops else ()
-        starts = (places[read.index(s)] for read, places, stops in readings for s in stops if s in read)
+        """Return the offset of the first stop string, or None."""
+        variants = self._variants(text) if self.stops else ()
+        starts = (offsets[read.index(s)] for read, offsets, stops in variants for s in stops if s in read)
         return min(starts, default=None)
 
     def _stops_in(self, text: str) -> bool:
@@ -150,12 +154,12 @@ class Detokenizer:
     def _settle(self, text: str) -> None:
         self._before, self._unsettled = self._unsettled, []
         end = len(text := self._held + text)
-        for read, places, stops in self._readings(text) if self.stops else ():
+        for read, offsets, stops in self._variants(text) if self.stops else ():
             for stop in stops:
                 start = read.find(stop[0], max(len(read) - len(stop), 0))
                 while start >= 0 and not stop.startswith(read[start:]):
                     start = read.find(stop[0], start + 1)
-                end = end if start < 0 else min(end, places[start])
+                end = end if start < 0 else min(end, offsets[start])
         self._ready.append(text[:end])
         self._held = text[end:]
-        self._hidden = [(place - end, special) for place, special in self._hidden if place >= end]
+        self._hidden = [(offset - end, special) for offset, special in self._hidden if offset >= end]

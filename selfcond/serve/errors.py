@@ -1,18 +1,18 @@
-"""Refusals and failures, in OpenAI's shape."""
+"""Error responses in the format of OpenAI's API, and the JSON encoding of all responses."""
 
 import json
 from typing import Any
 
 from starlette.responses import Response
 
-LONGEST_MESSAGE = 600  # a message may quote the request
+LONGEST_MESSAGE = 600  # A message may quote the request, so it is cut to this many characters.
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
 _ENCODER = json.JSONEncoder(separators=(",", ":"))
 
 
 def to_json(content: Any) -> str:
-    """In ASCII, so that no text can end a line of an event stream or fail to encode."""
+    """Encode as ASCII JSON, so that no text can end a line of an event stream or fail to encode."""
     return _ENCODER.encode(content)
 
 
@@ -21,6 +21,8 @@ def json_response(content: Any, status: int = 200) -> Response:
 
 
 class ApiError(Exception):
+    """An error for the client, with its HTTP status. `param` names the field of the body that caused it."""
+
     def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
         if len(message) > LONGEST_MESSAGE:
             message = f"{message[: LONGEST_MESSAGE // 2]} ... {message[-LONGEST_MESSAGE // 2 :]}"

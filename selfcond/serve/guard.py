@@ -1,4 +1,4 @@
-"""Who may ask: the holder of the API key or, where there is none, programs on this machine."""
+"""Access control: a client needs the API key or, if the server has none, must be on this machine."""
 
 import hmac
 import re
@@ -11,11 +11,11 @@ from selfcond.serve.errors import ApiError
 from selfcond.serve.metrics import Metrics
 from selfcond.serve.settings import KEY_VARIABLE, is_loopback
 
-OPEN_ROUTES = ("/", "/health")  # they tell nothing about the model or its tables
+OPEN_ROUTES = ("/", "/health")  # These need no key, since they reveal nothing about the model or its tables.
 
 
 class Guard:
-    """ASGI middleware that turns strangers away, and counts every answer."""
+    """ASGI middleware that refuses unauthorised requests, and counts every response by its status."""
 
     def __init__(self, app: ASGIApp, key: str | None, metrics: Metrics, routes: Collection[str]) -> None:
         self.app, self.key, self.metrics, self.routes = app, key, metrics, routes
@@ -34,15 +34,15 @@ class Guard:
         refusal = self._refusal(scope, route)
         try:
             await (refusal.response() if refusal else self.app)(scope, receive, count)
-        except Exception:  # Starlette answers it, further out
+        except Exception:  # Starlette's outer middleware sends the 500.
             self.metrics.requests.labels(route, 500).inc()
             raise
 
     def _refusal(self, scope: Scope, route: str) -> ApiError | None:
         headers = Headers(scope=scope)
         if self.key is None:
-            # The peer matters where something else chose the address, as under Ray. The Host header
-            # gives away a web page whose own name was made to resolve to this machine.
+            # The peer's address matters when another program, such as Ray, chose where to listen. The Host
+            # header reveals a web page that uses DNS rebinding.
             peer = (scope.get("client") or [""])[0]
             host = re.sub(r":\d+$", "", headers.get("host", "")).strip("[]")
             if is_loopback(peer) and is_loopback(host):
@@ -53,6 +53,6 @@ class Guard:
         matches = hmac.compare_digest(given.strip().encode(), self.key.encode())
         if route in OPEN_ROUTES or (matches and scheme.lower() == "bearer"):
             return None
-        fault = "wrong" if given.strip() and scheme.lower() == "bearer" else "missing"
-        message = f"the API key is {fault}; send the header Authorization: Bearer KEY"
+        problem = "wrong" if given.strip() and scheme.lower() == "bearer" else "missing"
+        message = f"the API key is {problem}; send the header Authorization: Bearer KEY"
         return ApiError(401, message, code="invalid_api_key")

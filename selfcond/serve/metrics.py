@@ -1,4 +1,4 @@
-"""Prometheus metrics. Every label takes its values from a fixed set: none comes from a request."""
+"""The server's Prometheus metrics. Label values come from fixed sets, never from a request."""
 
 import uuid
 

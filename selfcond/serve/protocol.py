@@ -1,17 +1,22 @@
-"""The JSON bodies of requests. Every field is honoured, has no bearing on the answer, or is refused."""
+"""The JSON bodies of requests, as pydantic models.
+
+No field is dropped silently: each one is applied, has no effect on the answer, or is refused.
+"""
 
 import json
-from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
     Field,
     PlainValidator,
     ValidationError,
+    ValidationInfo,
     WrapValidator,
+    field_validator,
     model_validator,
 )
 
@@ -24,11 +29,12 @@ from selfcond.catalog.parsing import (
     parse_condition,
 )
 from selfcond.conditions.recipe import Recipe
+from selfcond.errors import SelfcondError
 from selfcond.sampling import MOST_ALTERNATIVES, Sampling
 from selfcond.serve.errors import ApiError
 from selfcond.steering.detector import READERS
 
-# Bookkeeping and hints, which leave the text as it is.
+# These fields are bookkeeping and hints, which do not change the text.
 IGNORED = {
     "cache_prompt",
     "cache_salt",
@@ -43,8 +49,8 @@ IGNORED = {
     "store",
     "user",
 }
-# Settings that we lack, with the values at which they ask for nothing.
-NEUTRAL: dict[str, list[Any]] = {
+# These fields are not supported. Each is accepted only with a value that turns its feature off.
+UNSUPPORTED: dict[str, list[Any]] = {
     "audio": [None],
     "best_of": [1],
     "function_call": ["none", "auto"],
@@ -59,16 +65,36 @@ NEUTRAL: dict[str, list[Any]] = {
     "web_search_options": [None],
 }
 FOR_VLLM = {"function_call", "functions", "response_format", "tool_choice", "tools"}
-TOOL_CHOICES = {"tools": "tool_choice", "functions": "function_call"}  # with "none", the tools go unused
+TOOL_CHOICES = {"tools": "tool_choice", "functions": "function_call"}  # A choice of "none" disables them.
 USE_VLLM = "for tools and JSON mode, serve the model with vLLM and selfcond's vLLM plugin"
 
+MAX_CHOICES = 128  # This limits the number of prompts times n.
+MAX_STOPS, LONGEST_STOP = 16, 256
+MAX_BIASES, MAX_SCORE_K = 4096, 1000
+# These fields go to `Sampling` as they are. It holds their defaults and checks their ranges.
+SAMPLING_FIELDS = (
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+)
 
-def listed(item: Callable[[Any], Any] = lambda value: value) -> BeforeValidator:
-    """One value stands for a list of one."""
-    return BeforeValidator(lambda value: value if isinstance(value, list) else [item(value)])
+Alternatives = Annotated[int, Field(ge=0, le=MOST_ALTERNATIVES)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]  # OpenAI's range is narrower than that of `Sampling`.
+TokenId = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
 
 
-class Object(BaseModel):
+def _listed() -> BeforeValidator:
+    """Accept a single value in place of a list of one."""
+    return BeforeValidator(lambda value: value if isinstance(value, list) else [value])
+
+
+class StrictModel(BaseModel):
+    """A JSON object that refuses unknown fields, and treats null as a field's default."""
+
     model_config = ConfigDict(strict=True, extra="forbid", frozen=True, allow_inf_nan=False)
     ignored: ClassVar[set[str]] = {"cache_control", "prompt_cache_breakpoint"}
 
@@ -85,11 +111,11 @@ class Object(BaseModel):
         return given
 
 
-class Asking(Object):
-    """A whole body."""
+class BaseBody(StrictModel):
+    """What the bodies of all routes share."""
 
-    ignored: ClassVar[set[str]] = {*Object.ignored, *IGNORED, *NEUTRAL}
-    neutral: ClassVar[dict[str, list[Any]]] = NEUTRAL
+    ignored: ClassVar[set[str]] = {*StrictModel.ignored, *IGNORED, *UNSUPPORTED}
+    unsupported: ClassVar[dict[str, list[Any]]] = UNSUPPORTED
     model: str | None = None
 
     @classmethod
@@ -99,7 +125,7 @@ class Asking(Object):
         except (ValueError, RecursionError) as error:
             raise ApiError(400, f"the body is not valid JSON: {error}", code="invalid_json") from None
         if isinstance(fields, dict):
-            _check_neutral(fields, cls.neutral)
+            _check_unsupported(fields, cls.unsupported)
         try:
             return cls.model_validate(fields)
         except ConditionError as error:
@@ -112,6 +138,7 @@ class Asking(Object):
 
 
 def refusal(error: ConditionError) -> ApiError:
+    """Return the API error for a condition that cannot be used."""
     if isinstance(error, UnreadableFolder):
         return ApiError(503, str(error))
     if isinstance(error, UnknownConcept):
@@ -121,56 +148,63 @@ def refusal(error: ConditionError) -> ApiError:
     )
 
 
-def _check_neutral(fields: dict[str, Any], lacking: dict[str, list[Any]]) -> None:
-    for name, neutral in lacking.items():
+def _check_unsupported(fields: dict[str, Any], unsupported: dict[str, list[Any]]) -> None:
+    for name, accepted in unsupported.items():
         value = fields.get(name)
         is_unused = name in TOOL_CHOICES and fields.get(TOOL_CHOICES[name]) == "none"
         if not (
-            value is None or value in neutral or is_unused or (name == "best_of" and value == fields.get("n"))
+            value is None
+            or value in accepted
+            or is_unused
+            or (name == "best_of" and value == fields.get("n"))
         ):
-            fix = USE_VLLM if name in FOR_VLLM else f"leave it out, or give {json.dumps(neutral[0])}"
+            fix = USE_VLLM if name in FOR_VLLM else f"leave it out, or give {json.dumps(accepted[0])}"
             raise ApiError(400, f"{name} is not supported; {fix}", name, "unsupported_parameter")
 
 
-MAX_CHOICES = 128  # prompts times n
-MAX_STOPS, LONGEST_STOP = 16, 256
-MAX_BIASES, MAX_READERS = 4096, 1000
-
-Alternatives = Annotated[int, Field(ge=0, le=MOST_ALTERNATIVES)]
-Penalty = Annotated[float, Field(ge=-2, le=2)]
-TokenId = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
-
-
-class StreamOptions(Object):
+class StreamOptions(StrictModel):
     include_usage: bool = False
-    include_obfuscation: bool = False  # padding of the events; none is added
+    include_obfuscation: bool = False  # This asks for padding in the events, and none is added.
 
 
-class Body(Asking):
-    prompt_field: ClassVar[str] = "prompt"  # the names that errors give
+class Body(BaseBody):
+    """The body of a request that generates text. `sampling` gives its `Sampling`."""
+
+    prompt_field: ClassVar[str] = "prompt"  # Error messages name these two fields.
     length_field: ClassVar[str] = "max_tokens"
     condition: Annotated[tuple[Recipe, ...], PlainValidator(parse_condition)] = ()
     max_tokens: int | None = Field(None, ge=0)
     max_completion_tokens: int | None = Field(None, ge=0)
     n: int = Field(1, ge=1, le=MAX_CHOICES)
-    temperature: float = Field(1.0, ge=0)
-    top_p: float = Field(1.0, ge=0, le=1)
-    top_k: int = Field(0, ge=-1)  # 0 and -1 are both in use for "off"
-    min_p: float = Field(0.0, ge=0, le=1)
-    repetition_penalty: float | None = Field(None, gt=0)  # by default the checkpoint's
-    presence_penalty: Penalty = 0.0
-    frequency_penalty: Penalty = 0.0
+    temperature: float = Sampling.temperature
+    top_p: float = Sampling.top_p
+    top_k: Annotated[int, AfterValidator(lambda k: 0 if k == -1 else k)] = Sampling.top_k  # -1 is off too.
+    min_p: float = Sampling.min_p
+    repetition_penalty: float | None = Sampling.repetition_penalty
+    presence_penalty: Penalty = Sampling.presence_penalty
+    frequency_penalty: Penalty = Sampling.frequency_penalty
     logit_bias: dict[TokenId, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=MAX_BIASES)
-    logprobs: bool | Alternatives = False  # a chat's is a flag, and a completion's a count; either will do
+    # OpenAI's API has a flag for chats and a count for completions. Both routes accept either.
+    logprobs: bool | Alternatives = False
     top_logprobs: Alternatives = 0
     echo: bool = False
     seed: int | None = Field(None, ge=-(2**63), lt=2**63)
     stop: Annotated[
-        list[Annotated[str, Field(max_length=LONGEST_STOP)]], Field(max_length=MAX_STOPS), listed()
+        list[Annotated[str, Field(max_length=LONGEST_STOP)]], Field(max_length=MAX_STOPS), _listed()
     ] = []
     stop_token_ids: list[Annotated[int, Field(ge=0)]] = Field([], max_length=MAX_BIASES)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
+
+    @field_validator(*SAMPLING_FIELDS)
+    @classmethod
+    def _suits_sampling(cls, value: Any, info: ValidationInfo) -> Any:
+        """Let `Sampling` check each field alone, so that an error can name its field."""
+        try:
+            Sampling(**{str(info.field_name): value})
+        except SelfcondError as error:
+            raise ValueError(str(error).replace(f"{info.field_name} is", "the value is")) from None
+        return value
 
     @model_validator(mode="after")
     def _has_one_length(self) -> Self:
@@ -182,12 +216,12 @@ class Body(Asking):
 
     @property
     def prompts(self) -> list[Any]:
-        """Each is text, token ids or messages."""
+        """The prompts, each as text, token ids or messages."""
         raise NotImplementedError
 
     @property
-    def begun(self) -> str:
-        """The text of the message that a chat's reply goes on with, if any."""
+    def continued_text(self) -> str:
+        """The text of the final message, if the reply continues it."""
         return ""
 
     @property
@@ -196,24 +230,15 @@ class Body(Asking):
 
     @property
     def alternatives(self) -> int | None:
-        """How many to list with each token's log-probability; None if that is not asked for."""
+        """The number of top tokens to list at each position, or None if no log-probabilities are wanted."""
         if self.logprobs is False and not self.top_logprobs:
             return None
         return max(self.top_logprobs, 0 if self.logprobs is True else self.logprobs)
 
     @property
     def sampling(self) -> Sampling:
-        same = (
-            "temperature",
-            "top_p",
-            "min_p",
-            "repetition_penalty",
-            "presence_penalty",
-            "frequency_penalty",
-        )
         return Sampling(
-            **{name: getattr(self, name) for name in same},
-            top_k=max(self.top_k, 0),
+            **{name: getattr(self, name) for name in SAMPLING_FIELDS},
             logit_bias={int(token): bias for token, bias in self.logit_bias.items()},
             logprobs=self.alternatives is not None,
             top_logprobs=self.alternatives or 0,
@@ -241,26 +266,22 @@ class CompletionBody(Body):
 
 
 def _as_text(part: Any) -> Any:
-    """A refusal is what the assistant said."""
+    """Treat a refusal as text that the assistant wrote."""
     if isinstance(part, dict) and part.get("type") == "refusal":
         return {"type": "text", "text": part.get("refusal")}
     return part
 
 
-class TextPart(Object):
-    ignored: ClassVar[set[str]] = {
-        *Object.ignored,
-        "annotations",
-        "logprobs",
-        "parsed",
-    }  # of an earlier reply
+class TextPart(StrictModel):
+    # Clients send these back with an earlier reply.
+    ignored: ClassVar[set[str]] = {*StrictModel.ignored, "annotations", "logprobs", "parsed"}
     type: Literal["text", "input_text", "output_text"]
     text: str
 
 
-class Message(Object):
+class Message(StrictModel):
     # Clients send these back with an earlier reply.
-    ignored: ClassVar[set[str]] = {*Object.ignored, "annotations", "parsed", "provider_specific_fields"}
+    ignored: ClassVar[set[str]] = {*StrictModel.ignored, "annotations", "parsed", "provider_specific_fields"}
     role: Literal["system", "developer", "user", "assistant"]
     content: Annotated[
         list[Annotated[TextPart, BeforeValidator(_as_text)]],
@@ -290,7 +311,7 @@ class Message(Object):
         return content if isinstance(content, str) else "\n".join(part.text for part in content)
 
     def for_template(self) -> dict[str, Any]:
-        """Its content stays a string or a list of parts, as the client sent it."""
+        """Return the message for the chat template. Its content stays a string or a list, as it was sent."""
         role, content = "system" if self.role == "developer" else self.role, self.text or self.refusal
         parts = [{"type": "text", "text": p.text} for p in self.content if isinstance(p, TextPart)]
         extras = {"name": self.name, "reasoning_content": self.reasoning_content or self.reasoning}
@@ -299,12 +320,12 @@ class Message(Object):
 
 
 class Conversation(Body):
-    """What the two routes that chat have in common."""
+    """What the bodies of /v1/chat/completions and /v1/responses share."""
 
     chat_template_kwargs: dict[str, Any] = {}
     reasoning_effort: str | None = None
     continue_final_message: bool = False
-    add_generation_prompt: bool | None = None  # by default, unless the final message is continued
+    add_generation_prompt: bool | None = None  # The default is true, unless the final message is continued.
     echo: Literal[False] = False
 
     @model_validator(mode="after")
@@ -326,7 +347,7 @@ class Conversation(Body):
         return [[message.for_template() for message in self.turns]]
 
     @property
-    def begun(self) -> str:
+    def continued_text(self) -> str:
         return self.turns[-1].text if self.continue_final_message else ""
 
 
@@ -339,8 +360,8 @@ class ChatBody(Conversation):
         return self.messages
 
 
-class ScoreBody(Asking):
-    concept: Annotated[list[str], Field(max_length=MAX_CONDITIONS), listed()] = []
-    input: Annotated[list[str], Field(min_length=1, max_length=MAX_CHOICES), listed()]
-    k: int = Field(READERS, ge=1, le=MAX_READERS)
+class ScoreBody(BaseBody):
+    concept: Annotated[list[str], Field(max_length=MAX_CONDITIONS), _listed()] = []
+    input: Annotated[list[str], Field(min_length=1, max_length=MAX_CHOICES), _listed()]
+    k: int = Field(READERS, ge=1, le=MAX_SCORE_K)
     by_token: bool = False

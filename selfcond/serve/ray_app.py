@@ -1,4 +1,4 @@
-"""The same app as a Ray Serve deployment. Each replica has its own model, batch and metrics."""
+"""The server on Ray Serve: `build_ray_app` makes a deployment with a `Service` in each replica."""
 
 from dataclasses import fields, replace
 from pathlib import Path
@@ -11,15 +11,18 @@ from ray import serve
 from selfcond.errors import SelfcondError
 from selfcond.serve.settings import Settings, key_from_environment
 
-# Ray's default of 5 would starve the batch. Far above the queue's length, a full replica answers 429 itself.
+# Ray's default of 5 requests would starve the batch. This limit is far above the queue's length, so a full
+# replica answers 429 itself.
 MAX_ONGOING = 10_000
 
 
 class Deployment(BaseModel, extra="forbid"):
+    """The arguments of `build_ray_app` that are not fields of `Settings`."""
+
     model: str
-    experts: Path  # a folder that every node can read
+    experts: Path  # Every node must be able to read this folder.
     replicas: int = Field(1, ge=1)
-    num_cpus: float = Field(1, ge=0)  # of each replica; Ray gives torch that many threads
+    num_cpus: float = Field(1, ge=0)  # Each replica gets this many CPUs, and torch as many threads.
     num_gpus: float = Field(0, ge=0)
     revision: str | None = None
     device: str | None = None
@@ -51,8 +54,14 @@ class Replica:
             self.service.close()
 
 
-def build(args: dict[str, Any]) -> serve.Application:
-    """`args` holds the fields of Deployment and of Settings. `serve run` gives their values as text."""
+def build_ray_app(args: dict[str, Any]) -> serve.Application:
+    """Return the Ray Serve application.
+
+    `args` holds the fields of `Deployment` and of `Settings`. `serve run` passes their values as strings.
+
+    Example:
+        ray.serve.run(selfcond.build_ray_app({"model": "openai-community/gpt2", "experts": "experts"}))
+    """
     own = {field.name for field in fields(Settings)}
     try:
         settings = TypeAdapter(Settings).validate_python({name: args[name] for name in args.keys() & own})
@@ -73,3 +82,6 @@ def build(args: dict[str, Any]) -> serve.Application:
     model = str(local.absolute()) if (local := Path(plan.model).expanduser()).is_dir() else plan.model
     loading = plan.model_dump(include={"revision", "device", "dtype", "device_map", "trust_remote_code"})
     return deployment.bind(model, plan.experts.expanduser().absolute(), loading, settings)
+
+
+build = build_ray_app  # `serve run selfcond.serve.ray_app:build` uses this name.

@@ -1,4 +1,4 @@
-"""Text and log-probabilities in the layouts of OpenAI's completions and chat completions."""
+"""The replies of /v1/completions and /v1/chat/completions, whole or streamed, with log-probabilities."""
 
 import codecs
 import re
@@ -17,41 +17,45 @@ from selfcond.serve.detokenizer import BYTE_TOKEN, INCOMPLETE
 from selfcond.serve.errors import ApiError, to_json
 from selfcond.serve.protocol import ChatBody
 
-LOWEST = -9999.0  # as OpenAI writes -inf, which JSON lacks
-_BYTES = {character: byte for byte, character in bytes_to_unicode().items()}  # of byte-level vocabularies
+LOWEST = -9999.0  # JSON has no -inf, and OpenAI writes this in its place.
+# This maps the characters of a byte-level vocabulary to their bytes.
+_BYTES = {character: byte for byte, character in bytes_to_unicode().items()}
+
+DONE = b"data: [DONE]\n\n"
+REASONING_KEYS = ("reasoning_content", "reasoning")  # Some clients read the first key, others the second.
 
 
-class Spelling(NamedTuple):
-    text: str  # for part of a character, its bytes as OpenAI writes them: bytes:\xe2\x80
+class DecodedToken(NamedTuple):
+    text: str  # Part of a character appears in OpenAI's notation, such as bytes:\xe2\x80.
     data: bytes
 
 
-class Speller:
-    """A token as it reads in the middle of a text."""
+class TokenDecoder:
+    """Gives the text and bytes that a single token has in the middle of a text."""
 
     def __init__(self, tokenizer: Tokenizer, specials: Collection[int]) -> None:
         self.tokenizer, self.specials = tokenizer, specials
         self._before = tokenizer.encode("a", add_special_tokens=False)
-        self.spell = cache(self._spell)
+        self.decode = cache(self._decode)
 
-    def _spell(self, token: int) -> Spelling:
-        if token >= len(self.tokenizer):  # a model's vocabulary is often padded past its tokenizer's
-            return Spelling(f"token_id:{token}", b"")
+    def _decode(self, token: int) -> DecodedToken:
+        if token >= len(self.tokenizer):  # A model's vocabulary is often padded past its tokenizer's.
+            return DecodedToken(f"token_id:{token}", b"")
         text = decode_after(self.tokenizer, self._before, [token], specials=True)
         if INCOMPLETE not in text:
-            return Spelling(text, text.encode())
+            return DecodedToken(text, text.encode())
         piece = str(self.tokenizer.convert_ids_to_tokens(token))
         if re.fullmatch(BYTE_TOKEN, piece):
             data = bytes.fromhex(piece[3:5])
         elif set(piece) <= _BYTES.keys():
             data = bytes(map(_BYTES.__getitem__, piece))
         else:
-            return Spelling(f"token_id:{token}", text.encode())
-        return Spelling("bytes:" + "".join(f"\\x{byte:02x}" for byte in data), data)
+            return DecodedToken(f"token_id:{token}", text.encode())
+        return DecodedToken("bytes:" + "".join(f"\\x{byte:02x}" for byte in data), data)
 
     def for_chat(self, logprobs: Sequence[Logprob]) -> dict[str, Any]:
         def entry(token: int, logprob: float) -> dict[str, Any]:
-            text, data = self.spell(token)
+            text, data = self.decode(token)
             return {"token": text, "logprob": _finite(logprob), "bytes": list(data)}
 
         content = [
@@ -62,40 +66,40 @@ class Speller:
 
 
 class CompletionLogprobs:
-    """Lays out one choice of a completion, a stretch of its tokens at a time."""
+    """Formats the log-probabilities of one choice of a completion, a few tokens at a time."""
 
-    def __init__(self, speller: Speller) -> None:
-        self.speller, self._offset = speller, 0
+    def __init__(self, token_decoder: TokenDecoder) -> None:
+        self.token_decoder, self._offset = token_decoder, 0
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
     def echoed(self, text: str, first: int, logprobs: Sequence[Logprob]) -> dict[str, list[Any]]:
-        """Of a prompt that reads `text`. Nothing predicts its first token."""
+        """Format the tokens of the prompt `text`. Its first token has no log-probability."""
         columns = self.following([Logprob(first, 0.0, ()), *logprobs], text)
         columns["token_logprobs"][0] = columns["top_logprobs"][0] = None
         self._offset = len(text)
         return columns
 
     def following(self, logprobs: Sequence[Logprob], text: str | None = None) -> dict[str, list[Any]]:
-        spell = self.speller.spell
+        decode = self.token_decoder.decode
         return {
-            "tokens": [spell(own.token).text for own in logprobs],
+            "tokens": [decode(own.token).text for own in logprobs],
             "token_logprobs": [_finite(own.logprob) for own in logprobs],
             "top_logprobs": [self._top(own) for own in logprobs],
-            "text_offset": [self._pass(own.token, text) for own in logprobs],
+            "text_offset": [self._advance(own.token, text) for own in logprobs],
         }
 
     def _top(self, own: Logprob) -> dict[str, float]:
-        """As in OpenAI's API, the token itself is always there. Of two that read alike, the likelier is."""
+        """Return the top tokens and the chosen one. If two have the same text, the likelier one is kept."""
         top: dict[str, float] = {}
         for token, logprob in (*own.top, (own.token, own.logprob)):
-            top.setdefault(self.speller.spell(token).text, _finite(logprob))
+            top.setdefault(self.token_decoder.decode(token).text, _finite(logprob))
         return top
 
-    def _pass(self, token: int, text: str | None) -> int:
-        """Where the token starts. A prompt's text may lack a special token, or a space that one adds."""
-        start, piece = self._offset, self._decoder.decode(self.speller.spell(token).data)
+    def _advance(self, token: int, text: str | None) -> int:
+        """Return the token's offset, and move past it. A prompt's text may lack a special token or space."""
+        start, piece = self._offset, self._decoder.decode(self.token_decoder.decode(token).data)
         shown = [] if text is None else [p for p in (piece, piece[1:]) if p and text.startswith(p, start)]
-        self._offset += len(shown[0]) if shown else len(piece) * (token not in self.speller.specials)
+        self._offset += len(shown[0]) if shown else len(piece) * (token not in self.token_decoder.specials)
         if text is not None:
             self._offset = min(self._offset - (piece == " " and not shown), len(text))
         return start
@@ -105,19 +109,15 @@ def _finite(logprob: float) -> float:
     return logprob if logprob > LOWEST else LOWEST
 
 
-DONE = b"data: [DONE]\n\n"
-REASONING_KEYS = ("reasoning_content", "reasoning")  # clients look for one or the other
-
-
 class Reply:
-    """It comes in parts, none longer than a choice, so that other requests can be served in between."""
+    """Writes a reply in parts of at most one choice, so that other requests can be served in between."""
 
-    def __init__(self, model: str, job: Job, speller: Speller) -> None:
-        self._body, self._speller = job.body, speller
+    def __init__(self, model: str, job: Job, token_decoder: TokenDecoder) -> None:
+        self._body, self._token_decoder = job.body, token_decoder
         self._chat, self._requests = isinstance(job.body, ChatBody), [row.request for row in job.rows]
         self._with_usage = job.body.stream_options.include_usage
-        self._tokens: dict[int, int] = {}  # by choice
-        self._columns: dict[int, CompletionLogprobs] = {}
+        self._tokens: dict[int, int] = {}  # This counts the tokens that each choice has sent.
+        self._formatters: dict[int, CompletionLogprobs] = {}
         kind = "chat.completion.chunk" if job.body.stream else "chat.completion"
         head = {
             "id": new_id("chatcmpl-" if self._chat else "cmpl-"),
@@ -126,7 +126,7 @@ class Reply:
             "model": model,
             "seed": job.seed,
         }
-        self._start = f'{to_json(head)[:-1]},"choices":['  # every chunk repeats it
+        self._start = f'{to_json(head)[:-1]},"choices":['  # Every chunk starts with this.
 
     def whole(self, pieces: Iterable[Piece]) -> Iterator[bytes]:
         yield self._start.encode()
@@ -162,32 +162,33 @@ class Reply:
         return {"index": piece.choice, **own, "finish_reason": piece.finish}
 
     def _echoed(self, choice: int) -> str | None:
-        """The prompt, if it is asked for and the choice begins here."""
+        """Return the prompt if the body asks for `echo` and this is the choice's first piece."""
         if not self._body.echo or choice in self._tokens:
             return None
         prompt = self._body.prompts[choice // self._body.n]
-        return prompt if isinstance(prompt, str) else decode_after(self._speller.tokenizer, [], prompt)
+        return prompt if isinstance(prompt, str) else decode_after(self._token_decoder.tokenizer, [], prompt)
 
     def _chat_logprobs(self, piece: Piece) -> Any:
         if self._body.alternatives is None:
             return None
         first = self._tokens.get(piece.choice, 0)
-        return self._speller.for_chat(self._requests[piece.choice].logprobs[first : piece.tokens])
+        return self._token_decoder.for_chat(self._requests[piece.choice].logprobs[first : piece.tokens])
 
     def _completion_logprobs(self, piece: Piece, echoed: str | None) -> Any:
         if self._body.alternatives is None:
             return None
         request = self._requests[piece.choice]
-        columns = self._columns.setdefault(piece.choice, CompletionLogprobs(self._speller))
+        columns = self._formatters.setdefault(piece.choice, CompletionLogprobs(self._token_decoder))
         parts = [] if echoed is None else [columns.echoed(echoed, request.prompt[0], request.prompt_logprobs)]
-        # Evaluators echo a text with one new token, and drop the last entry. So a stop token must have one.
+        # Evaluation harnesses echo a text with one new token and drop the last entry, so a stop token needs
+        # an entry too.
         is_whole = self._body.echo and piece.finish and piece.tokens == len(request.tokens)
         new = request.logprobs[self._tokens.get(piece.choice, 0) : None if is_whole else piece.tokens]
         parts.append(columns.following(new))
         return {name: [value for part in parts for value in part[name]] for name in parts[0]}
 
     def _chunk(self, choice: str, usage: str = "null") -> bytes:
-        """Both arguments are JSON."""
+        """Return one server-sent event. Both arguments are already encoded as JSON."""
         rest = f',"usage":{usage}' if self._with_usage else ""
         return f"data: {self._start}{choice}]{rest}}}\n\n".encode()
 

@@ -1,4 +1,7 @@
-"""A model, its tables and its batch: what the routes share. Requests are checked here, before they join."""
+"""The server without HTTP: a `Service` owns the model, its conditions and its batcher.
+
+The routes hand it parsed bodies. It checks them, turns them into the engine's requests and queues those.
+"""
 
 import asyncio
 import os
@@ -31,16 +34,30 @@ from selfcond.serve.detokenizer import Detokenizer, open_ended_tokens
 from selfcond.serve.errors import ApiError
 from selfcond.serve.metrics import Metrics
 from selfcond.serve.protocol import MAX_CHOICES, Body, Conversation, refusal
-from selfcond.serve.replies import Speller
+from selfcond.serve.replies import TokenDecoder
 from selfcond.serve.settings import Settings, check_folder
 
+DEFAULT_TOKENS = 16  # This is OpenAI's default for a completion. A chat reply runs to its end.
+PROMPT_ENDING_FIELDS = {"continue_final_message", "add_generation_prompt"}
+MAX_LOGPROBS = 1 << 20  # The most log-probabilities in one reply, alternatives included.
 
-class Names:
+# Handing a request to a thread costs more than preparing one that is no larger than this.
+SMALL_BYTES, FEW_CHOICES = 2048, 4
+THREADS_PER_CONCEPT = 2  # The event loop's thread pool has at least 5, so some stay free.
+SHORTEST_DELAY = 0.001  # In seconds. The event loop's timers are no finer than this.
+RESERVED_UNITS = 1 << 20  # On CUDA, room for this many units lets conditions change without a new CUDA graph.
+
+Prepared = TypeVar("Prepared")
+
+
+class ModelNames:
+    """The names that a request's `model` field accepts: the served name, alone or as NAME:CONCEPT."""
+
     def __init__(self, served: str, catalog: Catalog) -> None:
         self.served, self.catalog = served, catalog
 
     def concept(self, model: str | None) -> str | None:
-        """What a model's name holds after the colon. Either part may have colons of its own."""
+        """Return the concept in NAME:CONCEPT, or None for the plain model. Both parts may contain colons."""
         accepted = self.served, PurePath(self.served).name
         if model is None or model in accepted:
             return None
@@ -59,9 +76,9 @@ class Names:
         return (Recipe(concept),) if concept else condition
 
     def offered(self) -> list[str]:
-        """It may read tables."""
+        """Return the names that /v1/models lists. This may read tables from disk."""
         summaries: list[dict[str, Any]] = []
-        with suppress(UnreadableFolder):  # the plain model works all the same
+        with suppress(UnreadableFolder):  # The plain model is offered even then.
             summaries = self.catalog.summaries()
         keys = {Setting().key, Setting(chat=True).key}
         ready = [s for s in summaries if s["object"] == "condition" or keys & s.get("tuned", {}).keys()]
@@ -72,12 +89,7 @@ class Names:
         return ApiError(404, message, "model", "model_not_found")
 
 
-DEFAULT_TOKENS = 16  # of a completion, as in OpenAI's API; a chat reply runs to its end
-ENDING = {"continue_final_message", "add_generation_prompt"}  # the fields that say how a chat's prompt ends
-MAX_LOGPROBS = 1 << 20  # in one reply, alternatives included
-
-
-def make_requests(
+def _make_requests(
     builder: RequestBuilder,
     engine: Engine,
     settings: Settings,
@@ -85,6 +97,7 @@ def make_requests(
     condition: Condition | None,
     seed: int,
 ) -> list[Request]:
+    """Check a body against the server's limits, and return an engine request for each of its choices."""
     chat, asked, most = isinstance(body, Conversation), body.new_tokens, settings.max_tokens
     if asked and asked > most:
         message = f"{body.length_field} is past this server's limit of {most:,}; ask for fewer"
@@ -95,7 +108,7 @@ def make_requests(
     variables = dict(settings.chat_template_kwargs or {})
     if isinstance(body, Conversation):
         variables |= template_variables(builder.tokenizer, body.chat_template_kwargs, body.effort)
-        variables |= body.model_dump(include=ENDING, exclude_none=True)
+        variables |= body.model_dump(include=PROMPT_ENDING_FIELDS, exclude_none=True)
     sampling, owner, requests = body.sampling, object(), list[Request]()
     for prompt in body.prompts:
         ids = builder.encode(prompt, variables=variables)
@@ -115,17 +128,13 @@ def make_requests(
     return requests
 
 
-# Handing a request to a thread costs more than preparing one that is no larger than this.
-SMALL_BYTES, FEW_CHOICES = 2048, 4
-THREADS_PER_CONCEPT = 2  # of the event loop's pool, which has at least 5
-SHORTEST_DELAY = 0.001  # seconds; the event loop's timers are no finer
-RESERVED_UNITS = 1 << 20  # on CUDA, so that conditions come and go without a new graph
-
-Prepared = TypeVar("Prepared")
-
-
 class Service:
-    """Has the model to itself until it is closed. Its jobs all run on one event loop."""
+    """Serves one model, which nothing else may use until `close`. All its jobs run on one event loop.
+
+    Example:
+        with selfcond.Service(model, tokenizer, "experts", selfcond.Settings(max_rows=32)) as service:
+            app = selfcond.create_app(service)
+    """
 
     def __init__(
         self,
@@ -141,11 +150,11 @@ class Service:
         self.metrics = Metrics()
         self._open_ended = open_ended_tokens(tokenizer)
         self._specials = special_tokens(tokenizer)
-        self.speller = Speller(tokenizer, self._specials)
+        self.token_decoder = TokenDecoder(tokenizer, self._specials)
         template_variables(tokenizer, self.settings.chat_template_kwargs)
         self._jobs: set[Ticket[Any]] = set()
-        self._ready: list[Job] = []  # prepared in this turn of the event loop
-        self._turns: WeakValueDictionary[frozenset[str], asyncio.Semaphore] = WeakValueDictionary()
+        self._ready: list[Job] = []  # These jobs were prepared in this iteration of the event loop.
+        self._semaphores: WeakValueDictionary[frozenset[str], asyncio.Semaphore] = WeakValueDictionary()
         self._loop: asyncio.AbstractEventLoop
         lengths = list(filter(None, [longest_text(inner), self.settings.max_context]))
         opener = partial(
@@ -160,13 +169,13 @@ class Service:
         self.batcher = Batcher(opener, self._publish, self.metrics)
         engine = self.batcher.engine
         if isinstance(engine, DecodeLoop):
-            lengths.append(engine.most_tokens + 1)  # a row's last token takes no room
+            lengths.append(engine.most_tokens + 1)  # A row's last token is never cached.
         self.context = min(lengths)
         self._builder = RequestBuilder(model, tokenizer, limit=self.context)
-        self._builder.encode("")  # the first call changes the tokenizer's state, so it must run alone
-        self.places = engine.max_rows + self.settings.max_queue
+        self._builder.encode("")  # The first call changes the tokenizer's state, so it must run alone.
+        self.capacity = engine.max_rows + self.settings.max_queue
         self.catalog = Catalog(folder, engine.fit, self.settings.any_model)
-        self.names = Names(self.name, self.catalog)
+        self.names = ModelNames(self.name, self.catalog)
 
     def __enter__(self) -> Self:
         return self
@@ -179,12 +188,12 @@ class Service:
 
     @contextmanager
     def admit(self, ticket: Ticket[Any]) -> Iterator[None]:
-        """Hold places for a request's choices. However the block ends, their rows are freed."""
-        if (choices := ticket.unfinished) > (most := min(MAX_CHOICES, self.places)):
+        """Reserve room in the queue for a request's choices, and free their rows when the block ends."""
+        if (choices := ticket.unfinished) > (most := min(MAX_CHOICES, self.capacity)):
             raise ApiError(
                 400, f"that makes {choices:,} choices, past the limit of {most}; ask for fewer", "n"
             )
-        if choices + sum(job.unfinished for job in self._jobs) > self.places:
+        if choices + sum(job.unfinished for job in self._jobs) > self.capacity:
             raise ApiError(429, "the queue is full; try again shortly", code="queue_full")
         self._loop = asyncio.get_running_loop()
         self._jobs.add(ticket)
@@ -194,14 +203,17 @@ class Service:
             self._jobs.remove(ticket)
             if ticket.unfinished and ticket.rows:
                 self.batcher.cancel(ticket.rows)
-            ticket.rows = []  # they refer to the job, and a cycle would wait for the collector
+            # The rows refer to the job, and such a cycle would wait for the garbage collector.
+            ticket.rows = []
 
     async def prepare(self, concepts: Iterable[str], field: str, work: Callable[[], Prepared]) -> Prepared:
-        """Tokenising `field` and reading tables can be slow, so neither runs on the loop or in the batch."""
+        """Run `work` in a thread, because tokenising the body's `field` and reading tables can be slow."""
         self.batcher.preparing += 1
         try:
-            # Requests for the same tables take turns, or those that wait for a slow one take every thread.
-            async with self._turns.setdefault(frozenset(concepts), asyncio.Semaphore(THREADS_PER_CONCEPT)):
+            # Requests for the same tables share a few threads, so that a slow table cannot block all.
+            async with self._semaphores.setdefault(
+                frozenset(concepts), asyncio.Semaphore(THREADS_PER_CONCEPT)
+            ):
                 with self._refusing(field):
                     return await asyncio.to_thread(work)
         finally:
@@ -215,34 +227,34 @@ class Service:
         known = self.catalog.recall(recipes, isinstance(body, Conversation)) if is_small and recipes else None
         if is_small and (known is not None or not recipes):
             with self._refusing(body.prompt_field):
-                job.transcripts = self._transcripts(job, known)
+                job.detokenizers = self._detokenizers(job, known)
         else:
-            job.transcripts = await self.prepare(
+            job.detokenizers = await self.prepare(
                 (recipe.concept for recipe in recipes),
                 body.prompt_field,
-                lambda: self._transcripts(job, self._condition(job, recipes)),
+                lambda: self._detokenizers(job, self._condition(job, recipes)),
             )
-        for index, transcript in enumerate(job.transcripts):
+        for index, detokenizer in enumerate(job.detokenizers):
             listener = partial(self._follow, job, index)
-            is_followed = job.body.stream or bool(transcript.stops)
-            job.rows.append(ServedRow(transcript.request, is_followed, job.arrived, listener))
-            self.metrics.prompt_tokens.inc(len(transcript.request.prompt))
-        if not self._ready:  # a burst wakes the batcher only once
+            is_followed = job.body.stream or bool(detokenizer.stops)
+            job.rows.append(ServedRow(detokenizer.request, is_followed, job.arrived, listener))
+            self.metrics.prompt_tokens.inc(len(detokenizer.request.prompt))
+        if not self._ready:  # A burst of requests wakes the batcher only once.
             self._loop.call_soon(self._submit)
         self._ready.append(job)
 
     def interrupt(self) -> None:
-        """End every request under way with an error."""
+        """End every running request with an error."""
         for job in self._jobs:
-            job.hear(ApiError(503, "the server is shutting down; try again", code="shutting_down"))
+            job.put(ApiError(503, "the server is shutting down; try again", code="shutting_down"))
 
     @contextmanager
     def _refusing(self, field: str) -> Iterator[None]:
-        """Turn the library's errors into the API's. `field` holds the text."""
+        """Turn the library's errors into API errors. `field` names the body's field that holds the text."""
         try:
             yield
         except TooLong as error:
-            # LiteLLM and LangChain know an overflow by these two phrases.
+            # LiteLLM and LangChain recognise a context overflow by these two phrases.
             known = f"the prompt is too long: this model's maximum context length is {self.context} tokens"
             raise ApiError(400, f"{known}, and {error}", field, "context_length_exceeded") from None
         except SelfcondError as error:
@@ -250,7 +262,7 @@ class Service:
 
     def _submit(self) -> None:
         jobs, self._ready = self._ready, []
-        self.batcher.submit([row for job in jobs for row in job.rows])  # a job that has ended has none
+        self.batcher.submit([row for job in jobs for row in job.rows])  # A finished job has no rows.
 
     def _condition(self, job: Job, recipes: Sequence[Recipe]) -> Condition | None:
         try:
@@ -258,48 +270,60 @@ class Service:
         except UnknownConcept as error:
             raise (error if job.body.condition else self.names.unknown(job.body.model)) from None
 
-    def _transcripts(self, job: Job, condition: Condition | None) -> list[Detokenizer]:
-        """One for each choice, with its request."""
+    def _detokenizers(self, job: Job, condition: Condition | None) -> list[Detokenizer]:
+        """Return a detokenizer for each choice, which holds the choice's request."""
         body, chat = job.body, isinstance(job.body, Conversation)
-        requests = make_requests(self._builder, self.batcher.engine, self.settings, body, condition, job.seed)
-        # A text leaves special tokens out, so the stop strings that spell them need their ids.
+        requests = _make_requests(
+            self._builder, self.batcher.engine, self.settings, body, condition, job.seed
+        )
+        # Decoded text leaves special tokens out, so stop strings that contain them need their ids.
         specials = {i: text for stop in body.stop for i, text in self._specials.items() if text in stop}
         stop_tokens = {*body.stop_token_ids, *(i for i, text in specials.items() if text in body.stop)}
-        layout, begun, transcripts = self._builder.reply_format if chat else None, body.begun, []
+        reply_format, continued_text, detokenizers = (
+            self._builder.reply_format if chat else None,
+            body.continued_text,
+            [],
+        )
         for request in requests:
             request.stop_tokens = stop_tokens.union(request.stop_tokens)
-            splitter = Splitter(layout, request.prompt, begun) if layout else None
-            transcripts.append(
+            splitter = Splitter(reply_format, request.prompt, continued_text) if reply_format else None
+            detokenizers.append(
                 Detokenizer(
-                    self.tokenizer, self._open_ended, request, body.stop, splitter, specials, bool(begun)
+                    self.tokenizer,
+                    self._open_ended,
+                    request,
+                    body.stop,
+                    splitter,
+                    specials,
+                    bool(continued_text),
                 )
             )
-        return transcripts
+        return detokenizers
 
     def _follow(self, job: Job, choice: int, event: Event) -> None:
-        """Make text of a row's new tokens. It runs on the event loop, so the batch does not wait for it."""
-        transcript = job.transcripts[choice]
-        if transcript.finish or job not in self._jobs:
+        """Decode a row's new tokens. This runs on the event loop, so the batch does not wait for it."""
+        detokenizer = job.detokenizers[choice]
+        if detokenizer.finish or job not in self._jobs:
             return
         if isinstance(event, ApiError):
-            return job.hear(event)
+            return job.put(event)
         try:
-            transcript.advance(*event)
+            detokenizer.advance(*event)
         except Exception:
             log.exception("a row's tokens cannot be decoded")
-            return job.hear(ApiError(500, "the server failed; see its log"))
-        if transcript.finish and not event.finish:  # it has met a stop string
-            self.batcher.cancel([job.rows[choice]], transcript.finish)
-        job.unfinished -= bool(transcript.finish)
-        if transcript.finish or (job.body.stream and transcript.has_news):
-            job.hear(choice)
+            return job.put(ApiError(500, "the server failed; see its log"))
+        if detokenizer.finish and not event.finish:  # The text has met a stop string.
+            self.batcher.cancel([job.rows[choice]], detokenizer.finish)
+        job.unfinished -= bool(detokenizer.finish)
+        if detokenizer.finish or (job.body.stream and detokenizer.has_news):
+            job.put(choice)
 
     def _publish(self, events: Events, delay: float) -> None:
         def deliver() -> None:
             for row, event in events:
                 row.listener(event)
 
-        with suppress(RuntimeError):  # the loop has closed, and nobody listens
+        with suppress(RuntimeError):  # The event loop has closed, so nobody is listening.
             if delay < SHORTEST_DELAY:
                 self._loop.call_soon_threadsafe(deliver)
             else:

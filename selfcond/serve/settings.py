@@ -1,4 +1,4 @@
-"""What the operator decides: limits, the API key and the served name. It imports nothing heavy."""
+"""The server's options: `Settings` holds its limits, API key and served name. This needs no torch."""
 
 import ipaddress
 import os
@@ -19,19 +19,26 @@ def key_from_environment() -> str | None:
 
 @dataclass(frozen=True)
 class Settings:
-    name: str | None = None  # of the model in the API; by default the name it was loaded by
+    """The options of `selfcond serve`, which are checked when they are created.
+
+    Example:
+        selfcond.Settings(name="gpt2", max_rows=32, max_tokens=256)
+    """
+
+    name: str | None = None  # The model's name in the API. By default it is the name that was loaded.
     api_key: str | None = field(default_factory=key_from_environment, repr=False)
-    any_model: bool = False  # accept tables made on another model with the same layers
-    weights: str = "exact"  # or "int8", on a CPU
-    max_rows: int | None = None  # of the batch
-    max_queue: int = 256  # rows that may wait for the batch
-    max_tokens: int = 2048  # new tokens of a row
-    max_context: int | None = None  # prompt and new tokens of a row; by default the model's limit
-    cache_tokens: int | None = None  # of all rows together
-    max_body: int = 1_000_000  # bytes
-    drain_seconds: int = 30
-    stall_seconds: int = 30  # for which a client may leave its reply unread
-    chat_template_kwargs: dict[str, Any] | None = None  # variables for every chat; a request's own win
+    any_model: bool = False  # Accept tables that were made on another model with the same layers.
+    weights: str = "exact"  # On a CPU, this can also be "int8".
+    max_rows: int | None = None  # The most rows in the batch.
+    max_queue: int = 256  # The most rows that wait to join the batch.
+    max_tokens: int = 2048  # The most new tokens in a row.
+    max_context: int | None = None  # The most tokens in a row, prompt included. By default the model's limit.
+    cache_tokens: int | None = None  # The size of the key/value cache, for all rows together.
+    max_body: int = 1_000_000  # The largest request body, in bytes.
+    drain_seconds: int = 30  # The time that running requests get to finish at shutdown.
+    stall_seconds: int = 30  # The time for which a client may leave its reply unread.
+    # Variables for the chat template. A request's own values override them.
+    chat_template_kwargs: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
         always = {"max_queue": 0, "max_tokens": 1, "max_body": 1, "drain_seconds": 0, "stall_seconds": 1}
@@ -53,7 +60,7 @@ def check_folder(folder: Path) -> Path:
 
 @lru_cache(maxsize=64)
 def is_loopback(host: str) -> bool:
-    """No name is looked up: one that points here now may point elsewhere later."""
+    """Whether the host is this machine. Names are not resolved, because a DNS answer can change later."""
     try:
         address = ipaddress.ip_address(host)
     except ValueError:

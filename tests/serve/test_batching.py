@@ -53,10 +53,10 @@ def test_requests_with_different_conditions_join_a_running_batch(serve, library,
 
 
 def test_good_requests_are_right_among_bad_and_dropped_ones(serve, library, tables):
-    draw = random.Random(0)
-    prompts = ["The same long start, " * 3 + draw.choice("abc") for _ in range(90)]
-    specs = [(draw.choice(list(tables)), draw.randrange(0, 60, 10)) for _ in prompts]
-    lengths = [draw.randint(1, 20) for _ in prompts]
+    rng = random.Random(0)
+    prompts = ["The same long start, " * 3 + rng.choice("abc") for _ in range(90)]
+    specs = [(rng.choice(list(tables)), rng.randrange(0, 60, 10)) for _ in prompts]
+    lengths = [rng.randint(1, 20) for _ in prompts]
     expected = library(prompts, [tables[name].top(k) for name, k in specs], lengths, seed=0)
 
     def ask(i):
@@ -137,10 +137,10 @@ def test_a_failed_step_costs_only_its_own_rows(serve, long_text, caplog):
     assert "out of memory" in caplog.text
 
 
-def test_a_fault_outside_the_batch_is_a_counted_500(serve, monkeypatch, long_text):
+def test_an_exception_outside_the_batch_is_a_counted_500(serve, monkeypatch, long_text):
     with serve() as server:
         with monkeypatch.context() as patched:
-            patched.setattr("selfcond.serve.service.make_requests", None)
+            patched.setattr("selfcond.serve.service._make_requests", None)
             status, reply = server.ask(PATH, LONG)
         assert (status, reply["error"]["type"]) == (500, "server_error")
         assert server.text(**LONG) == long_text and server.metric("requests_total", status="500") == 1

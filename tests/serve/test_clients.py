@@ -10,13 +10,12 @@ from openai.types.chat import ChatCompletion
 
 import selfcond
 from selfcond.engine.request import Logprob
-from selfcond.serve import completions as scoring
-from selfcond.serve import service as preparing
-from selfcond.serve.replies import CompletionLogprobs, Speller
+from selfcond.serve import routes, service
+from selfcond.serve.replies import CompletionLogprobs, TokenDecoder
 from tests.models import EOS, tiny_model
 from tests.serve.harness import answer, wait_submitted, wait_until
 from tests.serve.test_api import HELLO, MODEL, PETS_20, chat, complete, typed
-from tests.serve.test_transcript import sentencepiece_like
+from tests.serve.test_detokenizer import sentencepiece_like
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # the client's completions
 
@@ -78,7 +77,7 @@ def test_a_chat_has_the_librarys_logprobs_under_a_reply_condition(server, librar
 def test_sentencepiece_tokens_keep_their_spaces_and_bytes():
     tokenizer, _ = sentencepiece_like()
     first, *rest = tokenizer.encode("▁a▁aé")
-    found = CompletionLogprobs(Speller(tokenizer, [0])).echoed(
+    found = CompletionLogprobs(TokenDecoder(tokenizer, [0])).echoed(
         "a aé", first, [Logprob(t, float("-inf"), ()) for t in rest]
     )
     assert found["tokens"] == [" a", " a", r"bytes:\xc3", r"bytes:\xa9"] and found["text_offset"] == [
@@ -91,7 +90,7 @@ def test_sentencepiece_tokens_keep_their_spaces_and_bytes():
 
 
 def test_too_many_logprobs_are_refused(server, monkeypatch):
-    monkeypatch.setattr(preparing, "MAX_LOGPROBS", 100)
+    monkeypatch.setattr(service, "MAX_LOGPROBS", 100)
     with pytest.raises(openai.BadRequestError, match="120 log-probabilities"):
         complete(server, logprobs=4)
 
@@ -135,7 +134,7 @@ def test_conditions_are_models(serve, tmp_path, tables, library):
 def test_scores_are_the_librarys_and_leave_running_rows_alone(
     serve, tables, bos_tokenizer, library, monkeypatch
 ):
-    monkeypatch.setattr(scoring, "ERRAND_TOKENS", 20)
+    monkeypatch.setattr(routes, "SCORE_BATCH_TOKENS", 20)
     texts = ["My cat é", "Rain fell on the town all day long.", "A", "cat"]
     expected = selfcond.score(tiny_model(), bos_tokenizer, list(tables.values()), texts, k=9)
     with serve() as server:

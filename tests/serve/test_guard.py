@@ -3,7 +3,7 @@
 import openai
 import pytest
 
-from selfcond.serve import completions as exchange
+from selfcond.serve import routes
 from tests.serve.harness import Client, answer
 
 PATH, BODY = "/v1/completions", {"prompt": "a", "max_tokens": 1}
@@ -52,5 +52,5 @@ def test_a_large_body_is_refused_unread(server):
 
 
 def test_a_body_that_stalls_is_given_up(server, monkeypatch):
-    monkeypatch.setattr(exchange, "BODY_SECONDS", 0.05)
+    monkeypatch.setattr(routes, "BODY_SECONDS", 0.05)
     assert answer(server.send(PATH, b"{", {"content-length": "100"}))[0] == 408

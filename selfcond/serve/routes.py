@@ -1,4 +1,4 @@
-"""The routes that use the model: those that generate, and the one that scores texts."""
+"""The POST routes: `Completions` generates text for OpenAI's three APIs, and `ScoreRoute` scores texts."""
 
 import asyncio
 import math
@@ -18,23 +18,32 @@ from selfcond.experts.table import Experts
 from selfcond.generation.prompts import check_unicode
 from selfcond.io.reading import excerpt
 from selfcond.responses.sentences import tokenise
-from selfcond.serve.batcher import Errand, Job, Ticket
+from selfcond.serve.batcher import Job, Task, Ticket
 from selfcond.serve.errors import ApiError, to_json
+from selfcond.serve.openai_responses import ResponseReply
 from selfcond.serve.protocol import Body, ScoreBody
 from selfcond.serve.replies import Reply
-from selfcond.serve.responses import ResponseReply
 from selfcond.serve.service import Service
 from selfcond.steering.detector.scores import Scores
 from selfcond.steering.detector.scoring import score
 
 BODY_SECONDS = 30
-CLIENT_LEFT = 499  # only ever seen in the metrics
-TURN_SECONDS = 0.01  # of writing one reply, before the others and the batch get as long
+CLIENT_LEFT = 499  # This status appears only in the metrics.
+TURN_SECONDS = 0.01  # After writing one reply for this long, the route pauses for as long to let others run.
+
+STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # Otherwise nginx would buffer the events.
+]
+
+SCORE_BATCH_TOKENS = 512  # This many tokens are scored between two steps, unless one text has more.
+LONGEST_TEXT = 4096  # In tokens. A text is scored in one forward pass, for which the batch waits.
 
 
-async def read_body(scope: Scope, receive: Receive, limit: int) -> bytes:
+async def _read_body(scope: Scope, receive: Receive, limit: int) -> bytes:
     request = Request(scope, receive)
-    # A page on another site may post forms and plain text unasked, but not this type.
+    # A page on another site can post forms and plain text without a CORS preflight, but not JSON.
     if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
         raise ApiError(415, "the body must be JSON; send the header Content-Type: application/json")
     data, declared = bytearray(), int(request.headers.get("content-length", 0))
@@ -53,11 +62,13 @@ async def read_body(scope: Scope, receive: Receive, limit: int) -> bytes:
 
 
 @contextmanager
-def watching_client(receive: Receive, ticket: Ticket[Any]) -> Iterator[None]:
+def _watching_client(receive: Receive, ticket: Ticket[Any]) -> Iterator[None]:
+    """End the request with an error if its client disconnects during the block."""
+
     async def watch() -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
-        ticket.hear(ApiError(CLIENT_LEFT, "the client left"))
+        ticket.put(ApiError(CLIENT_LEFT, "the client left"))
 
     watcher = asyncio.create_task(watch())
     try:
@@ -66,8 +77,8 @@ def watching_client(receive: Receive, ticket: Ticket[Any]) -> Iterator[None]:
         watcher.cancel()
 
 
-async def joined(parts: Iterable[bytes]) -> bytes:
-    """A reply with many log-probabilities takes seconds to write, during which no other thread would run."""
+async def _joined(parts: Iterable[bytes]) -> bytes:
+    """Join a reply's parts with pauses, since many log-probabilities would hold the GIL for seconds."""
     done, start = [], time.monotonic()
     for part in parts:
         done.append(part)
@@ -77,34 +88,29 @@ async def joined(parts: Iterable[bytes]) -> bytes:
     return b"".join(done)
 
 
-async def json_in_parts(parts: Iterable[bytes]) -> Response:
-    return Response(await joined(parts), media_type="application/json")
-
-
-STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),  # or nginx would hold the events back
-]
+async def _json_in_parts(parts: Iterable[bytes]) -> Response:
+    return Response(await _joined(parts), media_type="application/json")
 
 
 class Completions:
+    """An ASGI endpoint that parses a body of the class `kind`, and answers with the class `reply`."""
+
     def __init__(self, service: Service, kind: type[Body], reply: type[Reply | ResponseReply]) -> None:
         self.service, self.kind, self.reply = service, kind, reply
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         service = self.service
-        data = await read_body(scope, receive, service.settings.max_body)
+        data = await _read_body(scope, receive, service.settings.max_body)
         job = Job(self.kind.parse(data))
-        with service.admit(job), watching_client(receive, job):
+        with service.admit(job), _watching_client(receive, job):
             await service.start(job, len(data))
-            reply = self.reply(service.names.full(job.body.model), job, service.speller)
+            reply = self.reply(service.names.full(job.body.model), job, service.token_decoder)
             if job.body.stream:
                 return await _stream(job, reply, send)
             pieces = []
             while not job.done:
                 pieces += await job.pieces()
-            response = await json_in_parts(reply.whole(pieces))
+            response = await _json_in_parts(reply.whole(pieces))
             await response(scope, receive, send)
 
 
@@ -118,35 +124,33 @@ async def _stream(job: Job, reply: Reply | ResponseReply, send: Send) -> None:
             await write(opening)
         while True:
             pieces, is_last = await job.pieces(), job.done
-            data = await joined(reply.chunks(pieces))
+            data = await _joined(reply.chunks(pieces))
             if is_last:
                 return await write(data + reply.closing(), more=False)
             await write(data)
-    except ApiError as error:  # the status has gone out; OpenAI's clients raise on this event
+    except ApiError as error:  # The status is already sent. OpenAI's clients raise on this event.
         await write(reply.failure(error), more=False)
 
 
-ERRAND_TOKENS = 512  # between two steps, unless one text has more
-LONGEST_TEXT = 4096  # tokens; a text is read in one pass, for which the batch waits
-
-
 class ScoreRoute:
+    """The ASGI endpoint of /v1/score."""
+
     def __init__(self, service: Service) -> None:
         self.service = service
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         service, ticket = self.service, Ticket[Scores](1)
-        body = ScoreBody.parse(await read_body(scope, receive, service.settings.max_body))
+        body = ScoreBody.parse(await _read_body(scope, receive, service.settings.max_body))
         named = service.names.concept(body.model)
         if not (concepts := list(dict.fromkeys(body.concept or ([named] if named else [])))):
             raise ApiError(400, "concept: give the name of a table, or a list of names", "concept")
-        with service.admit(ticket), watching_client(receive, ticket):
+        with service.admit(ticket), _watching_client(receive, ticket):
             tables, lengths = await service.prepare(concepts, "input", partial(self._check, body, concepts))
             scored = []
-            for texts in _portions(body.input, lengths):
-                service.batcher.run(Errand(partial(self._score, body, tables, texts), ticket.hear))
-                scored += await ticket.news()
-            response = await json_in_parts(self._reply(scored, concepts, sum(lengths)))
+            for texts in _batches(body.input, lengths):
+                service.batcher.run(Task(partial(self._score, body, tables, texts), ticket.put))
+                scored += await ticket.get()
+            response = await _json_in_parts(self._reply(scored, concepts, sum(lengths)))
             await response(scope, receive, send)
 
     def _check(self, body: ScoreBody, concepts: list[str]) -> tuple[list[Experts], list[int]]:
@@ -176,10 +180,10 @@ class ScoreRoute:
         yield b"]}"
 
 
-def _portions(texts: list[str], lengths: list[int]) -> Iterator[list[str]]:
+def _batches(texts: list[str], lengths: list[int]) -> Iterator[list[str]]:
     first = tokens = 0
     for index, length in enumerate(lengths):
-        if tokens and tokens + length > ERRAND_TOKENS:
+        if tokens and tokens + length > SCORE_BATCH_TOKENS:
             yield texts[first:index]
             first, tokens = index, 0
         tokens += length

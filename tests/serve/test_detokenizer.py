@@ -35,17 +35,17 @@ def kit(request):
 
 
 def stream(kit, tokens, stops=(), chat=False, stride=1, **options):
-    """The pieces, `stride` tokens at a time, and the transcript."""
+    """The pieces, `stride` tokens at a time, and the detokenizer."""
     tokenizer, open_ended, spelled = kit
     request = Request(spelled["a"], len(tokens), chat=chat)
-    transcript, pieces = Detokenizer(tokenizer, open_ended, request, stops, **options), []
+    detokenizer, pieces = Detokenizer(tokenizer, open_ended, request, stops, **options), []
     for token in tokens:
-        if not transcript.finish:
+        if not detokenizer.finish:
             request.accept(token)
             if request.finish or not len(request.tokens) % stride:
-                transcript.advance(len(request.tokens), request.finish)
-                pieces.append(transcript.take())
-    return pieces, transcript
+                detokenizer.advance(len(request.tokens), request.finish)
+                pieces.append(detokenizer.take())
+    return pieces, detokenizer
 
 
 @settings(max_examples=300)
@@ -67,8 +67,8 @@ def test_pieces_join_to_the_librarys_text_up_to_the_first_stop(kit, words, stops
         if found := [text.index(stop) for stop in stops if stop in text]:
             text, request.finish = text[: min(found)], "stop"
             break
-    pieces, transcript = stream(kit, tokens, stops, chat, stride)
-    assert ("".join(pieces), transcript.finish, transcript.tokens) == (
+    pieces, detokenizer = stream(kit, tokens, stops, chat, stride)
+    assert ("".join(pieces), detokenizer.finish, detokenizer.tokens) == (
         text,
         request.finish,
         len(request.tokens),
@@ -82,10 +82,10 @@ def test_no_character_is_split(kit):
 
 
 def test_only_a_possible_stop_is_held_back(kit):
-    pieces, transcript = stream(kit, [kit[2][letter][0] for letter in "baaabb"], ["aab"])
-    assert (pieces, transcript.finish) == (["b", "", "", "a", ""], "stop")
-    pieces, transcript = stream(kit, [kit[2][letter][0] for letter in "abaa"], ["aab"])
-    assert (pieces, transcript.finish) == (["", "ab", "", "aa"], "length")
+    pieces, detokenizer = stream(kit, [kit[2][letter][0] for letter in "baaabb"], ["aab"])
+    assert (pieces, detokenizer.finish) == (["b", "", "", "a", ""], "stop")
+    pieces, detokenizer = stream(kit, [kit[2][letter][0] for letter in "abaa"], ["aab"])
+    assert (pieces, detokenizer.finish) == (["", "ab", "", "aa"], "length")
 
 
 @pytest.mark.parametrize("stride", [1, 2, 5])
@@ -102,8 +102,8 @@ def test_only_a_possible_stop_is_held_back(kit):
 def test_a_stop_string_may_spell_a_special_token_among_text(kit, stops, text, stride):
     words = ["b", "\n", "<s>", "a", "<s>", "b", "<s>", "<s>", "a", "b"]
     tokens, specials = [t for word in words for t in kit[2][word]], {kit[0].bos_token_id: "<s>"}
-    pieces, transcript = stream(kit, tokens, stops, stride=stride, specials=specials)
-    assert ("".join(pieces), transcript.finish) == ((text, "stop") if text else ("b\nabab", "length"))
+    pieces, detokenizer = stream(kit, tokens, stops, stride=stride, specials=specials)
+    assert ("".join(pieces), detokenizer.finish) == ((text, "stop") if text else ("b\nabab", "length"))
 
 
 def test_a_continued_message_keeps_the_space_before_its_next_word(kit):

@@ -1,4 +1,7 @@
-"""OpenAI's Responses API, for text and with no stored state. It is a chat with another body and reply."""
+"""The body and reply of /v1/responses, which is OpenAI's Responses API, for text and without stored state.
+
+It is served as a chat. It is unrelated to the units' responses in the package `selfcond.responses`.
+"""
 
 import time
 from collections.abc import Iterable, Iterator
@@ -9,19 +12,20 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from selfcond.serve.batcher import Job, Piece, new_id
 from selfcond.serve.errors import ApiError, to_json
-from selfcond.serve.protocol import NEUTRAL, USE_VLLM, Conversation, Message, Object
-from selfcond.serve.replies import Speller
+from selfcond.serve.protocol import UNSUPPORTED, USE_VLLM, Conversation, Message, StrictModel
+from selfcond.serve.replies import TokenDecoder
 
-# More settings that we lack, with the values at which they ask for nothing.
-ALSO_NEUTRAL: dict[str, list[Any]] = {
+# These fields are not supported either. Each is accepted only with a value that turns its feature off.
+ALSO_UNSUPPORTED: dict[str, list[Any]] = {
     "background": [False],
     "context_management": [[]],
     "prompt": [None],
     "truncation": ["disabled"],
 }
-STATE = ("previous_response_id", "conversation")
-LOGPROBS = "message.output_text.logprobs"  # the one value of `include` that has anything to add
-PART_TYPES = {"reasoning": "reasoning_text", "message": "output_text"}  # by the type of an output item
+STATEFUL_FIELDS = ("previous_response_id", "conversation")
+LOGPROBS = "message.output_text.logprobs"  # No other value of `include` adds anything.
+# This maps the type of an output item to the type of its content.
+PART_TYPES = {"reasoning": "reasoning_text", "message": "output_text"}
 
 
 class InputMessage(Message):
@@ -29,7 +33,7 @@ class InputMessage(Message):
 
 
 def _as_messages(items: Any) -> Any:
-    """A string is a user's message. An item of reasoning belongs to the assistant's message after it."""
+    """Convert `input` to messages. A reasoning item joins the assistant's message that follows it."""
     if not isinstance(items, list):
         return [{"role": "user", "content": items}] if isinstance(items, str) else items
     messages, reasoning = [], {}
@@ -47,12 +51,13 @@ def _as_messages(items: Any) -> Any:
     return messages
 
 
-class ReasoningOptions(Object):
-    ignored: ClassVar[set[str]] = {"generate_summary", "summary"}  # the reply has the reasoning itself
+class ReasoningOptions(StrictModel):
+    # The reply holds the whole reasoning, so it needs no summary.
+    ignored: ClassVar[set[str]] = {"generate_summary", "summary"}
     effort: str | None = None
 
 
-class TextOptions(Object):
+class TextOptions(StrictModel):
     format: dict[str, Any] = Field(default={"type": "text"})
     verbosity: Literal["medium"] = "medium"
 
@@ -66,8 +71,8 @@ class TextOptions(Object):
 class ResponseBody(Conversation):
     prompt_field: ClassVar[str] = "input"
     length_field: ClassVar[str] = "max_output_tokens"
-    neutral: ClassVar[dict[str, list[Any]]] = NEUTRAL | ALSO_NEUTRAL
-    ignored: ClassVar[set[str]] = {*Conversation.ignored, *ALSO_NEUTRAL, "max_tool_calls"}
+    unsupported: ClassVar[dict[str, list[Any]]] = UNSUPPORTED | ALSO_UNSUPPORTED
+    ignored: ClassVar[set[str]] = {*Conversation.ignored, *ALSO_UNSUPPORTED, "max_tool_calls"}
     input: Annotated[list[InputMessage], Field(min_length=1, fail_fast=True), BeforeValidator(_as_messages)]
     instructions: str | None = None
     max_output_tokens: int | None = Field(None, ge=1)
@@ -79,7 +84,7 @@ class ResponseBody(Conversation):
     @model_validator(mode="before")
     @classmethod
     def _is_stateless(cls, fields: Any) -> Any:
-        for name in STATE:
+        for name in STATEFUL_FIELDS:
             if isinstance(fields, dict) and fields.get(name) is not None:
                 raise ValueError(
                     f"this server stores nothing; leave {name} out, and send the whole chat as input"
@@ -109,16 +114,16 @@ class ResponseBody(Conversation):
 
 
 class ResponseReply:
-    """It has the methods of `Reply`. The output is an item of reasoning, if there is any, and a message."""
+    """Like `Reply`, for this API. The output is a reasoning item, if there is one, and then a message."""
 
-    def __init__(self, model: str, job: Job, speller: Speller) -> None:
+    def __init__(self, model: str, job: Job, token_decoder: TokenDecoder) -> None:
         body = job.body
         assert isinstance(body, ResponseBody)
-        self._body, self._speller, self._request = body, speller, job.rows[0].request
+        self._body, self._token_decoder, self._request = body, token_decoder, job.rows[0].request
         self._numbers = count()
-        self._items: list[dict[str, Any]] = []  # the last one may still be in progress
-        self._texts: list[str] = []  # the deltas of that one
-        self._logprobs: list[dict[str, Any]] = []  # likewise
+        self._items: list[dict[str, Any]] = []  # The last item may still be in progress.
+        self._texts: list[str] = []  # These are the text deltas of the last item.
+        self._logprobs: list[dict[str, Any]] = []  # These are its log-probabilities.
         self._logprobs_sent = 0
         self._response = {
             "id": new_id("resp_"),
@@ -143,7 +148,7 @@ class ResponseReply:
         }
 
     def whole(self, pieces: Iterable[Piece]) -> Iterator[bytes]:
-        list(self.chunks(pieces))  # this fills in the response
+        list(self.chunks(pieces))  # This fills in the response.
         yield to_json(self._response).encode()
 
     def opening(self) -> bytes:
@@ -206,13 +211,15 @@ class ResponseReply:
         return part | {"annotations": [], "logprobs": self._logprobs} if kind == "message" else part
 
     def _new_logprobs(self, tokens: int) -> list[dict[str, Any]]:
-        """As in a chat, they cover the reasoning too."""
+        """Return the log-probabilities not yet sent. As in a chat, they cover the reasoning too."""
         first, self._logprobs_sent = self._logprobs_sent, tokens
-        return self._speller.for_chat(self._request.logprobs[first:tokens])["content"]
+        return self._token_decoder.for_chat(self._request.logprobs[first:tokens])["content"]
 
     def _usage(self, tokens: int) -> dict[str, Any]:
         thoughts = [item["content"][0]["text"] for item in self._items if item["type"] == "reasoning"]
-        reasoning = sum(len(self._speller.tokenizer.encode(t, add_special_tokens=False)) for t in thoughts)
+        reasoning = sum(
+            len(self._token_decoder.tokenizer.encode(t, add_special_tokens=False)) for t in thoughts
+        )
         return {
             "input_tokens": len(self._request.prompt),
             "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
