@@ -20,8 +20,8 @@ from selfcond.catalog.catalog import Catalog
 from selfcond.experts.contrast import Contrast
 from selfcond.io.printing import print_table
 from selfcond.model.identity import Identity
-from selfcond.steering.candidates import ladders, suppressing
-from selfcond.steering.options import ENOUGH, SUPPRESSING_WAYS, WAYS
+from selfcond.steering.candidates import steering_sweeps, suppression_sweeps
+from selfcond.steering.options import MAX_SENTENCES, METHODS, SUPPRESSING_METHODS
 from selfcond_kernels.scoring import COLUMNS
 
 SHAPES = {"8b": (32, 4096, 14336), "70b": (80, 8192, 28672)}  # Llama 3's blocks, width and MLP width
@@ -44,10 +44,12 @@ def random_experts(blocks: int, width: int, inner: int) -> Experts:
 
 def random_contrast(experts: Experts, blocks: int, width: int) -> Contrast:
     """It has the most sentences that `steer` uses. All blocks share their numbers, to save memory."""
-    means = np.random.default_rng(0).random((2 * ENOUGH, 1, width), np.float32)
-    means = np.broadcast_to(means, (2 * ENOUGH, blocks, width))
+    means = np.random.default_rng(0).random((2 * MAX_SENTENCES, 1, width), np.float32)
+    means = np.broadcast_to(means, (2 * MAX_SENTENCES, blocks, width))
     writers = tuple(f"model.layers.{i}.mlp.down_proj" for i in range(blocks))
-    return Contrast(experts, writers, (1.0,) * blocks, np.arange(2 * ENOUGH) < ENOUGH, means, means)
+    return Contrast(
+        experts, writers, (1.0,) * blocks, np.arange(2 * MAX_SENTENCES) < MAX_SENTENCES, means, means
+    )
 
 
 def steps(blocks: int, width: int, inner: int, folder: Path) -> Iterator[tuple[str, Callable[[], object]]]:
@@ -65,8 +67,11 @@ def steps(blocks: int, width: int, inner: int, folder: Path) -> Iterator[tuple[s
         condition.save(folder / "condition.parquet")
         return load_condition(folder / "condition.parquet")
 
-    yield "steer's candidates", lambda: ladders(fresh(), WAYS, False, False)
-    yield "the same, to suppress", lambda: suppressing(fresh(), SUPPRESSING_WAYS, False, False, is_too_costly)
+    yield "steer's candidates", lambda: steering_sweeps(fresh(), METHODS, False, False)
+    yield (
+        "the same, to suppress",
+        lambda: suppression_sweeps(fresh(), SUPPRESSING_METHODS, False, False, is_too_costly),
+    )
     yield "top(300)", lambda: replace(experts).top(300)
     yield "det0(300)", lambda: replace(experts).det0(300)
     dense = contrast._at(range(blocks), np.ones((blocks, width)), np.ones((blocks, width)))

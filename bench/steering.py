@@ -95,9 +95,9 @@ class Report:
 
     def __init__(self, args: argparse.Namespace, model: Any, tokenizer: Any, chat: bool) -> None:
         rater, sampling = selfcond.load_model(args.rater), selfcond.Sampling(top_k=10)
-        self.args, self.examiner = args, Evaluator(model, tokenizer, chat, NEW_TOKENS, sampling, None, rater)
+        self.args, self.evaluator = args, Evaluator(model, tokenizer, chat, NEW_TOKENS, sampling, None, rater)
         prompts, questions = _own("messages" if chat else "openings"), _own("questions") if chat else None
-        self.exam, self.plain = (
+        self.eval_set, self.plain = (
             make_evaluation_set(prompts, questions, chat, 0, False).of_size(TEXTS, False),
             Trial(""),
         )
@@ -120,20 +120,22 @@ class Report:
         )
 
     def add(self, concept: selfcond.Concept, judge: Any, inviting: EvaluationSet | None = None) -> None:
-        examiner, started = replace(self.examiner, judge=judge), time.process_time()
+        evaluator, started = replace(self.evaluator, judge=judge), time.process_time()
         try:
-            found = find_steering(examiner.model, examiner.tokenizer, concept, examiner.chat, bool(inviting))
+            found = find_steering(
+                evaluator.model, evaluator.tokenizer, concept, evaluator.chat, bool(inviting)
+            )
         except NothingWorks as error:
             return print(error, flush=True)
         way, seconds = found.evaluation.settings["way"], time.process_time() - started
-        exam, plain = (inviting, Trial("")) if inviting else (self.exam, self.plain)
+        eval_set, plain = (inviting, Trial("")) if inviting else (self.eval_set, self.plain)
         if not plain.samples:
-            examiner.measure([plain], exam)
+            evaluator.measure([plain], eval_set)
         plain.presences = list(judge([sample.text or "." for sample in plain.samples]))
         steered = Trial(way, found.condition)
         rivals = [Trial(trial.label, trial.condition) for trial in found.search.trials if _is_single(trial)]
         rivals = rivals if self.args.rivals else []
-        examiner.measure([steered, *rivals], exam)
+        evaluator.measure([steered, *rivals], eval_set)
         trials = {"plain": plain, "steered": steered}
         # Each rival is chosen on the report's own texts and judges, which favours it.
         for trial in sorted(rivals, key=Rule(plain, Limits(), bool(inviting)).rank):

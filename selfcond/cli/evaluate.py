@@ -22,7 +22,7 @@ def add_parser(commands: options.Commands) -> None:
     add("--ask", metavar="TEXT", help="asks for the concept, around {prompt}; '' leaves that column out")
     add("--rater", metavar="MODEL", help="gives the texts' perplexity (default: the plain model)")
     add("--any-model", action="store_true", help="accept a file made on a fine-tune's base model")
-    search_options.add_exam_options(parser)
+    search_options.add_evaluation_options(parser)
     options.add_sampling_options(parser, search_options.FULL_LENGTH, "the first text's")
     add_column_options(parser)
     options.add_model_options(parser)
@@ -36,14 +36,13 @@ def run(args: Namespace) -> None:
         args.concept,
         rater=args.rater and checkpoint.with_name(args.rater),
         columns=columns(args),
-        drawing=search_options.drawing(args),
         store=Store.cache(),
         progress=not args.quiet,
         **{
             name: getattr(args, name)
             for name in ("out", "suppress", "texts", "ask", "any_model", "classifier")
         },
-        **search_options.exam(args),
+        **search_options.evaluation_settings(args),
     )
     settings = evaluation.settings
     origin = " from model-written prompts" * settings["bundled_prompts"]

@@ -9,10 +9,10 @@ from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from selfcond.cli import options
 from selfcond.io.printing import printable
 from selfcond.io.reading import read_list, word_list
 from selfcond.steering.options import FULL_TOKENS, SEARCH_TOKENS, Limits
-from selfcond.tuning.commands import Drawing
 
 if TYPE_CHECKING:
     from selfcond.steering.measures import Trial
@@ -31,7 +31,7 @@ LIMITS = {
 }
 
 
-def add_exam_options(parser: ArgumentParser, classifier: bool = True) -> None:
+def add_evaluation_options(parser: ArgumentParser, classifier: bool = True) -> None:
     prompts = parser.add_mutually_exclusive_group()
     prompts.add_argument("--prompt", action="append", help="may be repeated (default: model-written ones)")
     prompts.add_argument("--prompts", type=Path, metavar="FILE", help="a prompt on each line")
@@ -46,7 +46,7 @@ def add_exam_options(parser: ArgumentParser, classifier: bool = True) -> None:
         judges.add_argument("--classifier", nargs=2, metavar=("MODEL", "LABEL"), help=about)
 
 
-def exam(args: Namespace) -> dict[str, Any]:
+def evaluation_settings(args: Namespace) -> dict[str, Any]:
     words = args.words or args.words_file
     return {
         "prompts": read_list(args.prompts) if args.prompts else args.prompt,
@@ -54,12 +54,9 @@ def exam(args: Namespace) -> dict[str, Any]:
         "words": words and word_list(words),
         "chat": args.chat,
         "max_new_tokens": args.max_new_tokens,
+        "sampling": options.sampling(args),
         "seed": args.seed,
     }
-
-
-def drawing(args: Namespace) -> Drawing:
-    return Drawing(args.temperature, args.top_k, args.top_p)
 
 
 def add_limit_options(parser: ArgumentParser) -> None:
@@ -76,7 +73,7 @@ def limits(args: Namespace) -> Limits:
 
 def print_settings(settings: Mapping[str, Any], trial: Trial) -> None:
     """Say at what length and with what sampling the trial's texts were written."""
-    temperature, top_k, top_p = (settings["sampling"][name] for name in Drawing._fields)
+    temperature, top_k, top_p = (settings["sampling"][name] for name in ("temperature", "top_k", "top_p"))
     cuts = [f"top-k {top_k}" if top_k else "no top-k", f"top-p {top_p:g}" if top_p < 1 else "no top-p"]
     sampling = f"at temperature {temperature:g} with {' and '.join(cuts)}" if temperature else "greedily"
     cut = sum(sample.is_cut for sample in trial.samples)

@@ -6,7 +6,7 @@ from pathlib import Path
 from selfcond.cli import options, search_options
 from selfcond.cli.options import add_column_options, columns
 from selfcond.io.printing import print_table, printable
-from selfcond.steering.options import SUPPRESSING_WAYS, WAYS
+from selfcond.steering.options import METHODS, SUPPRESSING_METHODS
 from selfcond.tuning.commands import steer_checkpoint
 
 
@@ -22,10 +22,10 @@ def add_parser(commands: options.Commands) -> None:
     add("--out", type=Path, required=True, metavar="NAME.parquet", help="the condition's file")
     add("--chat", action="store_true", help="steer a chat model's replies")
     add("--suppress", action="store_true", help="remove the concept")
-    ways = list(dict.fromkeys(WAYS + SUPPRESSING_WAYS))
+    ways = list(dict.fromkeys(METHODS + SUPPRESSING_METHODS))
     add("--ways", nargs="+", choices=ways, metavar="WAY", help=f"try only some of {', '.join(ways)}")
     add("--foldable", action="store_true", help="try only conditions that `export` can take")
-    search_options.add_exam_options(parser)
+    search_options.add_evaluation_options(parser)
     options.add_sampling_options(parser, search_options.SEARCH_LENGTH, "the first text's")
     search_options.add_limit_options(parser)
     options.add_response_options(parser)
@@ -41,13 +41,12 @@ def run(args: Namespace) -> None:
         args.concept,
         writer=args.writer and checkpoint.with_name(args.writer),
         columns=columns(args),
-        drawing=search_options.drawing(args),
         limits=search_options.limits(args),
         **{
             name: getattr(args, name)
             for name in ("about", "sentences", "replace", "suppress", "ways", "foldable", "classifier")
         },
-        **search_options.exam(args),
+        **search_options.evaluation_settings(args),
         **options.response_settings(args),
     )
     evaluation, tried = steering.evaluation, len(steering.search.trials)

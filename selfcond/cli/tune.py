@@ -20,7 +20,7 @@ def add_parser(commands: options.Commands) -> None:
     options.add_k_list(parser, "the values to try (default: 5 to 500, and more on a large model)")
     parser.add_argument("-n", type=options.whole(1), help="texts for each prompt and k (default: 32 in all)")
     parser.add_argument("--chat", action="store_true", help="treat prompts as messages to a chat model")
-    search_options.add_exam_options(parser, classifier=False)
+    search_options.add_evaluation_options(parser, classifier=False)
     search_options.add_limit_options(parser)
     group = parser.add_argument_group("output")
     plot = group.add_mutually_exclusive_group()
@@ -36,7 +36,6 @@ def add_parser(commands: options.Commands) -> None:
 
 
 def run(args: Namespace) -> None:
-    shared = ("n", "temperature", "top_k", "top_p", "out")
     recipe = options.recipe(args)
     tuning, recorded, plot = tune_checkpoint(
         options.checkpoint(args),
@@ -48,8 +47,9 @@ def run(args: Namespace) -> None:
         plot=args.plot or not args.no_plot,
         progress=not args.quiet,
         on_measured=_report,
-        **{name: getattr(args, name) for name in shared},
-        **search_options.exam(args),
+        n=args.n,
+        out=args.out,
+        **search_options.evaluation_settings(args),
     )
     if recorded and recorded.suffix == ".json":
         print(
@@ -69,7 +69,7 @@ def run(args: Namespace) -> None:
 def _report(tuning: Tuning) -> None:
     rows: list[dict[str, object]] = []
     for trial in tuning.trials:
-        faults = tuning.faults(trial)
+        exceeded = tuning.exceeded_limits(trial)
         rows.append(
             {
                 "k": trial.k,
@@ -78,7 +78,7 @@ def _report(tuning: Tuning) -> None:
                 "repetition": f"{trial.repetition:10.2f}",
                 "empty": f"{trial.empty:5.2f}",
                 **{n: f"{getattr(trial, n):7.2f}" for n in ("answers", "ordinary") if n in tuning.bounds},
-                "within limits": f"no: {', '.join(faults)}" if faults else "yes",
+                "within limits": f"no: {', '.join(exceeded)}" if exceeded else "yes",
             }
         )
     print_table(rows)

@@ -1,4 +1,4 @@
-"""The conditions that `steer` tries: ladders of rising strength, for each way and depth."""
+"""The conditions that `steer` tries: sweeps of rising strength, for each way and depth."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -11,11 +11,11 @@ import numpy as np
 from selfcond.conditions.condition import Condition
 from selfcond.experts.contrast import Contrast
 from selfcond.steering.measures import Trial
-from selfcond.steering.search import Ladder
+from selfcond.steering.search import Sweep
 
-# (way, depths as shares of the blocks, forced new tokens, rungs). A shift's rung is its length, as a multiple
-# of how far sentences lie from each other at that block, so that one ladder suits faint and loud concepts.
-# Several depths share that length. An overwrite's rung is k, and transport's is its strength.
+# (way, depths as shares of the blocks, forced new tokens, strengths). A shift's strength is its length, as a multiple
+# of how far sentences lie from each other at that block, so that one sweep suits faint and loud concepts.
+# Several depths share that length. An overwrite's strength is k, and transport's is its strength.
 Plan = tuple[str, tuple[float, ...], int | None, Sequence[float]]
 # Small shifts at several depths cost less than one large one. That of the last block acts on the logits
 # alone: it brings the concept's words in, and spoils nothing that later tokens attend to.
@@ -53,30 +53,34 @@ SUPPRESSION: Sequence[Plan] = (
 SUMMED_K, SUMMED_STRENGTH = 50, 0.5  # of the overwrite in a sum
 
 
-def ladders(contrast: Contrast, ways: Collection[str], chat: bool, foldable: bool) -> list[Ladder]:
+def steering_sweeps(contrast: Contrast, ways: Collection[str], chat: bool, foldable: bool) -> list[Sweep]:
     plans = [plan for plan in (CHAT if chat else COMPLETION) if not (foldable and plan[2])]
     positions = _positions(chat, foldable)
-    return [list(map(make, rungs)) for make, rungs in _makers(contrast, plans, ways, positions, False)]
+    return [
+        list(map(make, strengths)) for make, strengths in _makers(contrast, plans, ways, positions, False)
+    ]
 
 
-def suppressing(
+def suppression_sweeps(
     contrast: Contrast,
     ways: Collection[str],
     chat: bool,
     foldable: bool,
     is_too_costly: Callable[[Condition], bool],
-) -> list[Ladder]:
+) -> list[Sweep]:
     """Each way at the greatest strength that it can afford, which takes no generated text to find.
 
     The effect often levels off before that, so a weaker one is tried too.
     """
 
-    def strongest(make: Callable[[float], Any], rungs: Sequence[float]) -> Ladder:
-        affordable = bisect_left(rungs, True, key=lambda rung: is_too_costly(make(rung).condition))
-        return [make(rung) for rung in rungs[max(0, affordable - 2) : affordable]]
+    def strongest(make: Callable[[float], Any], strengths: Sequence[float]) -> Sweep:
+        affordable = bisect_left(
+            strengths, True, key=lambda strength: is_too_costly(make(strength).condition)
+        )
+        return [make(strength) for strength in strengths[max(0, affordable - 2) : affordable]]
 
     makers = _makers(contrast, SUPPRESSION, ways, _positions(chat, foldable), True)
-    return [ladder for maker in makers if (ladder := strongest(*maker))]
+    return [sweep for maker in makers if (sweep := strongest(*maker))]
 
 
 def _positions(chat: bool, foldable: bool) -> str | None:
@@ -90,12 +94,12 @@ def _makers(
     """Where a model has few blocks, plans may coincide."""
     count, placed = len(contrast.writers), {}
     usable = {i for i in range(count) if contrast.gains[i] is not None and contrast.difference(i).any()}
-    for way, depths, tokens, rungs in plans:
+    for way, depths, tokens, strengths in plans:
         blocks = tuple(sorted(usable & {min(round(depth * count), count - 1) for depth in depths}))
         if way in ways and (blocks or not depths):
-            placed[way, blocks, tokens] = rungs
-    for place, rungs in placed.items():
-        yield partial(_trial, contrast, *place, positions, suppress), rungs
+            placed[way, blocks, tokens] = strengths
+    for place, strengths in placed.items():
+        yield partial(_trial, contrast, *place, positions, suppress), strengths
 
 
 def _trial(
@@ -105,18 +109,21 @@ def _trial(
     tokens: int | None,
     positions: str | None,
     suppress: bool,
-    rung: float,
+    strength: float,
 ) -> Trial:
     experts = contrast.experts
     if way in ("overwrite", "det0"):
-        k = min(round(rung), len(experts))
+        k = min(round(strength), len(experts))
         label, condition = f"{way}, k = {k}", experts.det0(k) if suppress else experts.top(k)
     elif way == "aura":
-        label, condition = f"aura × {rung:.2f}", experts.aura().with_strength(rung)
+        label, condition = f"aura × {strength:.2f}", experts.aura().with_strength(strength)
     elif way == "transport":
-        label, condition = f"transport × {rung:.2g}", contrast.transport(None, rung, suppress=suppress)
+        label, condition = (
+            f"transport × {strength:.2g}",
+            contrast.transport(None, strength, suppress=suppress),
+        )
     else:
-        label, condition = _shifts(contrast, blocks, rung)
+        label, condition = _shifts(contrast, blocks, strength)
         if way == "sum":
             k = min(SUMMED_K, len(experts))
             label = f"overwrite × {SUMMED_STRENGTH}, k = {k}, + {label}"

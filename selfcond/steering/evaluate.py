@@ -24,7 +24,7 @@ from selfcond.sampling import Sampling
 from selfcond.steering.evaluation_set import EvaluationSet, check_count, make_evaluation_set
 from selfcond.steering.judges import ExpertJudge, Judge, given_judge
 from selfcond.steering.measures import Estimate, Evaluator, Model, Trial
-from selfcond.steering.options import FULL_TOKENS, at_most_enough
+from selfcond.steering.options import FULL_TOKENS, subsampled
 from selfcond.store.folder import StoreLike
 
 KIND, VERSION = "evaluate", 1
@@ -77,24 +77,24 @@ class Evaluation:
             ]
             + [
                 {"question": reply.prompt, "text": reply.text, "right": right}
-                for reply, right in zip(trial.replies, trial.rights, strict=True)
+                for reply, right in zip(trial.replies, trial.correct, strict=True)
             ]
             for name, trial in self.trials.items()
         }
         write_results(path, KIND, VERSION, self.summary() | {"texts": texts})
 
 
-def settings_of(examiner: Evaluator, exam: EvaluationSet, suppress: bool) -> dict[str, Any]:
+def settings_of(evaluator: Evaluator, eval_set: EvaluationSet, suppress: bool) -> dict[str, Any]:
     """In the types of JSON, whichever numbers and mappings the caller gave."""
-    sampling = {field.name: getattr(examiner.sampling, field.name) for field in fields(examiner.sampling)}
+    sampling = {field.name: getattr(evaluator.sampling, field.name) for field in fields(evaluator.sampling)}
     if (bias := sampling["logit_bias"]) is not None:
         sampling["logit_bias"] = {str(token): value for token, value in bias.items()}
     settings = {
-        "chat": bool(examiner.chat),
+        "chat": bool(evaluator.chat),
         "suppress": bool(suppress),
-        "prompts": len(exam.prompts),
-        "questions": len(exam.questions),
-        "max_new_tokens": examiner.tokens(exam),
+        "prompts": len(eval_set.prompts),
+        "questions": len(eval_set.questions),
+        "max_new_tokens": evaluator.tokens(eval_set),
         "sampling": sampling,
     }
     return json.loads(json.dumps(settings, default=lambda n: int(n) if isinstance(n, Integral) else float(n)))
@@ -172,33 +172,35 @@ def evaluate(
             "the bundled prompts do not invite the concept, so little is left to suppress; give --concept"
         )
         warnings.warn(message, SelfcondWarning, stacklevel=2)
-    exam = make_evaluation_set(prompts, questions, chat, seed, True, invite)
+    eval_set = make_evaluation_set(prompts, questions, chat, seed, True, invite)
     if texts is None:
-        texts = max(TEXTS, len(exam.prompts)) if prompts is not None else TEXTS
+        texts = max(TEXTS, len(eval_set.prompts)) if prompts is not None else TEXTS
     check_whole("texts", texts, 1)
     check_count(3 * texts)
     tokens = FULL_TOKENS[chat] if max_new_tokens is None else max_new_tokens
-    examiner = Evaluator(model, tokenizer, chat, tokens, sampling or Sampling(), judge, rater, progress)
-    exam = replace(exam.of_size(texts, examiner.sampling.temperature == 0), ordinary=exam.ordinary[:texts])
+    evaluator = Evaluator(model, tokenizer, chat, tokens, sampling or Sampling(), judge, rater, progress)
+    eval_set = replace(
+        eval_set.of_size(texts, evaluator.sampling.temperature == 0), ordinary=eval_set.ordinary[:texts]
+    )
     Fit(unwrap(model)).check(condition)
     name = concept.name if isinstance(concept, Concept) else concept.concept if concept else condition.name
     if ask is None:
         ask = ASKS[chat, suppress].replace("{concept}", name.replace("_", " ")) if name else ""
     asked = partial((ask or "{prompt}").replace, "{prompt}")
     if max_new_tokens is None:
-        exam = examiner.lengthened(exam, tokens, asked)
-    examiner.check(exam)
+        eval_set = evaluator.lengthened(eval_set, tokens, asked)
+    evaluator.check(eval_set)
     if judge is None and concept is not None:
         if isinstance(concept, Concept):
-            concept = find_experts(model, tokenizer, at_most_enough(concept), store=store, progress=progress)
-        examiner = replace(examiner, judge=ExpertJudge(model, tokenizer, concept))
+            concept = find_experts(model, tokenizer, subsampled(concept), store=store, progress=progress)
+        evaluator = replace(evaluator, judge=ExpertJudge(model, tokenizer, concept))
     trials = {"plain": Trial("plain"), "steered": Trial("steered", condition)}
-    examiner.measure(list(trials.values()), exam)
+    evaluator.measure(list(trials.values()), eval_set)
     if ask:
         trials["prompted"] = Trial("prompted")
-        examiner.measure([trials["prompted"]], replace(exam, ordinary=()), word=asked)
+        evaluator.measure([trials["prompted"]], replace(eval_set, ordinary=()), word=asked)
     own = {"ask": ask, "bundled_prompts": prompts is None and invite is None, "seed": int(seed)}
-    return Evaluation(name, trials, settings_of(examiner, exam, suppress) | own)
+    return Evaluation(name, trials, settings_of(evaluator, eval_set, suppress) | own)
 
 
 def _own_concept(condition: Condition) -> Experts | None:

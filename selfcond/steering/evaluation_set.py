@@ -67,7 +67,7 @@ class EvaluationSet:
     questions: Sequence[Question] = ()
     ordinary: Sequence[str] = ()  # sentences that are read under the condition
     seed: int = 0
-    max_new_tokens: int | None = None  # where its texts are not of the examiner's own length
+    max_new_tokens: int | None = None  # where its texts are not of the evaluator's own length
 
     def halves(self) -> tuple["EvaluationSet", "EvaluationSet"]:
         """One to search on, and a fresh one to confirm on. A single prompt has to serve both."""

@@ -38,7 +38,7 @@ class Estimate(NamedTuple):
         return f"{self.value:{spec}} ({self.low:{spec}} to {self.high:{spec}})"
 
 
-def share(values: np.ndarray) -> Estimate | None:
+def wilson_interval(values: np.ndarray) -> Estimate | None:
     """The mean of numbers from 0 to 1. Wilson's interval, unlike a bootstrap, has a width when all agree."""
     if not (n := len(values)):
         return None
@@ -48,7 +48,7 @@ def share(values: np.ndarray) -> Estimate | None:
     return Estimate(mean, max(0.0, min(low, mean)), min(1.0, max(high, mean)))
 
 
-def resampled(statistic: Callable[..., np.ndarray], *samples: np.ndarray) -> Estimate | None:
+def bootstrap(statistic: Callable[..., np.ndarray], *samples: np.ndarray) -> Estimate | None:
     """A percentile bootstrap of a function of the means of paired samples [n, ...]."""
     if not (n := len(samples[0])):
         return None
@@ -62,13 +62,13 @@ def resampled(statistic: Callable[..., np.ndarray], *samples: np.ndarray) -> Est
     return Estimate(float(values[0]), *np.quantile(values[np.isfinite(values)], [0.025, 0.975]).tolist())
 
 
-RESULTS = ("samples", "presences", "losses", "replies", "rights", "readings")
+RESULTS = ("samples", "presences", "losses", "replies", "correct", "ordinary_losses")
 Loss = tuple[float, int]  # of one text: the sum over its scored tokens, and their number
 
 
 @dataclass(eq=False)
 class Trial:
-    """Its lists follow the exam's order, and may end early."""
+    """Its lists follow the eval_set's order, and may end early."""
 
     label: str
     condition: Condition | None = None
@@ -77,8 +77,10 @@ class Trial:
     presences: list[float] = field(default_factory=list)  # 0 for an empty text; none if there is no judge
     losses: list[Loss] = field(default_factory=list)  # of the samples, under the plain model or a rater
     replies: list[Sample] = field(default_factory=list)  # to the questions
-    rights: list[bool] = field(default_factory=list)
-    readings: list[Loss] = field(default_factory=list)  # of the ordinary sentences, under the condition
+    correct: list[bool] = field(default_factory=list)
+    ordinary_losses: list[Loss] = field(
+        default_factory=list
+    )  # of the ordinary sentences, under the condition
 
     def cut_to(self, other: "Trial") -> "Trial":
         """As much of it as `other` has, so that the two are compared on the same prompts."""
@@ -115,31 +117,31 @@ class Trial:
 
     @property
     def answers(self) -> float:
-        return _mean(self.rights)
+        return _mean(self.correct)
 
     @property
     def ordinary(self) -> float:
         """The perplexity of text that lacks the concept."""
-        return _perplexity_of(self.readings)
+        return _perplexity_of(self.ordinary_losses)
 
     def estimates(self, plain: "Trial") -> dict[str, Estimate]:
         """Every measure that was taken. A ratio is to the plain model on the same prompts and seeds."""
         plain = plain.cut_to(self)
         found = {
-            "presence": share(np.array(self.presences)),
-            "perplexity": resampled(_perplexity, np.array(self.losses)),
+            "presence": wilson_interval(np.array(self.presences)),
+            "perplexity": bootstrap(_perplexity, np.array(self.losses)),
             "perplexity_ratio": perplexity_ratio(self.losses, plain.losses),
-            "repetition": resampled(np.asarray, np.array([sample.repetition for sample in self.samples])),
-            "empty": share(np.array([sample.is_empty for sample in self.samples])),
-            "answers": share(np.array(self.rights)),
-            "answers_ratio": resampled(np.divide, np.array(self.rights), np.array(plain.rights)),
-            "ordinary_ratio": perplexity_ratio(self.readings, plain.readings),
+            "repetition": bootstrap(np.asarray, np.array([sample.repetition for sample in self.samples])),
+            "empty": wilson_interval(np.array([sample.is_empty for sample in self.samples])),
+            "answers": wilson_interval(np.array(self.correct)),
+            "answers_ratio": bootstrap(np.divide, np.array(self.correct), np.array(plain.correct)),
+            "ordinary_ratio": perplexity_ratio(self.ordinary_losses, plain.ordinary_losses),
         }
         return {name: estimate for name, estimate in found.items() if estimate}
 
 
 def perplexity_ratio(losses: list[Loss], plain: list[Loss]) -> Estimate | None:
-    return resampled(lambda a, b: _perplexity(a) / _perplexity(b), np.array(losses), np.array(plain))
+    return bootstrap(lambda a, b: _perplexity(a) / _perplexity(b), np.array(losses), np.array(plain))
 
 
 def _perplexity(losses: np.ndarray) -> np.ndarray:
@@ -178,28 +180,30 @@ class Evaluator:
                 f"sampling is of type {type(self.sampling).__name__}; give a selfcond.Sampling"
             )
 
-    def tokens(self, exam: EvaluationSet) -> int:
+    def tokens(self, eval_set: EvaluationSet) -> int:
         """The most new tokens in one of its texts."""
-        return exam.max_new_tokens or self.max_new_tokens
+        return eval_set.max_new_tokens or self.max_new_tokens
 
-    def lengthened(self, exam: EvaluationSet, tokens: int, word: Callable[[str], str] = str) -> EvaluationSet:
+    def lengthened(
+        self, eval_set: EvaluationSet, tokens: int, word: Callable[[str], str] = str
+    ) -> EvaluationSet:
         """The same with texts of so many new tokens, or as many as the context length leaves room for."""
         builder = RequestBuilder(self.model, self.tokenizer)
-        prompts = {*exam.prompts, *map(word, exam.prompts)}
+        prompts = {*eval_set.prompts, *map(word, eval_set.prompts)}
         room = builder.limit - max(len(builder.encode(prompt, self.chat)) for prompt in prompts)
-        return replace(exam, max_new_tokens=max(1, min(tokens, room)))
+        return replace(eval_set, max_new_tokens=max(1, min(tokens, room)))
 
-    def check(self, exam: EvaluationSet) -> int:
+    def check(self, eval_set: EvaluationSet) -> int:
         """Refuse what the model cannot take, before any slow work. Returns the most tokens in any row."""
-        builder, asked = RequestBuilder(self.model, self.tokenizer), [q.text for q in exam.questions]
+        builder, asked = RequestBuilder(self.model, self.tokenizer), [q.text for q in eval_set.questions]
         requests = builder.requests(
-            exam.prompts, self.tokens(exam), None, self.sampling, exam.seed, self.chat
+            eval_set.prompts, self.tokens(eval_set), None, self.sampling, eval_set.seed, self.chat
         )
         requests += builder.requests(asked, ANSWER_TOKENS, chat=self.chat)
         return max(len(request.prompt) + request.max_new_tokens for request in requests)
 
     @contextmanager
-    def opened(self, trials: Sequence[Trial], exams: Sequence[EvaluationSet]) -> Iterator["Evaluator"]:
+    def opened(self, trials: Sequence[Trial], eval_sets: Sequence[EvaluationSet]) -> Iterator["Evaluator"]:
         """A copy that keeps one engine open for all its work on these trials.
 
         An engine has the model to itself. A caller's own judge may need the model too, so then none is kept.
@@ -208,35 +212,39 @@ class Evaluator:
             yield self
             return
         conditions = [trial.condition for trial in trials if trial.condition]
-        capacity, longest = Capacity(sum(map(len, conditions)), None), max(map(self.check, exams))
+        capacity, longest = Capacity(sum(map(len, conditions)), None), max(map(self.check, eval_sets))
         with open_engine(self.model, longest=longest, conditions=conditions, capacity=capacity) as engine:
             yield replace(self, engine=engine)
 
     def measure(
         self,
         trials: Sequence[Trial],
-        exam: EvaluationSet,
+        eval_set: EvaluationSet,
         count: int | None = None,
         word: Callable[[str], str] = str,
     ) -> None:
-        """Take trials that are equally far on to the exam's first `count` items. `word` rewords prompts."""
+        """Take trials that are equally far on to the eval_set's first `count` items. `word` rewords prompts."""
         done = len(trials[0].samples)
-        if prompts := exam.prompts[done:count]:
+        if prompts := eval_set.prompts[done:count]:
             sampling = replace(self.sampling, logprobs=False, top_logprobs=0, echo=False)  # none is read
-            samples = self._draw(trials, prompts, word, self.tokens(exam), sampling, exam.seed + done)
-            _deal(samples, [trial.samples for trial in trials])
-            _deal(self._presences(samples), [trial.presences for trial in trials])
-            _deal(self._losses(samples), [trial.losses for trial in trials])
-        if questions := exam.questions[len(trials[0].replies) : count]:
+            samples = self._generate(
+                trials, prompts, word, self.tokens(eval_set), sampling, eval_set.seed + done
+            )
+            _distribute(samples, [trial.samples for trial in trials])
+            _distribute(self._presences(samples), [trial.presences for trial in trials])
+            _distribute(self._losses(samples), [trial.losses for trial in trials])
+        if questions := eval_set.questions[len(trials[0].replies) : count]:
             # Greedy, so that an answer changes only because the condition changed it.
             asked = [question.text for question in questions]
-            replies = self._draw(trials, asked, word, ANSWER_TOKENS, Sampling(0), 0)
+            replies = self._generate(trials, asked, word, ANSWER_TOKENS, Sampling(0), 0)
             matchers = [WordMatcher(question.answers) for question in questions] * len(trials)
-            _deal(replies, [trial.replies for trial in trials])
-            rights = [matcher.holds(reply.text) for matcher, reply in zip(matchers, replies, strict=True)]
-            _deal(rights, [trial.rights for trial in trials])
+            _distribute(replies, [trial.replies for trial in trials])
+            correct = [matcher.holds(reply.text) for matcher, reply in zip(matchers, replies, strict=True)]
+            _distribute(correct, [trial.correct for trial in trials])
         for trial in trials:
-            trial.readings += self.read(exam.ordinary[len(trial.readings) : count], trial.condition)
+            trial.ordinary_losses += self.read(
+                eval_set.ordinary[len(trial.ordinary_losses) : count], trial.condition
+            )
 
     def read(self, sentences: Sequence[str], condition: Condition | None = None) -> list[Loss]:
         """The model's losses on given sentences."""
@@ -247,7 +255,7 @@ class Evaluator:
     def _plain(self) -> AbstractContextManager[Runner]:
         return self.engine.plain() if self.engine else Runner(self.model, "perplexities")
 
-    def _draw(
+    def _generate(
         self,
         trials: Sequence[Trial],
         prompts: Sequence[str],
@@ -307,7 +315,7 @@ def _losses(
     return [(mean * count if count else 0.0, count) for mean, count in zip(means, counts, strict=True)]
 
 
-def _deal(results: Sequence[T], lists: Sequence[list[T]]) -> None:
+def _distribute(results: Sequence[T], lists: Sequence[list[T]]) -> None:
     each = len(results) // len(lists)
     for number, own in enumerate(lists):
         own += results[number * each : (number + 1) * each]

@@ -40,17 +40,17 @@ class Limits:
         check_number("the limit on ordinary text's perplexity", self.ordinary, 1)
 
 
-WAYS = ("overwrite", "shift", "transport", "sum")
-SUPPRESSING_WAYS = ("det0", "aura", "shift", "transport")
+METHODS = ("overwrite", "shift", "transport", "sum")
+SUPPRESSING_METHODS = ("det0", "aura", "shift", "transport")
 SEARCH_TOKENS = 32  # in each text that compares candidates
 # In each text that confirms or evaluates a condition, by `chat`. `generate` writes 20 tokens by default and
 # the servers complete a text with 16, but they let a chat reply run to its end.
 FULL_TOKENS = {False: 64, True: 256}
-ENOUGH = 400  # sentences of each class
+MAX_SENTENCES = 400  # sentences of each class
 
 
-def chosen_ways(ways: str | Collection[str] | None, suppress: bool) -> Collection[str]:
-    known = SUPPRESSING_WAYS if suppress else WAYS
+def chosen_methods(ways: str | Collection[str] | None, suppress: bool) -> Collection[str]:
+    known = SUPPRESSING_METHODS if suppress else METHODS
     chosen = known if ways is None else [ways] if isinstance(ways, str) else ways
     if not chosen:
         raise SelfcondError("the list of ways is empty; name some, or leave it out for all")
@@ -59,11 +59,11 @@ def chosen_ways(ways: str | Collection[str] | None, suppress: bool) -> Collectio
     return chosen
 
 
-def at_most_enough(concept: Concept) -> Concept:
+def subsampled(concept: Concept) -> Concept:
     """A sample of a large concept: more sentences would take longer than the search, and change little."""
     random = Random(0)
     positives, negatives = (
-        tuple(random.sample(own, ENOUGH)) if len(own) > ENOUGH else own
+        tuple(random.sample(own, MAX_SENTENCES)) if len(own) > MAX_SENTENCES else own
         for own in (concept.positives, concept.negatives)
     )
     return replace(concept, positives=positives, negatives=negatives)

@@ -15,7 +15,7 @@ from selfcond.steering.options import Limits
 
 @dataclass(frozen=True)
 class Rule:
-    """Judges trials against the plain model's on the same exam."""
+    """Judges trials against the plain model's on the same eval_set."""
 
     plain: Trial
     limits: Limits
@@ -33,7 +33,7 @@ class Rule:
         }
         return {name: bound for name, bound in bounds.items() if not math.isnan(bound)}
 
-    def faults(self, trial: Trial) -> list[str]:
+    def exceeded_limits(self, trial: Trial) -> list[str]:
         """The measures that are past their limits."""
         return [
             name
@@ -50,7 +50,7 @@ class Rule:
         spread = np.std(trial.presences + self.plain.cut_to(trial).presences)
         return bool(self.effect(trial) > max(1e-9, Z * spread * math.sqrt(2 / len(trial.presences))))
 
-    def worth(self, trial: Trial) -> float:
+    def score(self, trial: Trial) -> float:
         """The effect, times the share that remains of each of the plain model's virtues."""
         plain = self.plain.cut_to(trial)
         kept = [
@@ -64,10 +64,10 @@ class Rule:
 
     def rank(self, trial: Trial) -> tuple[float, float]:
         """Best last. On few texts a fault may be chance, so it only halves the worth."""
-        return self.worth(trial) / 2 ** len(self.faults(trial)), self.effect(trial)
+        return self.score(trial) / 2 ** len(self.exceeded_limits(trial)), self.effect(trial)
 
 
-Ladder = Sequence[Trial]  # one way of steering, from weak to strong
+Sweep = Sequence[Trial]  # one way of steering, from weak to strong
 Round = tuple[int, int]  # how many candidates take part, and how many texts each has by its end
 ATTEMPTS = 3  # at confirming
 BY_LENGTH = ("perplexity", "repetition")  # the measures that change with the length of the texts
@@ -78,59 +78,61 @@ class Search:
     rule: Rule
     trials: Sequence[Trial]  # each with the texts that it got before it was dropped
     best: Trial | None
-    fresh: tuple[Trial, Trial] | None  # the plain model and the last one tried, on the fresh exam
-    faults: Sequence[str] = ()  # of that one, over both exams
+    fresh: tuple[Trial, Trial] | None  # the plain model and the last one tried, on the fresh eval_set
+    exceeded_limits: Sequence[str] = ()  # of that one, over both eval_sets
 
 
 def search(
-    examiner: Evaluator,
-    ladders: Sequence[Ladder],
-    exams: tuple[EvaluationSet, EvaluationSet],
+    evaluator: Evaluator,
+    sweeps: Sequence[Sweep],
+    eval_sets: tuple[EvaluationSet, EvaluationSet],
     rounds: Sequence[Round],
     limits: Limits,
     suppresses: bool,
 ) -> Search:
-    with examiner.opened([trial for ladder in ladders for trial in ladder], exams) as opened:
-        return _search(opened, ladders, exams, rounds, limits, suppresses)
+    with evaluator.opened([trial for sweep in sweeps for trial in sweep], eval_sets) as opened:
+        return _search(opened, sweeps, eval_sets, rounds, limits, suppresses)
 
 
 def _search(
-    examiner: Evaluator,
-    ladders: Sequence[Ladder],
-    exams: tuple[EvaluationSet, EvaluationSet],
+    evaluator: Evaluator,
+    sweeps: Sequence[Sweep],
+    eval_sets: tuple[EvaluationSet, EvaluationSet],
     rounds: Sequence[Round],
     limits: Limits,
     suppresses: bool,
 ) -> Search:
     rule = Rule(Trial("plain"), limits, suppresses)
-    trials = alive = [trial for ladder in ladders for trial in ladder]
+    trials = alive = [trial for sweep in sweeps for trial in sweep]
     for places, texts in rounds:
         alive = alive[:places]
-        examiner.measure([rule.plain, *alive], exams[0], texts)
+        evaluator.measure([rule.plain, *alive], eval_sets[0], texts)
         if rule.plain.empty == 1:
             raise SelfcondError("the plain model writes nothing after these prompts; use --chat or others")
         alive = sorted(alive, key=rule.rank, reverse=True)  # stable, so the weaker wins a tie
-    weaker = {strong: weak for ladder in ladders for weak, strong in pairwise(ladder)}
+    weaker = {strong: weak for sweep in sweeps for weak, strong in pairwise(sweep)}
     stronger = {weak: strong for strong, weak in weaker.items()}
-    hopeful = [trial for trial in alive if rule.worth(trial) > 0]
-    queue = sorted(hopeful, key=lambda trial: bool(rule.faults(trial)))
+    hopeful = [trial for trial in alive if rule.score(trial) > 0]
+    queue = sorted(hopeful, key=lambda trial: bool(rule.exceeded_limits(trial)))
     again, result = Rule(Trial("plain"), limits, suppresses), Search(rule, trials, None, None)
     tried: list[Trial] = []
     while queue and len(tried) < ATTEMPTS:
         trial = queue[0]
-        examiner.measure([trial], exams[0], rounds[-1][1])  # it may have been dropped early
+        evaluator.measure([trial], eval_sets[0], rounds[-1][1])  # it may have been dropped early
         fresh = Trial(trial.label, trial.condition, trial.k)
-        examiner.measure([fresh] if again.plain.samples else [again.plain, fresh], exams[1])
+        evaluator.measure([fresh] if again.plain.samples else [again.plain, fresh], eval_sets[1])
         # The effect must show on texts that had no say in the choice. Costs are judged on all the texts.
-        faults = Rule(rule.plain.cut_to(trial) + again.plain, limits, suppresses).faults(trial + fresh)
-        if exams[1].max_new_tokens:  # texts of one length must not make up for those of another
-            apart = {*rule.faults(trial), *again.faults(fresh)} - set(faults)
-            faults += [name for name in BY_LENGTH if name in apart]
-        holds = again.is_effective(fresh) and not faults
-        result = Search(rule, trials, trial if holds else None, (again.plain, fresh), faults)
+        exceeded = Rule(rule.plain.cut_to(trial) + again.plain, limits, suppresses).exceeded_limits(
+            trial + fresh
+        )
+        if eval_sets[1].max_new_tokens:  # texts of one length must not make up for those of another
+            apart = {*rule.exceeded_limits(trial), *again.exceeded_limits(fresh)} - set(exceeded)
+            exceeded += [name for name in BY_LENGTH if name in apart]
+        holds = again.is_effective(fresh) and not exceeded
+        result = Search(rule, trials, trial if holds else None, (again.plain, fresh), exceeded)
         if holds:
             break
         tried.append(trial)
-        neighbour = (weaker if faults else stronger).get(trial)  # it cost too much, or else did too little
+        neighbour = (weaker if exceeded else stronger).get(trial)  # it cost too much, or else did too little
         queue = [other for other in (neighbour, *queue) if other is not None and other not in tried]
     return result

@@ -13,13 +13,13 @@ from selfcond.experts.contrast import Contrast, find_contrast
 from selfcond.io.reading import PathLike
 from selfcond.model.anatomy import Tokenizer
 from selfcond.sampling import Sampling
-from selfcond.steering.candidates import ladders, suppressing
+from selfcond.steering.candidates import steering_sweeps, suppression_sweeps
 from selfcond.steering.detector import READERS
 from selfcond.steering.evaluate import Evaluation, settings_of
 from selfcond.steering.evaluation_set import make_evaluation_set
 from selfcond.steering.judges import ExpertJudge, Judge, given_judge
 from selfcond.steering.measures import Evaluator, perplexity_ratio
-from selfcond.steering.options import FULL_TOKENS, SEARCH_TOKENS, Limits, at_most_enough, chosen_ways
+from selfcond.steering.options import FULL_TOKENS, SEARCH_TOKENS, Limits, chosen_methods, subsampled
 from selfcond.steering.search import Search, search
 
 ROUNDS = ((100, 8), (10, 16), (5, 32), (2, 48))
@@ -105,47 +105,49 @@ def find_steering(
     Example:
         print(find_steering(model, tokenizer, "football", ways=["shift"]).evaluation)
     """
-    ways, judge = chosen_ways(ways, suppress), given_judge(words, judge)
-    concept = at_most_enough(concept if isinstance(concept, Concept) else load_concept(concept))
+    ways, judge = chosen_methods(ways, suppress), given_judge(words, judge)
+    concept = subsampled(concept if isinstance(concept, Concept) else load_concept(concept))
     tokens, budget = SEARCH_TOKENS if max_new_tokens is None else max_new_tokens, limits or Limits()
-    examiner = Evaluator(model, tokenizer, chat, tokens, sampling or Sampling(), judge, None, progress)
+    evaluator = Evaluator(model, tokenizer, chat, tokens, sampling or Sampling(), judge, None, progress)
     rounds = SUPPRESSING_ROUNDS if suppress else ROUNDS
     whole = make_evaluation_set(
         prompts, questions, chat, seed + SEARCH_SEEDS, suppress, concept if suppress else None
     )
     first, fresh = (
-        replace(exam.of_size(size, examiner.sampling.temperature == 0), ordinary=exam.ordinary[:size])
-        for exam, size in zip(whole.halves(), (rounds[-1][1], FRESH_TEXTS[suppress]), strict=True)
+        replace(
+            eval_set.of_size(size, evaluator.sampling.temperature == 0), ordinary=eval_set.ordinary[:size]
+        )
+        for eval_set, size in zip(whole.halves(), (rounds[-1][1], FRESH_TEXTS[suppress]), strict=True)
     )
     if max_new_tokens is None:
-        fresh = examiner.lengthened(fresh, FULL_TOKENS[chat])
-    examiner.check(first)
-    examiner.check(fresh)
+        fresh = evaluator.lengthened(fresh, FULL_TOKENS[chat])
+    evaluator.check(first)
+    evaluator.check(fresh)
     contrast = find_contrast(model, tokenizer, concept, progress=progress, **finding)
     if judge is None:
         _check_separation(contrast)
-        examiner = replace(examiner, judge=ExpertJudge(model, tokenizer, contrast.experts))
+        evaluator = replace(evaluator, judge=ExpertJudge(model, tokenizer, contrast.experts))
     if suppress:
-        plain = examiner.read(first.ordinary[:READ])
+        plain = evaluator.read(first.ordinary[:READ])
 
         def is_too_costly(condition: Condition) -> bool:
-            ratio = perplexity_ratio(examiner.read(first.ordinary[:READ], condition), plain)
+            ratio = perplexity_ratio(evaluator.read(first.ordinary[:READ], condition), plain)
             return ratio is None or ratio.high > budget.ordinary
 
-        candidates = suppressing(contrast, ways, chat, foldable, is_too_costly)
+        candidates = suppression_sweeps(contrast, ways, chat, foldable, is_too_costly)
     else:
         # Texts in another language, say, are as much harder for the model as the concept's own sentences.
         own = perplexity_ratio(
-            *(examiner.read((c * READ)[:READ]) for c in (concept.positives, concept.negatives))
+            *(evaluator.read((c * READ)[:READ]) for c in (concept.positives, concept.negatives))
         )
         budget = replace(budget, perplexity=budget.perplexity * max(1, own.value if own else 1))
-        candidates = ladders(contrast, ways, chat, foldable)
-    found = search(examiner, candidates, (first, fresh), rounds, budget, suppress)
+        candidates = steering_sweeps(contrast, ways, chat, foldable)
+    found = search(evaluator, candidates, (first, fresh), rounds, budget, suppress)
     if not (found.best and found.best.condition and found.fresh):
         raise NothingWorks(
             f"nothing {'suppresses' if suppress else 'steers to'} {concept.name}: {_why(found)}"
         )
-    settings = {"way": found.best.label} | settings_of(examiner, fresh, suppress)
+    settings = {"way": found.best.label} | settings_of(evaluator, fresh, suppress)
     evaluation = Evaluation(concept.name, dict(zip(("plain", "steered"), found.fresh, strict=True)), settings)
     measures = evaluation.summary() | {"readers": _readers(contrast)}
     return SteerResult(replace(found.best.condition, measures=measures), evaluation, found)
@@ -163,10 +165,10 @@ def _check_separation(contrast: Contrast) -> None:
 def _why(found: Search) -> str:
     if not found.trials:
         return "none of these ways suits the model within the limits; allow other ways, or widen the limits"
-    if found.faults and found.fresh:
+    if found.exceeded_limits and found.fresh:
         return (
             f"the last that was tried, {found.fresh[1].label}, is past the limit on "
-            f"{' and '.join(found.faults)}; widen that limit, or give more varied sentences"
+            f"{' and '.join(found.exceeded_limits)}; widen that limit, or give more varied sentences"
         )
     if found.rule.suppresses:
         return (

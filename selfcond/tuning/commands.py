@@ -1,11 +1,14 @@
-"""`selfcond steer` and `selfcond evaluate` as one call each, from a model that is yet to load."""
+"""The library calls behind `selfcond steer` and `selfcond evaluate`.
+
+Each checks its input first, and only then imports torch and loads the model.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from selfcond.catalog.sources import Sources, read_concepts
 from selfcond.concept_writer import check_phrase, write_concept
@@ -18,20 +21,12 @@ from selfcond.io.outputs import CONDITION, results_output
 from selfcond.io.reading import PathLike
 from selfcond.model.checkpoint import Checkpoint
 from selfcond.steering.evaluation_set import make_evaluation_set
-from selfcond.steering.options import chosen_ways
+from selfcond.steering.options import chosen_methods
 
 if TYPE_CHECKING:
     from selfcond.conditions.condition import Condition
     from selfcond.steering.evaluate import Evaluation
     from selfcond.steering.steer import SteerResult
-
-
-class Drawing(NamedTuple):
-    """The fields of a `Sampling`, which needs torch."""
-
-    temperature: float = 1.0
-    top_k: int = 0
-    top_p: float = 1.0
 
 
 def steer_checkpoint(
@@ -47,22 +42,23 @@ def steer_checkpoint(
     suppress: bool = False,
     ways: Collection[str] | None = None,
     classifier: Sequence[str] | None = None,
-    drawing: Drawing = Drawing(),  # noqa: B008 (frozen)
     **options: Any,
 ) -> SteerResult:
     """Run `selfcond.steer`, and save its condition. If nothing works, no condition is saved.
 
     Args:
-        checkpoint: the model, which loads once all else has been checked.
-        out: the condition's .parquet file.
-        concept: anything that `load_concept` takes, with `columns` for a table; or else
-        about: a subject, whose sentences a chat model writes. They are saved beside `out`, as NAME.json.
-        writer: that model, if it is not the one to be steered.
-        sentences: the most that it keeps of each class; by default 110 positives and 200 negatives.
-        replace: whether NAME.json may exist already.
-        classifier: the name of one that judges the texts, and its label.
-        drawing: the sampling.
-        suppress, ways, options: as for `selfcond.steering.steer.find_steering`.
+        checkpoint: The model to steer.
+        out: The .parquet file to save the condition in.
+        concept: Anything that `load_concept` takes. Give either this or `about`.
+        about: A subject about which a chat model writes the concept's sentences. They are saved beside
+            `out`, as NAME.json.
+        writer: The chat model that writes them, if it is not the model to steer.
+        sentences: The most written sentences to keep of each class; by default 110 positives and 200
+            negatives.
+        replace: Whether to overwrite an existing NAME.json.
+        columns: Where the texts and labels are, if the concept is a table.
+        classifier: The name of a classifier that judges the texts, and the label that means the concept.
+        suppress, ways, options: As for `selfcond.steering.steer.find_steering`, such as `sampling`.
 
     Example:
         steer_checkpoint(Checkpoint("openai-community/gpt2"), "football.parquet", "football")
@@ -74,9 +70,8 @@ def steer_checkpoint(
     if Path(out).suffix.lower() != ".parquet":
         raise SelfcondError(f"cannot save a condition as {out}; end its name in .parquet")
     path = CONDITION.check(out, [concept])
-    chosen_ways(ways, suppress)
-    _check_exam(options)
-    read: Concept | None = None if concept is None else read_concepts([concept], columns)[0]
+    chosen_methods(ways, suppress)
+    read = _read_inputs(concept, columns, options)
     plan = PLANS["about"]
     if sentences is not None:
         check_whole("the number of sentences", sentences, plan.min_sentences)
@@ -87,7 +82,7 @@ def steer_checkpoint(
 
     from selfcond.steering.steer import find_steering
 
-    options |= _drawn_and_judged(drawing, classifier)
+    options |= _judge_option(classifier)
     loaded = checkpoint.load()
     if read is None:
         writing = {"plan": plan, "replace": replace, "progress": options.get("progress", False)}
@@ -109,43 +104,42 @@ def evaluate_checkpoint(
     columns: Columns = DEFAULT_COLUMNS,
     classifier: Sequence[str] | None = None,
     rater: Checkpoint | None = None,
-    drawing: Drawing = Drawing(),  # noqa: B008 (frozen)
     **options: Any,
 ) -> Evaluation:
     """Run `selfcond.evaluate` on a saved condition.
 
     Args:
-        checkpoint, concept, columns, classifier, drawing: as for `steer_checkpoint`.
-        condition: its file.
-        out: a .json file for the measures and every text.
-        any_model: accept a condition that was made on another model with the same layers.
-        rater: another model, to give the texts' perplexity.
-        options: as for `selfcond.evaluate`.
+        checkpoint, concept, columns, classifier: As for `steer_checkpoint`.
+        condition: The condition's file.
+        out: A .json file to save the measures and every text in.
+        any_model: Whether to accept a condition that was made on another model with the same layers.
+        rater: Another model, which measures the perplexity of the texts.
+        options: As for `selfcond.evaluate`, such as `sampling`.
 
     Example:
         print(evaluate_checkpoint(Checkpoint("openai-community/gpt2"), "football.parquet"))
     """
     if out:
         results_output("evaluate").check(out, [condition, concept])
-    _check_exam(options)
-    read = None if concept is None else read_concepts([concept], columns)[0]
+    read = _read_inputs(concept, columns, options)
     (saved,) = Sources(conditions=[condition], any_model=any_model).read(Recipe())
 
     from selfcond.steering.evaluate import evaluate
 
-    options |= _drawn_and_judged(drawing, classifier) | {"rater": rater and rater.load()}
+    options |= _judge_option(classifier) | {"rater": rater and rater.load()}
     evaluation = evaluate(*checkpoint.load(), cast("Condition", saved), read, **options)
     if out:
         evaluation.save(out)
     return evaluation
 
 
-def _check_exam(options: dict[str, Any]) -> None:
-    make_evaluation_set(options.get("prompts"), options.get("questions"), False, 0, False)
+def _read_inputs(concept: PathLike | None, columns: Columns, options: dict[str, Any]) -> Concept | None:
+    """Check the prompts and questions among the options, and read the concept if there is one."""
+    make_evaluation_set(options.get("prompts"), options.get("questions"), chat=False, seed=0, ordinary=False)
+    return None if concept is None else read_concepts([concept], columns)[0]
 
 
-def _drawn_and_judged(drawing: Drawing, classifier: Sequence[str] | None) -> dict[str, Any]:
-    from selfcond.sampling import Sampling
+def _judge_option(classifier: Sequence[str] | None) -> dict[str, Any]:
     from selfcond.steering.judges import ClassifierJudge
 
-    return {"sampling": Sampling(*drawing)} | ({"judge": ClassifierJudge(*classifier)} if classifier else {})
+    return {"judge": ClassifierJudge(*classifier)} if classifier else {}

@@ -26,7 +26,7 @@ def plot_tuning(tuning: Tuning, path: str | os.PathLike[str]) -> None:
     x = np.arange(len(tuning.trials))  # a grid is roughly geometric, and holds 0
 
     presence.errorbar(x, columns["presence"], columns["presence_error"], color=BLUE, marker="o", capsize=3)
-    broken = np.array([bool(tuning.faults(trial)) for trial in tuning.trials])
+    broken = np.array([bool(tuning.exceeded_limits(trial)) for trial in tuning.trials])
     if broken.any():
         style = {"color": RED, "markersize": 10, "zorder": 3}
         presence.plot(x[broken], columns["presence"][broken], "X", label="past a limit", **style)

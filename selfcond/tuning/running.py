@@ -1,4 +1,4 @@
-"""`selfcond tune` as one call: sweep k, and keep the result, from a model that is yet to load."""
+"""The library call behind `selfcond tune`. It checks its input before it loads the model."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from selfcond.io.outputs import TEXTS, write_texts
 from selfcond.io.plotting import check_plotting
 from selfcond.io.reading import PathLike, word_list
 from selfcond.model.checkpoint import Checkpoint
+from selfcond.sampling import Sampling
 from selfcond.steering.options import Limits
 
 if TYPE_CHECKING:
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 
 class Outcome(NamedTuple):
     tuning: Tuning
-    recorded: Path | None  # the table, or a file in the cache
+    recorded: Path | None  # The file that now holds k: the table, or a file in the cache.
     plot: Path | None
 
 
@@ -40,9 +41,7 @@ def tune_checkpoint(
     n: int | None = None,
     chat: bool = False,
     max_new_tokens: int | None = None,
-    temperature: float = 1.0,
-    top_k: int = 0,
-    top_p: float = 1.0,
+    sampling: Sampling | None = None,
     seed: int = 0,
     limits: Limits | None = None,
     record: bool = True,
@@ -54,16 +53,16 @@ def tune_checkpoint(
     """Run `selfcond.tune`, and record its k for generate, serve and export.
 
     Args:
-        checkpoint: the model, which loads once all else has been checked.
-        sources: one concept or table.
-        recipe: the kind, value, strength and positions to tune for.
-        words: those that show the concept, or a file of them; by default the experts judge.
-        ks, prompts, questions, n, chat, max_new_tokens, seed, limits, progress: as for `selfcond.tune`.
-        temperature, top_k, top_p: as for `selfcond.generate`.
-        record: keep the k, if one qualifies. That of a control is never kept.
-        plot: a file for the figure, or True for NAME-tune.png beside the table.
-        out: a JSON Lines file for every text with its measures.
-        on_measured: hears the result before anything is written.
+        checkpoint: The model to tune k for.
+        sources: One concept or one table of experts.
+        recipe: The kind, value, strength and positions to tune k for.
+        words: Words that show the concept, or a file of them. By default the experts judge the texts.
+        ks, prompts, questions, n, chat, max_new_tokens, sampling, seed, limits, progress: As for
+            `selfcond.tune`.
+        record: Whether to record the best k. The k of a control, such as kind "random", is never recorded.
+        plot: A file for the figure, or True for NAME-tune.png beside the table.
+        out: A JSON Lines file to save every text in, with its measures.
+        on_measured: A function that is called with the result before anything is written.
 
     Example:
         tune_checkpoint(Checkpoint("openai-community/gpt2"), Sources(experts=["football.parquet"])).tuning.k
@@ -84,21 +83,18 @@ def tune_checkpoint(
         )
 
     from selfcond.catalog.resolving import Resolver
-    from selfcond.sampling import Sampling
     from selfcond.steering.judges import WordJudge
     from selfcond.tuning.plot import plot_tuning
     from selfcond.tuning.record import record_k
-    from selfcond.tuning.sweep import Sweep
+    from selfcond.tuning.sweep import Tuner
 
     judge, setting = None if listed is None else WordJudge(listed), Setting(recipe, chat)
-    sweep = Sweep(
-        setting, ks, prompts, questions, n, max_new_tokens, Sampling(temperature, top_k, top_p), seed
-    )
+    tuner = Tuner(setting, ks, prompts, questions, n, max_new_tokens, sampling or Sampling(), seed)
     model, tokenizer = checkpoint.load()
-    sweep.exams_for(model, tokenizer)  # before any responses are computed
+    tuner.evaluation_sets(model, tokenizer)  # This refuses bad prompts before the experts are found.
     resolver = Resolver(model, tokenizer, sources, [source])
     experts = cast("Experts", resolver.tables(max(ks or [0]))[0])
-    tuning = sweep.run(model, tokenizer, experts, judge, limits or Limits(), progress)
+    tuning = tuner.run(model, tokenizer, experts, judge, limits or Limits(), progress)
     on_measured(tuning)
     recorded = None
     if record and tuning.k and not recipe.is_control:
@@ -110,11 +106,11 @@ def tune_checkpoint(
     return Outcome(tuning, recorded, figure)
 
 
-def _default_plot(stem: Path, chat: bool) -> Path | None:
-    path = stem.with_name(f"{stem.name}-tune{'-chat' * chat}.png")
+def _default_plot(base: Path, chat: bool) -> Path | None:
+    path = base.with_name(f"{base.name}-tune{'-chat' * chat}.png")
     try:
         check_plotting(path)
-    except SelfcondError as error:  # nobody asked for this plot, so it does not stop the sweep
+    except SelfcondError as error:  # Nobody asked for this plot, so its failure does not stop the sweep.
         warnings.warn(f"no plot is drawn: {error}", SelfcondWarning, stacklevel=1)
         return None
     return path

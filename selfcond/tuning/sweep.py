@@ -45,8 +45,8 @@ class Tuning:
     def bounds(self) -> dict[str, float]:
         return self.search.rule.bounds(self.plain)
 
-    def faults(self, trial: Trial) -> list[str]:
-        return self.search.rule.faults(trial)
+    def exceeded_limits(self, trial: Trial) -> list[str]:
+        return self.search.rule.exceeded_limits(trial)
 
     @property
     def best(self) -> Trial | None:
@@ -59,9 +59,11 @@ class Tuning:
     @property
     def why_no_k(self) -> str:
         moves = f"{'lowers' if self.setting.recipe.suppresses else 'raises'} the presence of {self.concept}"
-        if all(self.faults(trial) for trial in self.trials[1:]):
+        if all(self.exceeded_limits(trial) for trial in self.trials[1:]):
             return "no k stays fluent and answers; try smaller k, a lower strength or a lower temperature"
-        if costly := [t.k for t in self.trials if self.search.rule.is_effective(t) and self.faults(t)]:
+        if costly := [
+            t.k for t in self.trials if self.search.rule.is_effective(t) and self.exceeded_limits(t)
+        ]:
             return (
                 f"no k within the limits {moves}; try more values below {costly[0]}, more texts, wider "
                 "limits, or `selfcond steer`"
@@ -147,11 +149,11 @@ def tune(
     """
     judge = given_judge(words, judge)
     setting = Setting(Recipe(experts.concept, kind, None, value, strength, positions, seed), chat)
-    sweep = Sweep(setting, ks, prompts, questions, n, max_new_tokens, sampling or Sampling(), seed)
-    return sweep.run(model, tokenizer, experts, judge, limits or Limits(), progress)
+    tuner = Tuner(setting, ks, prompts, questions, n, max_new_tokens, sampling or Sampling(), seed)
+    return tuner.run(model, tokenizer, experts, judge, limits or Limits(), progress)
 
 
-class Sweep:
+class Tuner:
     """What to generate. It is checked as far as can be without a model."""
 
     def __init__(
@@ -174,18 +176,20 @@ class Sweep:
         first = replace(first, prompts=[p for p in own for _ in range(n)], ordinary=first.ordinary[:TEXTS])
         # The caller's prompts all take part in the sweep, so for them only the seeds are fresh.
         fresh = replace(fresh, prompts=whole.prompts[len(own) :] or own, ordinary=fresh.ordinary[:TEXTS])
-        self.exams = first, fresh.of_size(max(len(first.prompts), FRESH_TEXTS), sampling.temperature == 0)
+        self.eval_sets = first, fresh.of_size(max(len(first.prompts), FRESH_TEXTS), sampling.temperature == 0)
         self.setting, self.ks, self.max_new_tokens = setting, ks, max_new_tokens
         tokens = SEARCH_TOKENS if max_new_tokens is None else max_new_tokens
-        self.examiner = partial(Evaluator, chat=setting.chat, max_new_tokens=tokens, sampling=sampling)
+        self.evaluator = partial(Evaluator, chat=setting.chat, max_new_tokens=tokens, sampling=sampling)
 
-    def exams_for(self, model: torch.nn.Module, tokenizer: Tokenizer) -> tuple[EvaluationSet, EvaluationSet]:
+    def evaluation_sets(
+        self, model: torch.nn.Module, tokenizer: Tokenizer
+    ) -> tuple[EvaluationSet, EvaluationSet]:
         """What to sweep and to confirm on. Prompts that the model cannot take are refused."""
-        examiner, (first, fresh) = self.examiner(model, tokenizer), self.exams
+        evaluator, (first, fresh) = self.evaluator(model, tokenizer), self.eval_sets
         if self.max_new_tokens is None:
-            fresh = examiner.lengthened(fresh, FULL_TOKENS[self.setting.chat])
-        examiner.check(first)
-        examiner.check(fresh)
+            fresh = evaluator.lengthened(fresh, FULL_TOKENS[self.setting.chat])
+        evaluator.check(first)
+        evaluator.check(fresh)
         return first, fresh
 
     def run(
@@ -197,17 +201,17 @@ class Sweep:
         limits: Limits,
         progress: bool | None = False,
     ) -> Tuning:
-        recipe, exams = self.setting.recipe, self.exams_for(model, tokenizer)
+        recipe, eval_sets = self.setting.recipe, self.evaluation_sets(model, tokenizer)
         if self.setting.chat and recipe.positions is None:
             recipe = replace(recipe, positions="reply")  # so that a trial's condition can be saved as it ran
         grid = sorted({*map(int, _default_grid(experts) if self.ks is None else self.ks)} - {0})
-        ladder = [Trial(f"k = {k}", experts.make(replace(recipe, k=k)), k) for k in grid]
+        sweep = [Trial(f"k = {k}", experts.make(replace(recipe, k=k)), k) for k in grid]
         judge = judge or ExpertJudge(model, tokenizer, experts)
-        examiner = self.examiner(model, tokenizer, judge=judge, progress=progress)
-        rounds = [(len(ladder), MAX_TEXTS)]  # no k is dropped early, since the whole curve is shown
-        found = search(examiner, [ladder], exams, rounds, limits, recipe.suppresses)
+        evaluator = self.evaluator(model, tokenizer, judge=judge, progress=progress)
+        rounds = [(len(sweep), MAX_TEXTS)]  # no k is dropped early, since the whole curve is shown
+        found = search(evaluator, [sweep], eval_sets, rounds, limits, recipe.suppresses)
         return Tuning(
-            experts.concept, self.setting, found, settings_of(examiner, exams[1], recipe.suppresses)
+            experts.concept, self.setting, found, settings_of(evaluator, eval_sets[1], recipe.suppresses)
         )
 
 

@@ -17,11 +17,11 @@ import selfcond
 from selfcond import Concept, Limits, SelfcondError
 from selfcond.engine.loop import DecodeLoop
 from selfcond.generation.samples import Sample
-from selfcond.steering.candidates import ladders, suppressing
+from selfcond.steering.candidates import steering_sweeps, suppression_sweeps
 from selfcond.steering.evaluation_set import FRESH_SEEDS, EvaluationSet, make_evaluation_set
 from selfcond.steering.judges import ExpertJudge
-from selfcond.steering.measures import Trial, resampled, share
-from selfcond.steering.options import SUPPRESSING_WAYS, WAYS
+from selfcond.steering.measures import Trial, bootstrap, wilson_interval
+from selfcond.steering.options import METHODS, SUPPRESSING_METHODS
 from selfcond.steering.search import Rule, search
 from selfcond.steering.steer import SEARCH_SEEDS, find_steering
 from tests.models import snapshot, tiny_model
@@ -59,34 +59,34 @@ def folder(model, tokenizer, tmp_path_factory):
 
 
 class Scripted:
-    """An examiner that is told label -> (presence, perplexity, answers), for each exam."""
+    """An evaluator that is told label -> (presence, perplexity, answers), for each eval_set."""
 
     def __init__(self, first, fresh=None):
         self.results = [{"plain": (0, 10, 1)} | first, {"plain": (0, 10, 1)} | first | (fresh or {})]
 
-    def opened(self, trials, exams):
+    def opened(self, trials, eval_sets):
         return nullcontext(self)
 
-    def measure(self, trials, exam, count=None):
+    def measure(self, trials, eval_set, count=None):
         for trial in trials:
-            presence, perplexity, answers = self.results[exam.seed][trial.label]
+            presence, perplexity, answers = self.results[eval_set.seed][trial.label]
             for i in range(len(trial.samples), count or 40):
                 trial.samples.append(Sample("p", "x", [0], [1, 2, 3]))
                 trial.presences.append(float(i % 10 < 10 * presence))
                 trial.losses.append((3 * np.log(perplexity), 3))
-                trial.rights.append(i % 10 < 10 * answers)
+                trial.correct.append(i % 10 < 10 * answers)
 
 
 def race(first, fresh=None, rounds=((9, 10), (2, 40)), tokens=None):
-    exams = EvaluationSet([], seed=0), EvaluationSet([], seed=1, max_new_tokens=tokens)
-    return search(Scripted(first, fresh), [list(map(Trial, first))], exams, rounds, Limits(), False)
+    eval_sets = EvaluationSet([], seed=0), EvaluationSet([], seed=1, max_new_tokens=tokens)
+    return search(Scripted(first, fresh), [list(map(Trial, first))], eval_sets, rounds, Limits(), False)
 
 
 def test_the_most_effect_for_its_cost_wins_and_losers_get_few_texts():
     found = race({"faint": (0.3, 10, 1), "good": (0.8, 12, 1), "loud": (1, 18, 1), "deaf": (1, 10, 0.5)})
     assert found.best.label == "good"
     assert [len(trial.samples) for trial in found.trials] == [10, 40, 40, 10]
-    assert [found.rule.faults(trial) for trial in found.trials] == [[], [], [], ["answers"]]
+    assert [found.rule.exceeded_limits(trial) for trial in found.trials] == [[], [], [], ["answers"]]
 
 
 def test_a_winner_must_hold_on_the_fresh_exam():
@@ -94,15 +94,15 @@ def test_a_winner_must_hold_on_the_fresh_exam():
     assert race(first, {"lucky": (0, 10, 1)}).best.label == "other"
     assert race(first, {"lucky": (0.9, 10, 0.5)}).best.label == "weak"
     assert race(first, dict.fromkeys(first, (0, 10, 1))).best is None
-    ladder = {"faint": (0.5, 10, 1), "firm": (0.6, 15, 1), "rival": (0.5, 11, 1)}
-    assert race(ladder, {"faint": (0, 10, 1)}).best.label == "firm"
-    assert race({"garbled": (1, 21, 1)}).faults == ["perplexity"]
+    sweep = {"faint": (0.5, 10, 1), "firm": (0.6, 15, 1), "rival": (0.5, 11, 1)}
+    assert race(sweep, {"faint": (0, 10, 1)}).best.label == "firm"
+    assert race({"garbled": (1, 21, 1)}).exceeded_limits == ["perplexity"]
 
 
 def test_short_and_long_texts_must_each_be_fluent():
     for one, other in [(25, 10), (10, 25)]:
         results = {"only": (1, one, 1)}, {"only": (1, other, 1)}
-        assert race(*results).best and race(*results, tokens=64).faults == ["perplexity"]
+        assert race(*results).best and race(*results, tokens=64).exceeded_limits == ["perplexity"]
 
 
 def test_loops_and_blanks_are_faults_and_a_low_perplexity_earns_nothing():
@@ -111,33 +111,36 @@ def test_loops_and_blanks_are_faults_and_a_low_perplexity_earns_nothing():
 
     rule = Rule(trial([1, 2, 3], 0.5, (6, 3)), Limits(), False)
     looping, blank = trial([1] * 5, 1, (0.5, 5)), trial([], 0, (0, 0))
-    assert (rule.faults(looping), rule.faults(blank)) == (["repetition"], ["perplexity", "empty"])
-    assert rule.worth(looping) == pytest.approx(0.5 * 0.25)
-    assert replace(rule, suppresses=True).worth(trial([1, 2, 3], 0.1, (6, 3))) == pytest.approx(0.4)
-    assert replace(rule, suppresses=True).worth(blank) == 0
+    assert (rule.exceeded_limits(looping), rule.exceeded_limits(blank)) == (
+        ["repetition"],
+        ["perplexity", "empty"],
+    )
+    assert rule.score(looping) == pytest.approx(0.5 * 0.25)
+    assert replace(rule, suppresses=True).score(trial([1, 2, 3], 0.1, (6, 3))) == pytest.approx(0.4)
+    assert replace(rule, suppresses=True).score(blank) == 0
 
 
 def test_perplexity_and_the_cost_on_ordinary_text_lower_the_worth():
     def trial(presence, perplexity, ordinary):
         made = Trial("", None, 0, [Sample("p", "x", [0], [1, 2])], [presence], [(np.log(perplexity), 1)])
-        made.readings = [(np.log(ordinary), 1)]
+        made.ordinary_losses = [(np.log(ordinary), 1)]
         return made
 
     rule = Rule(trial(0.1, 10, 20), Limits(), False)
-    assert rule.worth(trial(0.9, 20, 20)) == pytest.approx(0.8 / 2)
-    assert rule.worth(trial(0.9, 10, 25)) == pytest.approx(0.8 * 20 / 25)
+    assert rule.score(trial(0.9, 20, 20)) == pytest.approx(0.8 / 2)
+    assert rule.score(trial(0.9, 10, 25)) == pytest.approx(0.8 * 20 / 25)
 
 
 def test_intervals():
-    assert share(np.arange(10) < 8) == pytest.approx(
+    assert wilson_interval(np.arange(10) < 8) == pytest.approx(
         (0.8, 0.4902, 0.9433), abs=1e-4
     )  # Wilson's, as tabulated
-    assert share(np.zeros(96)).high == pytest.approx(0.0385, abs=1e-4)
+    assert wilson_interval(np.zeros(96)).high == pytest.approx(0.0385, abs=1e-4)
     values = np.random.default_rng(1).normal(size=400)
-    assert resampled(np.asarray, values)[1:] == pytest.approx(
+    assert bootstrap(np.asarray, values)[1:] == pytest.approx(
         values.mean() + np.array([-0.098, 0.098]), abs=0.02
     )
-    assert resampled(np.subtract, values + 1, values) == pytest.approx((1, 1, 1))  # pairs stay together
+    assert bootstrap(np.subtract, values + 1, values) == pytest.approx((1, 1, 1))  # pairs stay together
 
 
 @pytest.mark.parametrize("chat", [False, True])
@@ -168,7 +171,7 @@ def test_evaluate_measures_the_texts_that_generate_gives(model, tokenizer, tmp_p
             )
             losses += each[len(prompt) - 1 :].tolist()
         assert found.measures[name]["perplexity"].value == pytest.approx(np.exp(np.mean(losses)), rel=1e-3)
-    assert found.trials["steered"].rights == [True, False]
+    assert found.trials["steered"].correct == [True, False]
     assert (
         found.measures["steered"]["ordinary_ratio"].low > 1 == found.measures["plain"]["ordinary_ratio"].value
     )
@@ -270,14 +273,14 @@ def test_a_bundled_concept_does_not_judge_another_of_its_name(model, tokenizer):
 @pytest.mark.parametrize(("foldable", "positions"), [(False, "reply"), (True, "all")])
 def test_candidates_for_chat_state_their_positions(foldable, positions, model, tokenizer):
     contrast = selfcond.find_contrast(model, tokenizer, ZEDS)
-    found = ladders(contrast, WAYS, True, foldable)
-    found += suppressing(contrast, SUPPRESSING_WAYS, True, foldable, lambda condition: False)
+    found = steering_sweeps(contrast, METHODS, True, foldable)
+    found += suppression_sweeps(contrast, SUPPRESSING_METHODS, True, foldable, lambda condition: False)
     assert {trial.condition.positions for trials in found for trial in trials} == {positions}
 
 
 def test_a_candidates_label_tells_how_to_make_it(model, tokenizer):
     contrast = selfcond.find_contrast(model, tokenizer, ZEDS)
-    trials = [trial for ladder in ladders(contrast, ["shift"], False, True) for trial in ladder]
+    trials = [trial for sweep in steering_sweeps(contrast, ["shift"], False, True) for trial in sweep]
     trial = next(trial for trial in trials if trial.label.endswith("at blocks 0, 1"))
     first, second = map(float, re.findall(r"\d+\.\d+", trial.label))
     assert trial.condition.table == (contrast.shift(0, first) + contrast.shift(1, second)).table
