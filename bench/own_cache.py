@@ -32,12 +32,12 @@ def main(argv: list[str] | None = None) -> None:
         complete(model, [Request(prompt, NEW, own, Sampling(0)) for prompt, own in rows])
 
     @torch.inference_mode()
-    def stock(new: int = NEW) -> None:
+    def baseline(new: int = NEW) -> None:
         settings = {"do_sample": False, "eos_token_id": None, "pad_token_id": 0}
         model.generate(ids, attention_mask=(ids > 0).long(), max_new_tokens=new, **settings)
 
-    stock(2)
-    first, *later = ((seconds(ours), seconds(stock)) for _ in range(1 + args.rounds))
+    baseline(2)
+    first, *later = ((seconds(ours), seconds(baseline)) for _ in range(1 + args.rounds))
     print(f"{args.model} on {machine(model.device)}")
     print(f"model.generate, no condition: {ROWS * NEW / statistics.median(s for _, s in later):.0f} tokens/s")
     print(f"selfcond, {ROWS} conditions: {statistics.median(s / o for o, s in later):.2f} times as fast")

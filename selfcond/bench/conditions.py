@@ -10,7 +10,7 @@ from selfcond.conditions.fit import Fit
 from selfcond.experts.table import Experts
 from selfcond.model.sites import Site
 
-Source = Experts | Condition | None  # None: random units
+Source = Experts | Condition | None  # None stands for random units.
 
 
 def source_name(source: Source) -> str:
@@ -20,6 +20,7 @@ def source_name(source: Source) -> str:
 
 
 def possible_ks(model: PreTrainedModel, source: Source) -> range:
+    """Return the numbers of units that a condition from `source` can force."""
     if isinstance(source, Condition):
         return range(len(source), len(source) + 1)
     most = sum(site.width for site in _sites(model)) if source is None else len(source)
@@ -27,18 +28,18 @@ def possible_ks(model: PreTrainedModel, source: Source) -> range:
 
 
 def distinct_conditions(model: PreTrainedModel, source: Source, count: int, k: int) -> list[Condition]:
-    """The user's condition comes first. The others force its units with other numbers."""
+    """Return `count` conditions: the user's own, then others that force its units to other values."""
     if source is None:
         return random_conditions(model, count, k)
     own = source if isinstance(source, Condition) else source.top(k)
     shares = [1 - i / (2 * count) for i in range(count)]
-    if own.shift.any():  # scales stay, so an overwrite remains one
+    if own.shift.any():  # The scales are unchanged, so an overwrite stays an overwrite.
         return [replace(own, shift=own.shift * share) for share in shares]
     return [own.with_strength(share) for share in shares]
 
 
 def random_conditions(model: PreTrainedModel, count: int, k: int) -> list[Condition]:
-    """Units drawn from all sites alike: the worst case, since real experts gather in a few."""
+    """Pick units uniformly from all sites. This is the worst case, as real experts gather in a few."""
     sites = _sites(model)
     starts, rng = np.cumsum([0] + [site.width for site in sites]), np.random.default_rng(0)
     conditions = []

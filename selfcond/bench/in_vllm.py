@@ -1,4 +1,4 @@
-"""What the plugin costs in vLLM, which runs in a process of its own: once without it, and once with it."""
+"""Measures what the plugin costs in vLLM, which runs in a subprocess once without it and once with it."""
 
 import json
 import os
@@ -49,14 +49,14 @@ def measure_in_vllm(
         absent = _run(options, plan, plain, folder, False, progress)
         present = _run(options, plan, [*plain, *points], folder, True, progress)
 
-    def row(way: str, point: Point, seconds: list[float]) -> dict[str, Any]:
+    def row(variant: str, point: Point, seconds: list[float]) -> dict[str, Any]:
         base = Point(point.batch, 0, 0)
         idle = list(zip(seconds, present["seconds"][base], strict=True))
         return point._asdict() | {
-            "way": way,
+            "way": variant,
             "tokens_per_s": point.batch * plan.new_tokens / median(seconds),
             "percent_over_no_plugin": 100 * (median(seconds) / median(absent["seconds"][base]) - 1),
-            "overhead_over_idle": overhead(idle) if way == FORCING else None,
+            "overhead_over_idle": overhead(idle) if variant == FORCING else None,
         }
 
     rows = [row(ABSENT, *timed) for timed in absent["seconds"].items()]
@@ -81,6 +81,7 @@ def _run(
     plugin: bool,
     progress: bool | None,
 ) -> dict[str, Any]:
+    """Time the points in a vLLM subprocess, and return its report."""
     batches = [
         [f"{k}-{row % count}" if count else None for row in range(batch)] for batch, k, count in points
     ]
@@ -89,7 +90,8 @@ def _run(
     job.write_text(json.dumps({"options": options, "batches": batches, **sizes}))
     environment = {name: value for name, value in os.environ.items() if name != "SELFCOND_EXPERTS"}
     environment |= {"SELFCOND_EXPERTS": str(folder)} if plugin else {}
-    log = subprocess.DEVNULL if progress is False else 2  # vLLM's log is the progress, so it goes to stderr
+    # vLLM's log serves as the progress report, so it goes to stderr.
+    log = subprocess.DEVNULL if progress is False else 2
     command = [sys.executable, "-m", "selfcond.vllm.timing", str(job), str(out)]
     status = subprocess.run(command, env=environment, stdout=log, stderr=log).returncode
     answer = json.loads(out.read_text()) if out.exists() else {"error": f"it ended with status {status}"}

@@ -18,20 +18,20 @@ class Point(NamedTuple):
 
 @dataclass(frozen=True)
 class BenchPlan:
-    """The first item of each list is the base. Each list varies alone, with the other two at the base.
+    """What to measure. Each list varies alone, while the other two lists stay at their first item.
 
     Args:
         batch: Batch sizes.
-        k: Forced units in each row. They are cut to what the table or model has.
-        conditions: Distinct conditions in a batch. They are cut to its size.
+        k: Forced units in each row. They are limited to what the table or model has.
+        conditions: Distinct conditions in a batch. They are limited to the batch size.
         prompt_tokens: The length of each prompt.
         new_tokens: How many tokens each row generates.
         rounds: Timed runs of our engine at each point.
-        stock_rounds: In how many of them `model.generate` runs too.
-        seconds: After so long at a point, no further pair of rounds begins. None is no limit.
+        stock_rounds: In how many of those rounds transformers' own `model.generate` runs too.
+        seconds: No further pair of rounds starts after this time at one point; None sets no limit.
 
     Example:
-        benchmark(checkpoint, "bench.json", plan=Plan(batch=[256], conditions=[256], new_tokens=96))
+        benchmark(checkpoint, "bench.json", plan=BenchPlan(batch=[256], conditions=[256], new_tokens=96))
     """
 
     batch: Sequence[int] = (32, 1, 8)
@@ -54,8 +54,13 @@ class BenchPlan:
         if self.seconds is not None:
             check_number("seconds", self.seconds, 0)
 
+    @staticmethod
+    def quick() -> "BenchPlan":
+        """Return the short plan of `selfcond bench --quick`."""
+        return QUICK
+
     def points(self, ks: range) -> dict[Point, list[str]]:
-        """Each point to measure, with the lists that it belongs to. `ks` are the sizes that can be forced."""
+        """Return each point to measure, with the lists that it is in. `ks` are the possible values of k."""
         base = Point(self.batch[0], self.k[0], self.conditions[0])
         points: dict[Point, list[str]] = {}
         for name in Point._fields:

@@ -18,6 +18,7 @@ Results = dict[str, Any]
 
 
 def check_out(out: PathLike, inputs: Iterable[PathLike | None] = (), plot: bool = True) -> Path:
+    """Check that the results and their plot can be written, and return the path of the results."""
     path = results_output(KIND).check(out, inputs)
     if plot and can_plot():
         check_plotting(path.with_suffix(".png"))
@@ -70,10 +71,12 @@ def _plot(results: Results, path: Path) -> None:
         along = sorted(
             (row for row in results["rows"] if varied in row["varies"]), key=lambda row: row[varied]
         )
-        for number, way in enumerate(dict.fromkeys(row["way"] for row in results["rows"])):
-            own = [row for row in along if row["way"] == way]
+        for number, variant in enumerate(dict.fromkeys(row["way"] for row in results["rows"])):
+            own = [row for row in along if row["way"] == variant]
             style = {"color": f"C{number}", "marker": "o", "markersize": 4}
-            speed.plot([row[varied] for row in own], [row["tokens_per_s"] for row in own], label=way, **style)
+            speed.plot(
+                [row[varied] for row in own], [row["tokens_per_s"] for row in own], label=variant, **style
+            )
             if found := {row[varied]: row["step_overhead"] for row in own if row["step_overhead"]}:
                 median, low, high = (
                     [at[name] for at in found.values()] for name in ("percent", "low", "high")

@@ -1,4 +1,4 @@
-"""The benchmark from end to end. Bad input is refused before torch is imported."""
+"""`benchmark` runs the whole benchmark. It refuses bad input before torch is imported."""
 
 from collections.abc import Mapping
 from importlib.util import find_spec
@@ -6,6 +6,8 @@ from typing import Any
 
 from selfcond.bench.plan import ENGINES, VLLM, BenchPlan
 from selfcond.bench.results import Results, check_out, save_results
+from selfcond.catalog.sources import Sources
+from selfcond.conditions.recipe import Recipe
 from selfcond.errors import SelfcondError, check_choice
 from selfcond.io.reading import PathLike
 from selfcond.model.checkpoint import Checkpoint
@@ -28,14 +30,14 @@ def benchmark(
         checkpoint: The model.
         out: The .json file for the results. For selfcond's engine a plot goes beside it, as .png.
         experts: A table whose best units are forced.
-        condition: A saved condition to force. With neither, units are drawn at random.
-        plan: The batch sizes, values of k and rounds; `selfcond.bench.QUICK` is a short one.
-        engine: "selfcond", or "vllm" for the plugin, whose default plan is `selfcond.bench.VLLM`.
+        condition: A saved condition to force. With neither, units are picked at random.
+        plan: The batch sizes, values of k and rounds; `BenchPlan.quick()` is a short one.
+        engine: "selfcond", or "vllm" for the plugin, which has a default plan of its own.
         vllm_options: Arguments of `vllm.LLM`, such as `tensor_parallel_size`.
-        progress: Whether to draw a bar; None draws it on a terminal.
+        progress: Whether to show a progress bar; None shows it on a terminal.
 
     Example:
-        results = benchmark(Checkpoint("distilbert/distilgpt2"), "bench.json", plan=QUICK)
+        results = benchmark(Checkpoint("distilbert/distilgpt2"), "bench.json", plan=BenchPlan.quick())
         results["rows"][1]["step_overhead"]["percent"]
     """
     if experts and condition:
@@ -43,12 +45,14 @@ def benchmark(
     _check_engine(engine, checkpoint, vllm_options)
     path = check_out(out, [experts, condition], plot=engine != "vllm")
 
+    source: Any = None
+    if experts or condition:
+        sources = Sources(experts=[experts] if experts else (), conditions=[condition] if condition else ())
+        (source,) = sources.read(Recipe())
+
     from selfcond.bench.in_vllm import measure_in_vllm
     from selfcond.bench.overhead import measure_overhead
-    from selfcond.conditions.condition import load_condition
-    from selfcond.experts.files import load_experts
 
-    source = load_experts(experts) if experts else load_condition(condition) if condition else None
     if source is not None and not len(source):
         raise SelfcondError(f"{condition} forces no unit, so it has no cost to measure; give another")
     if engine == "vllm":

@@ -1,4 +1,4 @@
-"""Timing our decode loop, and transformers' `generate` with forward hooks as its baseline."""
+"""Times our decode loop, and as its baseline transformers' `generate` with forward hooks."""
 
 import copy
 import platform
@@ -24,6 +24,11 @@ from selfcond.engine.request import Request
 from selfcond.errors import SelfcondError, SelfcondWarning
 from selfcond.sampling import Sampling
 
+TOP_K = 10
+STEPS_AHEAD = 8  # the steps in one turn of an engine that queues passes early; other engines take one
+
+Hooks = dict[str, Callable[..., None]]
+
 
 def wait_for_device() -> None:
     if torch.cuda.is_available():
@@ -31,7 +36,7 @@ def wait_for_device() -> None:
 
 
 def seconds(work: Callable[[], object]) -> float:
-    """Wall time of one call, device work included."""
+    """Return the wall time of one call, including its work on the device."""
     wait_for_device()
     start = time.perf_counter()
     work()
@@ -46,12 +51,8 @@ def machine(device: torch.device | str) -> str:
     return f"{cpu}, {torch.get_num_threads()} threads, torch {torch.__version__}"
 
 
-TOP_K = 10
-STEPS_AHEAD = 8  # in one turn of an engine that queues its passes early; any other takes one
-
-
 class Variant(NamedTuple):
-    """A way to run the decode loop."""
+    """One setup of the decode loop to time: a model, each row's condition and a backend."""
 
     model: torch.nn.Module
     rows: Sequence[Condition | None]
@@ -60,10 +61,10 @@ class Variant(NamedTuple):
 
 @dataclass
 class Times:
-    """Seconds of one run. `setup` is for opening and closing the engine and for capturing CUDA graphs."""
+    """The seconds of one run. `setup` covers opening and closing the engine and capturing CUDA graphs."""
 
     running: float = 0.0
-    steps: list[float] = field(default_factory=list)  # those in which every row decodes
+    steps: list[float] = field(default_factory=list)  # the steps in which every row decodes
     setup: float = 0.0
 
     @property
@@ -72,14 +73,15 @@ class Times:
 
 
 def twin(model: torch.nn.Module) -> torch.nn.Module:
-    """Modules of its own over the same weights, since an engine has its model to itself."""
+    """Copy a model's modules but share its weights, because each engine needs a model to itself."""
     return copy.deepcopy(model, {id(tensor): tensor for tensor in chain(model.parameters(), model.buffers())})
 
 
 def run_loops(loops: Mapping[str, Variant], prompts: torch.Tensor, new: int) -> dict[str, Times]:
-    """Run each as `selfcond.generate` does, from opening the engine to closing it, with no stop token.
+    """Time each variant as `selfcond.generate` runs it, from opening its engine to closing it.
 
-    The engines take turns, because a machine's speed drifts by more over a whole text than conditions cost.
+    No row stops early. The engines take turns, because a machine's speed drifts by more over a whole text
+    than conditions cost.
     """
     times = {name: Times() for name in loops}
     running: dict[str, tuple[Engine, list[Request]]] = {}
@@ -144,7 +146,7 @@ def _begin(stack: ExitStack, loop: Variant, prompts: torch.Tensor, new: int) -> 
             backend=loop.backend,
         )
     )
-    if _graphs(engine):  # a step of one token for each row captures the graph that decoding will replay
+    if _graphs(engine):  # A step of one token for each row captures the graph that decoding will replay.
         list(engine.run([Request([0], 1, condition) for condition in loop.rows]))
     rows = enumerate(zip(prompts.tolist(), loop.rows, strict=True))
     requests = [Request(prompt, new, own, Sampling(top_k=TOP_K), seed) for seed, (prompt, own) in rows]
@@ -154,17 +156,14 @@ def _begin(stack: ExitStack, loop: Variant, prompts: torch.Tensor, new: int) -> 
 
 
 def _check(engine: Engine, requests: Sequence[Request]) -> None:
-    if any(request.finish != "length" for request in requests):  # a row that ends early looks fast
+    if any(request.finish != "length" for request in requests):  # A row that ends early would look fast.
         raise SelfcondError("the model's logits were not finite; try --dtype bf16 or fp32, or a smaller k")
     if (graphs := getattr(engine, "graphs", None)) and not graphs.usable:
         warnings.warn("the model waits for the host, so it ran without CUDA graphs", SelfcondWarning, 1)
 
 
-Hooks = dict[str, Callable[..., None]]
-
-
 def make_hooks(model: Any, rows: Sequence[Condition]) -> Hooks:
-    """One indexed write per site for the whole batch, whose rows all force the same positions."""
+    """Return a hook for each site that does one indexed write. All rows must force the same positions."""
     entries = defaultdict(list)
     for row, condition in enumerate(rows):
         for layer, units, scale, shift in condition.by_site():
@@ -183,14 +182,15 @@ def _hook(model: Any, layer: str, parts: list[Any], batch: int, first: int) -> C
     blends = bool(scale.any())
 
     def write(module: Any, inputs: Any, output: Tensor) -> None:
-        z = output.view(batch, -1, output.shape[-1])[:, first:]  # some models flatten rows and tokens
+        z = output.view(batch, -1, output.shape[-1])[:, first:]  # Some models flatten rows and tokens.
         z[row, :, unit] = z[row, :, unit] * scale + shift if blends else shift
 
     return write
 
 
 @torch.inference_mode()
-def run_stock(model: Any, prompts: Tensor, new: int, hooks: Hooks, top_k: int = TOP_K) -> Tensor:
+def run_transformers(model: Any, prompts: Tensor, new: int, hooks: Hooks, top_k: int = TOP_K) -> Tensor:
+    """Sample exactly `new` tokens with transformers' own `generate`, under the forward hooks."""
     with ExitStack() as stack:
         for layer, hook in hooks.items():
             stack.enter_context(model.get_submodule(layer).register_forward_hook(hook))

@@ -1,1 +1,1 @@
-"""Generation: one batched decode loop with a condition, sampling settings and a seed for each row."""
+"""Generation for users: `generate` turns prompts into requests, runs them on an engine and decodes them."""

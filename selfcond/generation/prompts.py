@@ -1,4 +1,4 @@
-"""From prompts and chat messages to token ids, and from new tokens back to text."""
+"""Turns prompts and chat messages into token ids, and new tokens back into text."""
 
 from collections.abc import Mapping, Sequence
 from inspect import signature
@@ -13,17 +13,20 @@ from selfcond.io.reading import excerpt
 from selfcond.model.anatomy import DEFAULT_CONTEXT, Tokenizer, unwrap
 from selfcond.model.tokens import Message, can_chat, encode_chat, encode_text, worth_tokenising
 
+Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]  # text, token ids, or chat messages
 Variables = Mapping[str, Any]
+
+CONTEXT_TOKENS = 4  # One character spans at most this many tokens.
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 SWITCHES = ("enable_thinking", "thinking")  # the names by which templates turn reasoning on and off
-# These would steer the call, not the template: one of them is a template of the caller's own.
+# These names are arguments of `apply_chat_template` itself, and one of them would replace the template.
 RESERVED = {"messages", *signature(PreTrainedTokenizerBase.apply_chat_template).parameters}
 
 
 def template_variables(
     tokenizer: Tokenizer, given: Variables | None, reasoning_effort: str | None = None
 ) -> dict[str, Any]:
-    """`given`, checked, over the variables by which templates learn how much to reason."""
+    """Return the variables for the chat template: those for `reasoning_effort`, updated with `given`."""
     given = {} if given is None else given
     if not (isinstance(given, Mapping) and all(isinstance(name, str) for name in given)):
         raise SelfcondError(f"chat_template_kwargs is {excerpt(given)}; give names with their values")
@@ -32,7 +35,7 @@ def template_variables(
     if reasoning_effort is None:
         return dict(given)
     check_choice("reasoning_effort", reasoning_effort, EFFORTS)
-    if reasoning_effort != "none" and can_chat(tokenizer) and not _heeds(tokenizer, reasoning_effort):
+    if reasoning_effort != "none" and can_chat(tokenizer) and not _uses_effort(tokenizer, reasoning_effort):
         raise SelfcondError("the model's chat template has no setting for reasoning; omit reasoning_effort")
     return _for_effort(reasoning_effort) | dict(given)
 
@@ -41,11 +44,12 @@ def _for_effort(effort: str) -> dict[str, Any]:
     return {"reasoning_effort": effort} | dict.fromkeys(SWITCHES, effort != "none")
 
 
-def _heeds(tokenizer: Tokenizer, effort: str) -> bool:
-    """Whether any effort gives another prompt than this one."""
+def _uses_effort(tokenizer: Tokenizer, effort: str) -> bool:
+    """Whether the chat template renders another prompt for any other reasoning effort."""
     try:
         prompts = [apply_template(tokenizer, "Hi", _for_effort(own)) for own in (effort, *EFFORTS)]
-    except SelfcondError:  # it refuses some; the real messages will show whether it refuses this one
+    # The template refuses some efforts. The real messages will show whether it refuses this one.
+    except SelfcondError:
         return True
     return any(prompt != prompts[0] for prompt in prompts)
 
@@ -53,7 +57,7 @@ def _heeds(tokenizer: Tokenizer, effort: str) -> bool:
 def apply_template(
     tokenizer: Tokenizer, prompt: Any, variables: Variables, limit: int = DEFAULT_CONTEXT
 ) -> list[int]:
-    """The token ids of one user's text, or of messages. The other arguments are as for `encode_chat`."""
+    """Return the token ids of one user's text, or of messages. See `encode_chat` for the other arguments."""
     if not can_chat(tokenizer):
         raise SelfcondError(
             f"{tokenizer.name_or_path} has no chat template; use a plain prompt or a chat model"
@@ -67,7 +71,7 @@ def apply_template(
         return encode_chat(tokenizer, messages, variables, limit)
     except SelfcondError:
         raise
-    except Exception as error:  # a template is a program, and may raise anything
+    except Exception as error:  # A template is a program, and may raise anything.
         reason = " ".join(str(error).split())
         raise SelfcondError(f"the model's chat template refuses these messages: {reason}") from error
 
@@ -81,7 +85,7 @@ def check_unicode(text: str) -> str:
 
 
 def _checked(message: Any) -> Message:
-    """The message, with a string or a list of text parts as its content."""
+    """Return the message with a string or a list of text parts as its content, or refuse it."""
     content, what = message.get("content"), f"a message of the role {excerpt(message['role'])}"
     if content in (None, [], ()):
         if not message.get("tool_calls"):
@@ -98,10 +102,6 @@ def _checked(message: Any) -> Message:
     return {**message, "content": parts}
 
 
-Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]  # text, token ids, or chat messages
-CONTEXT_TOKENS = 4  # a character spans at most this many
-
-
 def is_token_ids(prompt: object) -> bool:
     return isinstance(prompt, list | tuple) and bool(prompt) and all(isinstance(t, Integral) for t in prompt)
 
@@ -113,9 +113,9 @@ def encode_prompt(
     limit: int = DEFAULT_CONTEXT,
     variables: Variables | None = None,
 ) -> list[int]:
-    """With `chat`, text is one user message. Messages always go through the template, with `variables`.
+    """Return a prompt's token ids. Messages, and text if `chat` is set, go through the chat template.
 
-    Of a prompt far past `limit` tokens only a start is read, which is past it too.
+    Of a prompt that is far longer than `limit` tokens, only enough is tokenized to show that it is too long.
     """
     if is_token_ids(prompt):
         return list(map(int, prompt))  # type: ignore[arg-type]
@@ -129,7 +129,7 @@ def encode_prompt(
 
 
 def end_tokens(model: torch.nn.Module, tokenizer: Tokenizer) -> frozenset[int]:
-    """The tokens with which the model ends a text or a chat turn."""
+    """Return the tokens with which the model ends a text or a chat turn."""
     named = getattr(getattr(unwrap(model), "generation_config", None), "eos_token_id", None)
     ids = [*(named if isinstance(named, list | tuple) else [named]), tokenizer.eos_token_id]
     return frozenset(token for token in ids if token is not None)
@@ -138,7 +138,7 @@ def end_tokens(model: torch.nn.Module, tokenizer: Tokenizer) -> frozenset[int]:
 def decode_after(
     tokenizer: Tokenizer, before: Sequence[int], tokens: Sequence[int], specials: bool = False
 ) -> str:
-    """The text that `tokens` add to `before`. Decoded alone, some tokenizers would drop a leading space."""
+    """Return the text that `tokens` add to `before`. Decoded alone, they could lose a leading space."""
 
     def decode(ids: Sequence[int]) -> str:
         return str(

@@ -1,4 +1,4 @@
-"""Telling a chat reply's reasoning from its answer, whole or as it comes, with transformers' parser."""
+"""Splits a chat reply into its reasoning and its answer, whole or streamed, with transformers' parser."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -12,7 +12,7 @@ from selfcond.model.anatomy import Tokenizer
 
 REASONING, ANSWER = ("reasoning_content", "reasoning", "thinking"), "content"  # fields of a response template
 BOUNDS = ("open", "open_pattern", "close", "close_pattern")
-# For tokenizers with no response template: what opens reasoning, and what closes it.
+# These markers open and close the reasoning, for tokenizers that have no response template.
 MARKERS = {
     "<think>": "</think>",
     "[THINK]": "[/THINK]",
@@ -20,23 +20,23 @@ MARKERS = {
     "<|channel>thought": "<channel|>",
     "<|channel|>analysis<|message|>": "<|end|>",
 }
-# In the last of those, every message has a header, which is neither reasoning nor answer.
+# In the format with channels, every message has a header, which is neither reasoning nor answer.
 CHANNEL, SPEAKER = "<|channel|>", r"(?:<\|start\|>assistant)?"
 HEADER = {
     "open_pattern": r"<\|start\|>|<\|channel\|>|final(?=<\|\w+\|>)",
     "close_pattern": r"<\|(?!channel|constrain)\w+\|>",
 }
-TAIL = 16  # tokens at a prompt's end, in which a template may have opened the reasoning
+TAIL = 16  # A template may have opened the reasoning within this many tokens of the prompt's end.
 
 
 class ReplyFormat:
-    """How one tokenizer's replies are laid out. It is false if they hold nothing but an answer."""
+    """The layout of one tokenizer's replies. The object is falsy if they hold nothing but an answer."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
         self.template = getattr(tokenizer, "response_template", None)
         self.is_own, self._opener = bool(self.template), ""
-        if self.template:  # only where each field lies: a tool call that the model garbles must not raise
+        if self.template:  # Only the fields' bounds are kept, so that a malformed tool call does not raise.
             fields = {
                 name: {key: field[key] for key in BOUNDS if key in field} | {"transform": "{content}"}
                 for name, field in self.template.get("fields", {}).items()
@@ -44,7 +44,7 @@ class ReplyFormat:
             self.template = self.template | {"fields": fields}
         elif opener := next(filter(self._is_known, MARKERS), None):
             self._opener, has_channels = opener, opener.startswith(CHANNEL)
-            start = SPEAKER if has_channels else r"\A\s*"  # an answer may well speak of <think>
+            start = SPEAKER if has_channels else r"\A\s*"  # An answer may itself mention <think>.
             reasoning = {"open_pattern": start + re.escape(opener), "close": MARKERS[opener]}
             fields = {REASONING[0]: reasoning, ANSWER: {}} | ({"header": HEADER} if has_channels else {})
             self.template = {"start_anchor_pattern": r"\A", "fields": fields}
@@ -54,7 +54,7 @@ class ReplyFormat:
         return bool(self.template)
 
     def parser(self, prompt: Sequence[int], begun: str = "") -> ResponseParser:
-        """In the state in which the prompt leaves a reply. The prompt may hold the reply's start, `begun`."""
+        """Return a parser in the state at the prompt's end, which may hold the reply's start, `begun`."""
         prefix = decode_after(self.tokenizer, [], prompt if self.is_own else prompt[-TAIL:], specials=True)
         if not self.is_own:
             is_open = begun.lstrip().startswith(self._opener) and MARKERS.get(self._opener, "") not in begun
@@ -65,7 +65,7 @@ class ReplyFormat:
             raise SelfcondError(f"the tokenizer has a bad response template: {error}") from error
 
     def split(self, prompt: Sequence[int], tokens: Sequence[int]) -> tuple[str, str]:
-        """A whole reply's reasoning and answer."""
+        """Return the reasoning and the answer of a whole reply."""
         text = decode_after(self.tokenizer, [], tokens, specials=True)
         return Splitter(self, prompt).feed(text, tokens, is_last=True)
 
@@ -80,17 +80,19 @@ class ReplyFormat:
 
 
 class Splitter:
-    """Of one reply. However its text is cut into pieces, their parts join to the same two texts."""
+    """Splits one streamed reply. The result does not depend on how the text is cut into pieces."""
 
     def __init__(self, layout: ReplyFormat, prompt: Sequence[int], begun: str = "") -> None:
         self._layout, self._parser = layout, layout.parser(prompt, begun)
-        self._follows_on = bool(begun)  # then the spaces that come first belong to the text
-        self._specials: set[str] = set()  # that came as tokens; spelled out, they are text
-        self._trims_answer = layout.is_own  # else only once there is reasoning to part it from
-        self._spaces: dict[bool, str] = {}  # held back at the end of each part that has begun
+        self._follows_on = bool(begun)  # If so, leading spaces belong to the text.
+        # Only special tokens that were generated are removed. The same characters spelled out are text.
+        self._specials: set[str] = set()
+        self._trims_answer = layout.is_own  # Otherwise it is trimmed only after some reasoning.
+        # trailing spaces that are held back, for the reasoning and the answer
+        self._spaces: dict[bool, str] = {}
 
     def feed(self, text: str, tokens: Iterable[int], is_last: bool = False) -> tuple[str, str]:
-        """What `text`, decoded from `tokens` with the special ones kept, adds to the reasoning and answer."""
+        """Return what `text` adds to the reasoning and the answer. It must keep its special `tokens`."""
         self._specials.update(filter(None, map(self._layout.specials.get, tokens)))
         events: list[dict[str, Any]] = self._parser.feed(text)
         if is_last:
@@ -116,9 +118,9 @@ class Splitter:
 
 
 def special_tokens(tokenizer: Tokenizer) -> dict[int, str]:
-    """Those that a text leaves out, by id."""
+    """Return the special tokens, which a decoded text leaves out, by id."""
     named = tokenizer.all_special_ids
     found = dict(zip(named, tokenizer.convert_ids_to_tokens(named), strict=True))
-    if getattr(tokenizer, "backend", None) != "mistral_common":  # which names them all
+    if getattr(tokenizer, "backend", None) != "mistral_common":  # That backend has already named them all.
         found |= {i: token.content for i, token in tokenizer.added_tokens_decoder.items() if token.special}
     return found

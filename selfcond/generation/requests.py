@@ -1,4 +1,4 @@
-"""From prompts to checked requests, and from finished requests to completions."""
+"""Builds checked requests from prompts, and completions from finished requests."""
 
 import warnings
 from collections.abc import Collection, Sequence
@@ -28,16 +28,16 @@ from selfcond.sampling import Sampling
 
 @dataclass(frozen=True)
 class Completion:
-    """What a model made of one prompt.
+    """What a model generated for one prompt.
 
     Args:
-        text: A chat reply's answer stands alone; any other text follows on from its prompt.
-        tokens: The ids of the reasoning and text; never the token that ended it.
-        finish: "stop" where the model ended the text, "length" where the limit did.
+        text: The answer of a chat reply, or else the text that continues the prompt.
+        tokens: The ids of the reasoning and the text, without the stop token.
+        finish: "stop" if the model ended the text, or "length" if `max_new_tokens` did.
         prompt_tokens: The ids of the prompt.
         reasoning: What a chat model thought before it answered.
-        logprobs: If asked for, one for each of `tokens`.
-        prompt_logprobs: With `echo`, one for each prompt token but the first.
+        logprobs: One `Logprob` for each of `tokens`, if they were asked for.
+        prompt_logprobs: With `echo`, one `Logprob` for each prompt token but the first.
 
     Example:
         (done,) = selfcond.generate(model, tokenizer, "Once", details=True)
@@ -54,12 +54,15 @@ class Completion:
 
     @property
     def written(self) -> str:
-        """The reasoning and the text: all that a short sample of a thinking model has to show."""
+        """The reasoning and the text together, since a short sample may not get past the reasoning."""
         return "\n\n".join(filter(None, (self.reasoning, self.text)))
 
 
 class RequestBuilder:
-    """`stop_tokens` replace the ways the checkpoint ends a text. `limit` lowers the context length."""
+    """Builds requests for one model, and decodes them when they have finished.
+
+    `stop_tokens` replace the checkpoint's stop tokens and stop strings. `limit` lowers the context length.
+    """
 
     def __init__(
         self,
@@ -86,7 +89,7 @@ class RequestBuilder:
         return ReplyFormat(self.tokenizer)
 
     def encode(self, prompt: Prompt, chat: bool = False, variables: Variables | None = None) -> list[int]:
-        """`variables` are for the chat template, as `template_variables` gives them."""
+        """Return a prompt's token ids. `variables` come from `template_variables`."""
         return encode_prompt(self.tokenizer, prompt, chat, self.limit, variables)
 
     def request(
@@ -99,7 +102,7 @@ class RequestBuilder:
         chat: bool = False,
         variables: Variables | None = None,
     ) -> Request:
-        """One that fits the model. With `chat`, text is a user's message, and ids are a rendered chat."""
+        """Build and check a request. With `chat`, text is a user's message, and ids are a rendered chat."""
         chat = chat or not (isinstance(prompt, str) or is_token_ids(prompt))
         if variables and (not chat or is_token_ids(prompt)):
             raise SelfcondError("only a chat takes chat_template_kwargs or reasoning_effort; ask for a chat")
@@ -125,7 +128,7 @@ class RequestBuilder:
         chat: bool = False,
         variables: Variables | None = None,
     ) -> list[Request]:
-        """A request for each prompt. Number i samples with seed + i."""
+        """Build a request for each prompt. Request i samples with seed + i."""
         return [
             self.request(prompt, max_new_tokens, condition, sampling, seed + i, chat, variables)
             for i, prompt in enumerate(prompts)
@@ -141,7 +144,7 @@ class RequestBuilder:
         return Completion(text, tokens, request.finish or "", prompt, reasoning, *logprobs)
 
     def _met_stop_string(self, request: Request) -> bool:
-        """Whether the last token completes one. As in transformers, the string stays in the text."""
+        """Whether the last token completes a stop string. As in transformers, the text keeps it."""
         most = max(len(stop.encode()) for stop in self._stop_strings) + 1
         tail = [*request.prompt[-most:], *request.tokens[-most:]][-most:]
         before, after = (str(self.tokenizer.decode(ids)) for ids in (tail[:-1], tail))

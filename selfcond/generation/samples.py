@@ -1,4 +1,4 @@
-"""Texts under several conditions, from one batched run."""
+"""Generates texts for the same prompts under several conditions, in one batched run."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -28,7 +28,7 @@ class Sample:
 
     @property
     def repetition(self) -> float:
-        """The share of its pairs of adjacent tokens that have come before in it."""
+        """The fraction of its bigrams that repeat an earlier bigram."""
         pairs = list(pairwise(self.ids))
         return 1 - len(set(pairs)) / len(pairs) if pairs else 0.0
 
@@ -46,7 +46,7 @@ def generate_samples(
     progress: bool | None = False,
     engine: Engine | None = None,
 ) -> list[list[Sample]]:
-    """[conditions][prompts]. Prompt i has seed + i under every condition, so that only conditions differ."""
+    """Return samples [conditions][prompts]. Prompt i is sampled with seed + i under every condition."""
     builder = RequestBuilder(model, tokenizer)
     encoded = [builder.encode(prompt, chat) for prompt in prompts]
     groups = [builder.requests(encoded, max_new_tokens, c, sampling, seed, chat) for c in conditions]

@@ -11,10 +11,9 @@ import torch
 import selfcond
 from bench import overhead as developers
 from selfcond.bench import BenchPlan, timing
-from selfcond.bench import timing as loops
 from selfcond.bench.conditions import distinct_conditions
-from selfcond.bench.overhead import HOOKS, STOCK, measure_overhead, overhead, summarise
-from selfcond.bench.timing import Times, make_hooks, run_stock
+from selfcond.bench.overhead import GENERATE, HOOKS, measure_overhead, overhead, summarise
+from selfcond.bench.timing import Times, make_hooks, run_transformers
 from tests.engine.test_running_ahead import EagerGraphs
 from tests.models import PETS, plain_hooks, tiny_model
 
@@ -34,8 +33,8 @@ def experts(tokenizer):
 )
 def test_command(source, units, ks, experts, cli, tiny_folder, tmp_path, monkeypatch):
     (experts.det0(7) if source == "--condition" else experts).save(path := tmp_path / "given.parquet")
-    requests, begin = [], loops._begin
-    monkeypatch.setattr(loops, "_begin", lambda *given: requests.append(found := begin(*given)) or found)
+    requests, begin = [], timing._begin
+    monkeypatch.setattr(timing, "_begin", lambda *given: requests.append(found := begin(*given)) or found)
     out, given = tmp_path / "b.json", [source, path] if source else []
     given += ["--device", "cpu"]  # a GPU has one more way
     status, printed, error = cli("bench", "--model", tiny_folder, "--quick", *SMALL, *given, "--out", out)
@@ -43,7 +42,7 @@ def test_command(source, units, ks, experts, cli, tiny_folder, tmp_path, monkeyp
     results = json.loads(out.read_text(), parse_constant=pytest.fail)
     rows = results["rows"]
     assert (results["version"], results["units"], {row["k"] for row in rows}) == (1, units, ks)
-    assert [row["way"] for row in rows[:4]] == ["none", "sparse", STOCK, HOOKS]
+    assert [row["way"] for row in rows[:4]] == ["none", "sparse", GENERATE, HOOKS]
     assert rows[1]["step_overhead"]["pairs"] == 4 and rows[1]["overhead"]["pairs"] == 2
     assert len(printed.strip().splitlines()) == 3 + len(rows)
     assert out.with_suffix(".png").read_bytes().startswith(b"\x89PNG")
@@ -60,10 +59,10 @@ def test_the_baselines_hooks_force_each_rows_own_condition(family, kind, tokeniz
     table = selfcond.find_experts(model, tokenizer, PETS)
     rows = distinct_conditions(model, table if kind == "top" else table.aura(), 3, 100)
     prompts = torch.tensor([[5, 6, 7]] * 3)
-    found = run_stock(model, prompts, 5, make_hooks(model, rows), top_k=1)
+    found = run_transformers(model, prompts, 5, make_hooks(model, rows), top_k=1)
     for row, condition in zip(found, rows, strict=True):
         with plain_hooks(model, condition):
-            assert torch.equal(row, run_stock(model, prompts[:1], 5, {}, top_k=1)[0])
+            assert torch.equal(row, run_transformers(model, prompts[:1], 5, {}, top_k=1)[0])
 
 
 def test_overhead_is_taken_within_pairs_so_drift_cancels():
@@ -73,7 +72,7 @@ def test_overhead_is_taken_within_pairs_so_drift_cancels():
         return {
             "none": Times(10 * speed, plain),
             "sparse": forced,
-            STOCK: Times(20 * speed),
+            GENERATE: Times(20 * speed),
             HOOKS: Times(21 * speed),
         }
 
@@ -86,7 +85,7 @@ def test_overhead_is_taken_within_pairs_so_drift_cancels():
 
 def test_set_up_is_in_the_whole_calls_rate_and_not_in_the_overhead():
     none, sparse, _, _ = summarise(
-        [{"none": Times(10, [], 1), "sparse": Times(11, [], 9), STOCK: Times(40), HOOKS: Times(40)}], 220
+        [{"none": Times(10, [], 1), "sparse": Times(11, [], 9), GENERATE: Times(40), HOOKS: Times(40)}], 220
     )
     assert (none["setup_ms"], sparse["setup_ms"], sparse["tokens_per_s"]) == (1000, 9000, 11)
     assert sparse["overhead"]["percent"] == pytest.approx(10) and sparse["speedup_over_hooks"] == 2
@@ -126,13 +125,12 @@ def test_an_engine_with_graphs_is_timed_running_ahead_and_its_captures_are_set_u
             engine.graphs = TimedGraphs(model.device, engine.max_rows, {})
             yield engine
 
-    monkeypatch.setattr(loops, "open_engine", opening)
+    monkeypatch.setattr(timing, "open_engine", opening)
     monkeypatch.setattr("selfcond.engine.loop._reading", reading)
-    for module in loops, timing:
-        monkeypatch.setattr(module, "time", SimpleNamespace(perf_counter=lambda: clock.host))
-        monkeypatch.setattr(module, "wait_for_device", wait)
-    ways = {name: loops.Variant(tiny_model(), [None] * 2) for name in "ab"}
-    for times in loops.run_loops(ways, torch.tensor([[5, 6, 7]] * 2), 20).values():
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: clock.host))
+    monkeypatch.setattr(timing, "wait_for_device", wait)
+    variants = {name: timing.Variant(tiny_model(), [None] * 2) for name in "ab"}
+    for times in timing.run_loops(variants, torch.tensor([[5, 6, 7]] * 2), 20).values():
         assert times == Times(running=20, steps=[1] * 17, setup=101)
 
 
