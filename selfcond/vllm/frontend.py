@@ -12,16 +12,9 @@ from weakref import WeakKeyDictionary
 
 from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 
-from selfcond.vllm.admission import (
-    CHAT,
-    CONDITION,
-    Admission,
-    open_admission,
-    refusal,
-    refusing,
-    scores_prompt,
-)
+from selfcond.vllm.admission import CHAT, CONDITION, Admission, scores_prompt
 from selfcond.vllm.methods import Method
+from selfcond.vllm.served import open_admission, refusal, refusing
 
 _admissions: WeakKeyDictionary[Any, Admission] = WeakKeyDictionary()  # by engine
 
