@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from selfcond.conditions.bank import UNFORCED, Bank
+from selfcond.conditions.bank import UNFORCED, Bank, slots_of_row
 from selfcond.conditions.condition import Condition
 from selfcond.conditions.forcing import Forcing
 from selfcond.engine.runner import Runner
@@ -129,8 +129,8 @@ class _Scorer:
         slots = torch.full(scored.shape, UNFORCED, dtype=torch.int32)
         if self.condition is not None:
             for row, first in enumerate(firsts.tolist()):
-                for span, condition in self.condition.stages(first):
-                    slots[row, span.start : span.stop] = self.bank.acquire(condition)
+                stages = [(span, self.bank.acquire(own)) for span, own in self.condition.stages(first)]
+                slots[row] = torch.from_numpy(slots_of_row(range(slots.shape[1]), stages))
             self.forcing.refresh()
         losses = [
             torch.nn.functional.cross_entropy(logits.float(), wanted.to(logits.device), reduction="none")

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -17,6 +17,23 @@ from selfcond.model.sites import Layout, select_sites
 MOST_UNITS = 2**30
 
 UNFORCED = -1  # This is the slot of a token that no condition touches.
+
+
+def slot_at(position: Any, slot: Any, start: Any, stop: Any, otherwise: Any = UNFORCED) -> Any:
+    """Return `slot` where start <= position < stop, and `otherwise` elsewhere.
+
+    Every engine turns positions into slots by this rule. It uses only operators, so that it takes numbers,
+    NumPy arrays and tensors alike, and so that Numba can compile it.
+    """
+    return otherwise + ((start <= position) & (position < stop)) * (slot - otherwise)
+
+
+def slots_of_row(positions: range, stages: Iterable[tuple[range, int]]) -> np.ndarray:
+    """Return the int32 slot of each of a row's `positions`, given the span and slot of each stage."""
+    at, slots = np.arange(positions.start, positions.stop), np.full(len(positions), UNFORCED)
+    for span, slot in stages:
+        slots = slot_at(at, slot, span.start, span.stop, slots)
+    return slots.astype(np.int32)
 
 
 @dataclass(frozen=True)

@@ -19,9 +19,8 @@ from selfcond.conditions.threads import Threads, is_second_run, on_backward, wil
 from selfcond.errors import SelfcondError
 from selfcond.model.anatomy import Tokenizer, unwrap
 from selfcond.model.patching import claimed, wrap_method
+from selfcond.model.private_api import CHECKPOINT_ATTRIBUTE, uncompiled
 from selfcond.model.tokens import reply_openings, tokenizer_of
-
-CHECKPOINT = "_gradient_checkpointing_func"  # transformers calls it with a block's forward and its inputs
 
 
 @contextmanager
@@ -57,7 +56,7 @@ def conditioned(
         openings = reply_openings(tokenizer_of(inner) if tokenizer is None else tokenizer)
         live = Conditioning(stack, inner, conditions, backend, capacity, openings)
         live.start_reply(reply_start)
-        for owner in dict.fromkeys([inner, getattr(model, "_orig_mod", model)]):  # PEFT's wrapper has its own
+        for owner in dict.fromkeys([inner, uncompiled(model)]):  # PEFT's wrapper has its own
             if hasattr(type(owner), "generate"):
                 live.threads.follow_generate(stack, owner)
         yield live
@@ -156,8 +155,8 @@ class Conditioning:
                 return forward(*args, **kwargs)
             with ExitStack() as stack:  # for this call only, since checkpointing may be turned on at any time
                 for module in self._model.modules():
-                    if CHECKPOINT in vars(module):
-                        wrap_method(stack, module, CHECKPOINT, self._checkpoint)
+                    if CHECKPOINT_ATTRIBUTE in vars(module):
+                        wrap_method(stack, module, CHECKPOINT_ATTRIBUTE, self._checkpoint)
                 call.unrecorded = False
                 output = forward(*args, **kwargs)
             if will_run_again() or (

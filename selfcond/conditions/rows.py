@@ -12,11 +12,12 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from transformers import Cache, PreTrainedModel
 
-from selfcond.conditions.bank import UNFORCED, Bank, Capacity
+from selfcond.conditions.bank import UNFORCED, Bank, Capacity, slot_at
 from selfcond.conditions.condition import ENDLESS, Condition, Conditions, per_row
 from selfcond.conditions.threads import ThreadState
 from selfcond.errors import SelfcondError, check_whole
 from selfcond.model.anatomy import input_device
+from selfcond.model.private_api import is_stateful
 
 IGNORED_LABEL = -100
 MASKED = -1e3  # an additive mask is below this where a token is hidden
@@ -116,7 +117,7 @@ class CallRows:
         self._stages: Tensor | None = None
         self._start: Tensor | str | None = None
         # In older transformers a recurrent cache does not know its length.
-        self._recurrent = getattr(model, "_is_stateful", False)
+        self._recurrent = is_stateful(model)
 
     def update(self, conditions: Conditions) -> None:
         rows: Any = per_row(conditions)
@@ -212,13 +213,13 @@ class CallRows:
             codes, new_tokens, skips = _spread(self._bounds, rows).split(1, dim=1)
             codes = codes if ends is None else codes + _spread(ends >= 0, rows)
             columns = torch.arange(length, device=self.device)
-            spared = (codes >= 2) & (columns < start)
+            stop: Tensor | int = ENDLESS
             if self._is_limited:
                 is_first = (columns == 0 if real is None else real.cumsum(1) == 1) & (past == 0)
-                spared = spared | (columns > start + new_tokens) | (is_first & (skips > 0))
+                slots, stop = torch.where(is_first & (skips > 0), UNFORCED, slots), start + new_tokens + 1
             if self._stages is not None:
                 slots = torch.where(slots == UNFORCED, slots, self._stage_slots(rows, columns - start, ends))
-            slots = torch.where(spared, UNFORCED, slots)
+            slots = slot_at(columns, slots, torch.where(codes >= 2, start, 0), stop)
         return slots.clone(memory_format=torch.contiguous_format)  # `update` must not reach it
 
     def _stage_slots(self, rows: int, offsets: Tensor, ends: Tensor | None) -> Tensor:
@@ -226,8 +227,10 @@ class CallRows:
         assert self._stages is not None
         plain, chat = _spread(self._stages, rows).unbind(1)
         own = plain if ends is None else torch.where(_spread(ends >= 0, rows)[..., None], chat, plain)
-        starts, slots = own.expand(rows, -1, -1).unbind(-1)
-        return slots.gather(1, (offsets[..., None] >= starts[:, None]).sum(-1) - 1).int()
+        slots: Any = UNFORCED
+        for stage in own.unbind(1):  # Each stage lasts until a later one starts.
+            slots = slot_at(offsets, stage[:, 1:], stage[:, :1], ENDLESS, slots)
+        return slots.int()
 
     def _reply_column(
         self, rows: int, last: Tensor, past: Tensor, ends: Tensor | None, labels: Any, may_score: bool

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from selfcond.errors import SelfcondError
+from selfcond.model.private_api import checkpoint_frames, checkpoint_node, is_recomputing
 
 _classes_lock = threading.Lock()
 
@@ -142,7 +143,7 @@ def will_run_again() -> bool:
 
 
 def is_second_run() -> bool:
-    return torch.is_grad_enabled() and not all(map(_is_first_run, _frames()))
+    return torch.is_grad_enabled() and any(map(is_recomputing, checkpoint_frames()))
 
 
 def on_backward(output: Any, hook: Callable[[Any], None]) -> None:
@@ -151,22 +152,10 @@ def on_backward(output: Any, hook: Callable[[Any], None]) -> None:
         if isinstance(value, Tensor) and value.requires_grad:
             value.register_hook(hook)
     for frame in _checkpoints():  # a reentrant one records no graph, and stands in the caller's as one node
-        if isinstance(node := frame.f_locals.get("ctx"), torch.autograd.function.BackwardCFunction):
+        if (node := checkpoint_node(frame)) is not None:
             node.register_prehook(hook)
 
 
 def _checkpoints() -> Iterator[FrameType]:
-    return takewhile(_is_first_run, _frames())
-
-
-def _is_first_run(frame: FrameType) -> bool:
-    return frame.f_code.co_name not in ("backward", "recompute_fn")
-
-
-def _frames() -> Iterator[FrameType]:
-    """torch keeps no public record of the checkpoints that are open, so they are found on the stack."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_globals.get("__name__") == "torch.utils.checkpoint":
-            yield frame
-        frame = frame.f_back
+    """Yield the frames of the open checkpoints that are in their first run."""
+    return takewhile(lambda frame: not is_recomputing(frame), checkpoint_frames())

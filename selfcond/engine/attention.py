@@ -3,7 +3,6 @@
 A config can name a window that its model never applies.
 """
 
-import inspect
 import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -18,6 +17,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 
 from selfcond.model.anatomy import input_device, text_config
 from selfcond.model.patching import inference, patch, wrap_method
+from selfcond.model.private_api import ATTENTION_ATTRIBUTE, is_stateful, measured_cache_argument
 from selfcond_kernels.attention import MAX_DIM, append
 
 PROBE = "selfcond_reach"
@@ -67,7 +67,7 @@ class _Call(NamedTuple):
 
 
 def use_attention(stack: ExitStack, model: PreTrainedModel, name: str) -> None:
-    patch(stack, text_config(model), "_attn_implementation_internal", name)
+    patch(stack, text_config(model), ATTENTION_ATTRIBUTE, name)
     # This check reads the tokens back from the device, which would rule out CUDA graphs. Nothing is padded.
     patch(stack, model.base_model, "warn_if_padding_and_no_attention_mask", lambda *_: None)
 
@@ -85,7 +85,7 @@ def stepping(step: object) -> Iterator[None]:
 def find_attending(model: PreTrainedModel) -> AttentionLayout:
     """Raises Unservable."""
     kinds = set(getattr(text_config(model), "layer_types", None) or ()) - SERVED_LAYERS
-    if getattr(model, "_is_stateful", False) or any(re.search(RECURRENT_LAYERS, kind) for kind in kinds):
+    if is_stateful(model) or any(re.search(RECURRENT_LAYERS, kind) for kind in kinds):
         raise UnsupportedModel("it has recurrent or convolutional layers, which keep a state of their own")
     if kinds:
         raise UnsupportedModel("some of its layers choose or compress the tokens that they attend to")
@@ -150,10 +150,8 @@ class ScoreOptions(NamedTuple):
 def use_our_attention(stack: ExitStack, model: PreTrainedModel, attending: AttentionLayout) -> None:
     use_attention(stack, model, IMPLEMENTATION)
     for module in attending.modules:
-        code = inspect.unwrap(type(module).forward).__code__
-        names = [name for name in ("cache", "past_key_values") if name in code.co_varnames]
-        if names and "get_seq_length" in code.co_names:
-            wrap_method(stack, module, "forward", partial(_with_offsets, names[0]))
+        if name := measured_cache_argument(module):
+            wrap_method(stack, module, "forward", partial(_with_offsets, name))
 
 
 class _Offsets:

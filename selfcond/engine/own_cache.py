@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from selfcond.conditions.bank import UNFORCED, Bank
+from selfcond.conditions.bank import Bank, slots_of_row
 from selfcond.conditions.condition import Stage
 from selfcond.conditions.forcing import Forcing
 from selfcond.engine.base import Engine
@@ -144,11 +144,11 @@ class OwnCacheEngine(Engine):
         @cache
         def token_slots(tokens: int) -> Tensor:
             """int32 [tokens], for a site that sees an equal number of each row's last tokens."""
-            slots = np.full((len(requests), tokens // len(requests)), UNFORCED, np.int32)
-            for row, request, first in zip(slots, requests, (lengths - slots.shape[1]).tolist(), strict=True):
-                for (span, _), slot in self._slots.get(request, {}).items():
-                    row[max(span.start - first, 0) : max(span.stop - first, 0)] = slot
-            return torch.from_numpy(slots.ravel()).to(self._runner.device, non_blocking=True)
+            rows, width = [], tokens // len(requests)
+            for request, length in zip(requests, lengths.tolist(), strict=True):
+                stages = [(stage.span, slot) for stage, slot in self._slots.get(request, {}).items()]
+                rows.append(slots_of_row(range(length - width, length), stages))
+            return torch.from_numpy(np.concatenate(rows)).to(self._runner.device, non_blocking=True)
 
         with ExitStack() as stack:
             patch(stack, self, "_token_slots", token_slots)

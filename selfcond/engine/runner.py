@@ -40,6 +40,7 @@ from selfcond.model.patching import (
     use_fast_ops,
     watch_site,
 )
+from selfcond.model.private_api import attention_implementation
 from selfcond.model.sites import Site, find_sites
 from selfcond_kernels.attention import PAGE, tile_tokens
 
@@ -82,7 +83,7 @@ class Runner:
         self.model = unwrap(model)
         self.layout = find_sites(self.model)
         self.device = input_device(self.model)
-        self.own_attention = text_config(self.model)._attn_implementation
+        self.own_attention = attention_implementation(text_config(self.model))
         self.stack = ExitStack()  # whatever else is patched for the block goes here
         self.is_inside = False
         self._purpose, self._inside, self._weights = purpose, inside, weights

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from selfcond.conditions.bank import UNFORCED
+from selfcond.conditions.bank import UNFORCED, slot_at
 from selfcond.engine.attention import AttentionWindow
 from selfcond_kernels.attention import attend
 
@@ -94,7 +94,7 @@ class Step:
         by_row = np.array([positions - (ends - counts), bases, slots, starts, stops])
         position, base, slot, start, stop = np.repeat(by_row, counts, axis=1)
         position += np.arange(self.shape.tokens)
-        slot[(position < start) | (position >= stop)] = UNFORCED
+        slot = slot_at(position, slot, start, stop)
         tiles = [
             number
             for end, count in (zip(ends.tolist(), counts.tolist(), strict=True) if self.shape.tiles else ())

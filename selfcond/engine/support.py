@@ -15,6 +15,7 @@ from selfcond.engine.runner import Runner
 from selfcond.engine.step import Chunk
 from selfcond.model.anatomy import embedding_weight, input_device, rope_switch
 from selfcond.model.patching import inference, patch
+from selfcond.model.private_api import next_generation_arguments
 
 
 class PaddedBatch:
@@ -48,7 +49,7 @@ class PaddedBatch:
             **self._arguments,
         )
         output = self._model(**inputs, return_dict=True)
-        self._arguments = self._model._update_model_kwargs_for_generation(output, self._arguments)
+        self._arguments = next_generation_arguments(self._model, output, self._arguments)
         self._is_first = False
         return output.logits[:, -1]
 

@@ -13,6 +13,7 @@ from selfcond.errors import SelfcondError, check_choice
 from selfcond.model.anatomy import input_device
 from selfcond.model.identity import fingerprint
 from selfcond.model.memory import free_memory
+from selfcond.model.private_api import forward_pre_hooks
 from selfcond.model.sites import Site
 from selfcond_kernels.linear import HAS_KERNEL, Packed, PackingLinear, pack, suits_weight
 
@@ -45,7 +46,7 @@ class Linears:
             sites.append(Site("head", head, head.in_features, head.out_features))
         # A hook that runs first may set the weight anew, as pruning and weight norm do.
         plain: list[Any] = [
-            (s.module, s.weight) for s in sites if s.is_plain and not s.module._forward_pre_hooks
+            (s.module, s.weight) for s in sites if s.is_plain and not forward_pre_hooks(s.module)
         ]
         self.of = {module: PackingLinear(w, module.bias) for module, w in plain if suits_weight(w)}
         self._weights, self._is_packed = weights, False

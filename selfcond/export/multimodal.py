@@ -14,10 +14,10 @@ from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
 )
-from transformers.utils import cached_file
 
 from selfcond.errors import SelfcondError, SelfcondWarning
 from selfcond.model.loading import ModelFiles, loaded_from
+from selfcond.model.private_api import optional_file
 from selfcond.model.skeleton import Skeleton
 
 COMPARED_ROWS = 8  # of each matrix, to tell one revision from another
@@ -125,7 +125,7 @@ def _processor_files(name: str, source: Path) -> list[Path]:
     if source.parent.name == "snapshots" and not Path(name).is_dir():
         for file in PROCESSOR_FILES:  # Loading a model from the hub has not fetched these.
             try:
-                cached_file(name, file, revision=source.name, _raise_exceptions_for_missing_entries=False)
+                optional_file(name, file, source.name, raises_http_errors=True)
             except OSError as error:
                 raise SelfcondError(
                     f"cannot fetch the processor's files from {name!r}, where the model came from; check "

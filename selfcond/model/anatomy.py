@@ -6,6 +6,7 @@ import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from selfcond.errors import SelfcondError
+from selfcond.model.private_api import is_compile_wrapper, uncompiled
 
 Tokenizer = PreTrainedTokenizerBase
 DEFAULT_CONTEXT = 8192  # attention can take memory by the square of a text's length, so some limit is needed
@@ -14,8 +15,8 @@ DEFAULT_CONTEXT = 8192  # attention can take memory by the square of a text's le
 def unwrap(model: Any) -> PreTrainedModel:
     """The transformers model inside torch.compile's and PEFT's wrappers. LoRA layers stay in it."""
     while not isinstance(model, PreTrainedModel):
-        if hasattr(model, "_orig_mod"):
-            model = model._orig_mod
+        if is_compile_wrapper(model):
+            model = uncompiled(model)
         elif hasattr(model, "get_base_model") and not model.active_peft_config.is_prompt_learning:
             model = model.get_base_model()
         else:

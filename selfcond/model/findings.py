@@ -16,13 +16,20 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_module
-from torch.overrides import _get_current_function_mode_stack
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from transformers import AttentionInterface, AttentionMaskInterface, PretrainedConfig, PreTrainedModel
 
 from selfcond.model.anatomy import text_config
 from selfcond.model.identity import fingerprint
+from selfcond.model.private_api import (
+    accelerate_hook,
+    active_modes,
+    attention_implementation,
+    forward_hooks,
+    forward_pre_hooks,
+    global_hooks,
+    own_buffers,
+    own_parameters,
+)
 
 # The packages of which a model is made as it is loaded.
 OWN = {
@@ -144,14 +151,9 @@ def hold_findings(stack: ExitStack, model: PreTrainedModel) -> Findings:
 
 def is_unpatched(module: nn.Module) -> bool:
     """Whether a call runs the `forward` of the module's class, and nothing else."""
-    if (
-        "forward" in vars(module)
-        or module._forward_pre_hooks
-        or torch_module._global_forward_hooks
-        or torch_module._global_forward_pre_hooks
-    ):
+    if "forward" in vars(module) or forward_pre_hooks(module) or global_hooks():
         return False
-    hooks = module._forward_hooks.values()
+    hooks = forward_hooks(module).values()
     # transformers leaves hooks of its own behind, which collect hidden states when asked to.
     # Its others, such as those of tensor parallelism, change what the module gives.
     return all(str(getattr(hook, "__module__", "")).startswith("transformers.utils.") for hook in hooks)
@@ -213,22 +215,22 @@ def _module_state(module: nn.Module, attributes: dict[str, Any], configs: dict[i
                 values[name] = configs[id(value)] = by_value(value)
         else:
             values[name] = by_value(value), callable(value) and id(value)
-    tensors = [*module._parameters.values(), *module._buffers.values()]
+    tensors = [*own_parameters(module).values(), *own_buffers(module).values()]
     return (
         id(module),
         type(module),
         values,
-        [*module._forward_pre_hooks, *module._forward_hooks],
+        [*forward_pre_hooks(module), *forward_hooks(module)],
         [t is not None and (type(t), t.dtype, t.device, t.shape) for t in tensors],
-        [by_value(t) for t in module._buffers.values() if t is not None and t.numel() <= SMALL_TENSOR],
+        [by_value(t) for t in own_buffers(module).values() if t is not None and t.numel() <= SMALL_TENSOR],
     )
 
 
 def _attached_code(module: nn.Module, attributes: dict[str, Any]) -> Iterator[Any]:
     """The code that belongs to this one module."""
-    yield from (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+    yield from (*forward_pre_hooks(module).values(), *forward_hooks(module).values())
     yield from filter(callable, attributes.values())
-    pending = [attributes["_hf_hook"]] if "_hf_hook" in attributes else []  # accelerate's hooks can nest.
+    pending = [] if (hook := accelerate_hook(module)) is None else [hook]  # These hooks can nest.
     while pending:
         yield (hook := pending.pop())
         pending += getattr(hook, "hooks", ())
@@ -238,15 +240,15 @@ def _shared_code(model: PreTrainedModel, modules: list[nn.Module]) -> list[Any]:
     """The code that a monkeypatch or a global setting can replace."""
     kinds = dict.fromkeys(map(type, modules))
     classes = dict.fromkeys(base for kind in (*kinds, Tensor) for base in kind.__mro__)
-    name = str(by_value(text_config(model)._attn_implementation))
+    name = str(by_value(attention_implementation(text_config(model))))
     attention = [table()[name] for table in (AttentionInterface, AttentionMaskInterface) if name in table()]
     files = dict.fromkeys(sys.modules.get(getattr(code, "__module__", "")) for code in (*kinds, *attention))
-    modes = *_get_current_function_mode_stack(), *_get_current_dispatch_mode_stack()
-    tensors = (t for module in modules for t in (*module._parameters.values(), *module._buffers.values()))
+    tensors = (
+        t for module in modules for t in (*own_parameters(module).values(), *own_buffers(module).values())
+    )
     return [
-        *torch_module._global_forward_pre_hooks.values(),
-        *torch_module._global_forward_hooks.values(),
-        *map(type, modes),
+        *global_hooks(),
+        *map(type, active_modes()),
         *dict.fromkeys(map(type, tensors)),
         *classes,
         *attention,

@@ -25,11 +25,11 @@ from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
 )
-from transformers.utils import cached_file
 
 from selfcond.errors import SelfcondError, SelfcondWarning, check_choice
 from selfcond.model.anatomy import Tokenizer, check_adapters, unwrap
 from selfcond.model.memory import enough_memory
+from selfcond.model.private_api import optional_file
 from selfcond.model.tokens import can_chat, remember_tokenizer
 
 Part = Literal["config", "tokenizer", "weights", "adapter"]
@@ -53,13 +53,7 @@ class ModelFiles:
 
     def find(self, file: str) -> Path | None:
         """The file on this machine, downloaded if need be. It is None if the checkpoint has no such file."""
-        found = cached_file(
-            self.name,
-            file,
-            revision=self.revision,
-            _raise_exceptions_for_missing_entries=False,
-            _raise_exceptions_for_connection_errors=False,
-        )
+        found = optional_file(self.name, file, self.revision)
         return Path(found) if found else None
 
     def read_json(self, file: str) -> Any:

@@ -22,6 +22,7 @@ from transformers.activations import FastGELUActivation, NewGELUActivation
 
 from selfcond.errors import SelfcondError
 from selfcond.model.anatomy import has_dynamic_rope, input_device
+from selfcond.model.private_api import called_module
 from selfcond.model.sites import Site
 from selfcond_kernels.activation import gelu_tanh
 
@@ -221,8 +222,7 @@ def _calls_elsewhere(model: nn.Module) -> Iterator[FrameType]:
     for thread, top in sys._current_frames().items():
         frame = None if thread == threading.get_ident() else top
         while frame is not None:
-            is_call = frame.f_code.co_name in ("forward", "_call_impl")
-            if is_call and any(frame.f_locals.get("self") is part for part in (model, model.base_model)):
+            if (called := called_module(frame)) is model or called is model.base_model:
                 yield frame
             frame = frame.f_back
 

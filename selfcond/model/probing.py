@@ -14,6 +14,7 @@ from selfcond.model.anatomy import input_device
 from selfcond.model.findings import findings, hold_findings
 from selfcond.model.memory import enough_memory
 from selfcond.model.patching import claim_of, claimed, inference, patch, prepare_inference, watch_site
+from selfcond.model.private_api import HOOK_ATTRIBUTES
 from selfcond.model.sites import Layout, Site
 
 PURPOSE = "a check of the sites"
@@ -65,7 +66,7 @@ def ran_on_each_token(site: Site, outputs: list[Any]) -> bool:
 def _suspend_hooks(stack: ExitStack, model: PreTrainedModel) -> None:
     """The caller's hooks should see only the caller's calls. The libraries' own make the model run."""
     for module in model.modules():
-        for kind in ("_forward_hooks", "_forward_pre_hooks"):
+        for kind in HOOK_ATTRIBUTES:
             hooks = getattr(module, kind)
             kept = OrderedDict(
                 (key, hook)

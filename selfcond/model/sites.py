@@ -12,6 +12,7 @@ from transformers.pytorch_utils import Conv1D
 
 from selfcond.errors import SelfcondError
 from selfcond.model.anatomy import text_config
+from selfcond.model.private_api import own_parameters, uncompiled_name
 
 # A linear layer's output, the logits by which a router chooses, or the output of a whole routed block.
 # A "block" is only ever read, for the residual stream, and is in no layout.
@@ -89,8 +90,7 @@ def select_sites(sites: Sequence[Site], patterns: str | Sequence[str] | None) ->
 
 def _children(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
     for name, child in module.named_children():
-        # torch.compile's wrapper is no part of a site's name.
-        yield (path if name == "_orig_mod" else f"{path}.{name}".lstrip(".")), child
+        yield uncompiled_name(f"{path}.{name}".lstrip(".")), child
 
 
 def _find_blocks(module: nn.Module, path: str, layout: Layout, hidden: int) -> None:
@@ -132,7 +132,7 @@ def _router_shape(module: nn.Module) -> tuple[int, int] | None:
     layer: Any = getattr(module, "base_layer", module)
     if shape := _linear_shape(layer):
         return shape if hasattr(layer, "top_k") else None
-    weight = layer._parameters.get("weight")
+    weight = own_parameters(layer).get("weight")
     has_layers = any(map(_linear_shape, layer.modules()))
     return None if has_layers or weight is None or weight.ndim != 2 else (weight.shape[1], len(weight))
 

@@ -6,7 +6,7 @@ from typing import Any
 import numba
 import numpy as np
 
-from selfcond.conditions.bank import UNFORCED, Bank
+from selfcond.conditions.bank import UNFORCED, Bank, slot_at
 from selfcond.conditions.condition import Condition
 from selfcond.vllm.ledger import TICKET, Changes
 
@@ -61,6 +61,9 @@ class RunningRequests:
         self._views = [[column.data for column in stage] for stage in stages.swapaxes(0, 1)]
 
 
+_slot_at = numba.njit(slot_at)
+
+
 @numba.njit(boundscheck=True)
 def _update(
     slots: Any, stages: Any, stage_counts: Any, rows: Any, done: Any, counts: Any, padded: int
@@ -72,8 +75,8 @@ def _update(
         for position in range(done[i], done[i] + counts[i]):
             wanted = UNFORCED
             for stage in range(stage_counts[row]):
-                if stages[1, stage, row] <= position < stages[2, stage, row]:
-                    wanted = stages[0, stage, row]
+                slot, start, stop = stages[0, stage, row], stages[1, stage, row], stages[2, stage, row]
+                wanted = _slot_at(position, slot, start, stop, wanted)
             changed |= slots[token] != wanted
             slots[token] = wanted
             token += 1

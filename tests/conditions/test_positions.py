@@ -4,6 +4,7 @@ import json
 from contextlib import ExitStack
 from dataclasses import replace
 
+import numpy as np
 import pyarrow.parquet as pq
 import pytest
 import torch
@@ -12,6 +13,7 @@ import selfcond
 from selfcond import Condition, Recipe, Request, Sampling, SelfcondError, conditioned
 from selfcond.catalog.parsing import parse_condition
 from selfcond.catalog.resolving import apply_recipe
+from selfcond.conditions.bank import UNFORCED, slot_at, slots_of_row
 from selfcond.conditions.condition import ENDLESS
 from selfcond.generation.generate import complete
 from tests.models import plain_greedy, plain_hooks, tiny_model
@@ -172,3 +174,11 @@ def test_a_request_changes_a_saved_conditions_limits():
         range(ENDLESS),
         range(1, 5),
     ]
+
+
+def test_the_rule_for_slots_is_the_same_for_numbers_arrays_and_tensors():
+    expected = [UNFORCED, UNFORCED, 7, 7, 7, UNFORCED]
+    assert [slot_at(position, 7, 2, 5) for position in range(6)] == expected
+    assert slot_at(np.arange(6), 7, 2, 5).tolist() == slot_at(torch.arange(6), 7, 2, 5).tolist() == expected
+    stages = [(range(0, 2), 0), (range(3, 2**31 - 1), 4)]
+    assert slots_of_row(range(-1, 5), stages).tolist() == [UNFORCED, 0, 0, UNFORCED, 4, 4]

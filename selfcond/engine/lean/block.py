@@ -10,6 +10,7 @@ from torch import Tensor
 from selfcond.engine.lean.wiring import NormLayer, Sites, Wiring
 from selfcond.engine.step import Step
 from selfcond.engine.weights import Linears, merged_weight
+from selfcond.model.private_api import own_parameters
 from selfcond_kernels.activation import activate
 from selfcond_kernels.attention import rotate_append
 from selfcond_kernels.linear import merged_linear
@@ -105,7 +106,7 @@ def _matmul(sites: Sites, linears: Linears) -> Callable[..., object]:
 
 
 def _weight(layer: NormLayer) -> Tensor | None:
-    weight = _floats(layer.module._parameters.get("weight"))
+    weight = _floats(own_parameters(layer.module).get("weight"))
     return weight + layer.norm.offset if weight is not None and layer.norm.offset else weight
 
 
@@ -114,4 +115,9 @@ def _floats(values: Tensor | None) -> Tensor | None:
 
 
 def _norm(layer: NormLayer) -> NormArguments:
-    return _weight(layer), _floats(layer.module._parameters.get("bias")), layer.norm.eps, layer.norm.centred
+    return (
+        _weight(layer),
+        _floats(own_parameters(layer.module).get("bias")),
+        layer.norm.eps,
+        layer.norm.centred,
+    )

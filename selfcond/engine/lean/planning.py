@@ -20,6 +20,7 @@ from selfcond.engine.weights import Linears
 from selfcond.model.anatomy import embedding_weight
 from selfcond.model.findings import is_unpatched, trace_foreign
 from selfcond.model.patching import inference, patch
+from selfcond.model.private_api import supports_attention_backend
 from selfcond.model.sites import Layout
 from selfcond_kernels.dispatch import FLOATS
 from selfcond_kernels.linear import HAS_KERNEL
@@ -39,7 +40,7 @@ def plan_blocks(model: PreTrainedModel, layout: Layout) -> LeanPlan:
     has_kernels = (like.is_cuda and like.dtype in FLOATS) or (
         like.is_cpu and like.dtype == torch.float32 and HAS_KERNEL
     )
-    if not has_kernels or not model._supports_attention_backend:
+    if not has_kernels or not supports_attention_backend(model):
         return LeanPlan({}, False)
     tracer, wirings = Tracer(list(layout.sites.values())), {}
     ran, angles, returned = list[nn.Module](), list[Any](), list[Tensor]()

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from selfcond.engine.attention import ScoreOptions
 from selfcond.model.findings import is_unpatched, settings, trace_foreign
 from selfcond.model.patching import patch
+from selfcond.model.private_api import PARAMETERS_ATTRIBUTE, TorchDispatchMode, own_buffers, own_parameters
 from selfcond.model.sites import Site
 
 PLAIN: dict[str, Any] = {"dtype": torch.float32, "device": "cpu"}  # whatever torch's defaults are
@@ -52,8 +52,8 @@ class Leaves:
 
     def identify(self, module: nn.Module, width: int) -> Norm | str:
         """A norm over the last dimension, or the name of an activation."""
-        shapes = {name: p.shape for name, p in module._parameters.items() if p is not None}
-        if module._buffers or shapes.keys() - {"weight", "bias"} or set(shapes.values()) - {(width,)}:
+        shapes = {name: p.shape for name, p in own_parameters(module).items() if p is not None}
+        if own_buffers(module) or shapes.keys() - {"weight", "bias"} or set(shapes.values()) - {(width,)}:
             raise Unrecognised
         values = settings(module)
         functions = [getattr(module, name) for name in values if callable(getattr(module, name))]
@@ -69,7 +69,7 @@ class Leaves:
         x = (torch.randn(len(scales), width, generator=self._random, **PLAIN) + 0.5) * scales
         own = {name: torch.randn(width, generator=self._random, **PLAIN) for name in names}
         with ExitStack() as stack, trace_foreign() as patches:
-            patch(stack, module, "_parameters", module._parameters | own)
+            patch(stack, module, PARAMETERS_ATTRIBUTE, own_parameters(module) | own)
             y = type(module).forward(module, x.clone()[None])[0]
         if patches:  # they may act otherwise another time
             raise Unrecognised
@@ -206,7 +206,7 @@ class Tracer:
                 site = self._sites.get(module)
                 if not is_unpatched(module) or (site and not site.is_plain):
                     raise Unrecognised
-                if not module._modules and not isinstance(module, nn.Dropout | nn.Identity):
+                if not list(module.children()) and not isinstance(module, nn.Dropout | nn.Identity):
                     patch(stack, module, "forward", partial(layer, module))
             with mode:
                 result = forward(*args, **kwargs | {"selfcond_step": attend})

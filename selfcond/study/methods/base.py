@@ -24,6 +24,7 @@ from selfcond.experts.table import Experts
 from selfcond.generation.generate import complete
 from selfcond.model.anatomy import Tokenizer, input_device, text_config, unwrap
 from selfcond.model.patching import inference
+from selfcond.model.private_api import is_stateful
 
 Tokens = Sequence[int]
 # k, λ or a step size. Self-conditioning also takes (k, the share of the way to the forced values).
@@ -134,7 +135,7 @@ def cache_argument(model: PreTrainedModel) -> str:
     """The name under which the model takes a key/value cache, which depends on transformers' version."""
     names = sorted(arguments(model) & {"cache", "past_key_values"})
     kinds = set(getattr(text_config(model), "layer_types", None) or ())
-    if not names or getattr(model, "_is_stateful", False) or kinds - {"full_attention", "sliding_attention"}:
+    if not names or is_stateful(model) or kinds - {"full_attention", "sliding_attention"}:
         raise SelfcondError(
             f"FUDGE and PPLM need a plain key/value cache, which {type(model).__name__} lacks; use only the "
             "method selfcond"
