@@ -57,19 +57,20 @@ class _Parser(argparse.ArgumentParser):
 
 
 def program() -> NoReturn:
-    """The `selfcond` command, which has the process to itself."""
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # unwind, so that finished responses are stored
+    """Run the `selfcond` command. Unlike `main`, this changes settings of the whole process."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Unwinding stores finished responses.
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    # torch and transformers make a million lasting objects. Searching them for garbage again and again as
-    # they are imported, and taking them apart at the end, would each cost more than a short command's work.
+    # Importing torch and transformers creates a million long-lived objects. Scanning them for garbage during
+    # the import, and freeing them at exit, would each take longer than a short command's own work.
     gc.set_threshold(YOUNG_OBJECTS, 20, 100)
     statuses: list[int] = []
-    atexit.register(_leave, statuses)  # the first handler runs last
+    atexit.register(_exit_quickly, statuses)  # The handler that is registered first runs last.
     statuses.append(main())
     sys.exit(statuses[0])
 
 
-def _leave(statuses: list[int]) -> None:
+def _exit_quickly(statuses: list[int]) -> None:
+    """Exit without freeing Python's objects, if the command has returned a status."""
     for status in statuses:
         sys.stdout.flush()
         sys.stderr.flush()
@@ -77,6 +78,7 @@ def _leave(statuses: list[int]) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command that `argv` names, and return its exit status."""
     parser = _Parser(
         prog="selfcond", description="Find a language model's expert units, and steer it with them."
     )
@@ -89,7 +91,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         warnings.simplefilter("default", SelfcondWarning)
         try:
             return args.run(args) or 0
-        except BrokenPipeError:  # the reader, such as `head`, has had enough
+        except BrokenPipeError:  # The reader, such as `head`, has closed the pipe.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             return 1
         except (SelfcondError, OSError) as error:

@@ -12,29 +12,41 @@ from selfcond.cli import options
 from selfcond.errors import SelfcondError
 from selfcond.io.printing import print_table
 
-LISTS = {"--batch": "batch sizes", "--conditions": "distinct conditions in a batch"}
-COUNTS = {"--prompt-tokens": "in each prompt", "--new-tokens": "for each row", "--rounds": "timed runs"}
+LISTS = {
+    "--batch": "Measure these batch sizes",
+    "--conditions": "Measure these numbers of distinct conditions in a batch",
+}
+COUNTS = {
+    "--prompt-tokens": "Use prompts of N tokens",
+    "--new-tokens": "Generate N tokens for each row",
+    "--rounds": "Time each measurement N times",
+}
 
 
 def add_parser(commands: options.Commands) -> None:
     parser = options.add_command(commands, "bench", "Measure what conditions cost during generation.", run)
-    parser.add_argument("--out", type=Path, required=True, metavar="FILE.json", help="a plot goes beside it")
+    about = "Write the results to this file, and a plot beside it."
+    parser.add_argument("--out", type=Path, required=True, metavar="FILE.json", help=about)
     add = parser.add_mutually_exclusive_group().add_argument
-    add("--experts", type=Path, metavar="FILE", help="force this table's best units (default: random units)")
-    add("--condition", type=Path, metavar="FILE", help="force this saved condition")
-    about = "vllm measures the plugin, by default at batch 256 with 1, 32 and 256 conditions"
+    add("--experts", type=Path, metavar="FILE", help="Force this table's best units (default: random units).")
+    add("--condition", type=Path, metavar="FILE", help="Force this saved condition.")
+    about = (
+        "Measure this engine (default: selfcond). With vllm, the plugin runs by default at batch 256 with "
+        "1, 32 and 256 conditions."
+    )
     parser.add_argument("--engine", choices=ENGINES, default=ENGINES[0], help=about)
-    parser.add_argument("--vllm-options", type=json.loads, metavar="JSON", help="arguments of vllm.LLM")
+    about = "Pass these arguments to vllm.LLM."
+    parser.add_argument("--vllm-options", type=json.loads, metavar="JSON", help=about)
     add_plan_options(parser)
     options.add_model_options(parser)
 
 
 def add_plan_options(parser: ArgumentParser) -> None:
-    parser.add_argument("--quick", action="store_true", help="fewer points, tokens and rounds")
-    options.add_k_list(parser, f"forced units in each row (default: {_default('k')})")
+    parser.add_argument("--quick", action="store_true", help="Measure fewer settings, tokens and rounds.")
+    options.add_k_list(parser, f"Force these numbers of units in each row (default: {_default('k')}).")
     for flag, about in (LISTS | COUNTS).items():
         many = "+" if flag in LISTS else None
-        about += f" (default: {_default(flag)})"
+        about += f" (default: {_default(flag)})."
         parser.add_argument(flag, type=options.whole(1), nargs=many, metavar="N", help=about)
 
 

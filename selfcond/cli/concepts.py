@@ -19,8 +19,9 @@ from selfcond.io.reading import split_commas
 if TYPE_CHECKING:
     from selfcond.concepts.building import Built
 
-SHOWN, QUOTED = 20, 3  # concepts in a table, and sentences of each class that a model wrote
-Builder = Callable[..., "Built"]  # takes the arguments, and the keywords that every kind shares
+SHOWN = 20  # This many of the built concepts are listed.
+QUOTED = 3  # This many model-written sentences of each class are printed.
+Builder = Callable[..., "Built"]  # It takes the parsed arguments and the keywords that all builders share.
 
 
 def add_parser(commands: options.Commands) -> None:
@@ -28,61 +29,73 @@ def add_parser(commands: options.Commands) -> None:
     parser = commands.add_parser("concepts", help=about, description=about, allow_abbrev=False)
     actions = parser.add_subparsers(title="actions", metavar="ACTION", required=True)
 
-    tagged = "SemCor's tag files, or tables of text, lemma and sense; or a folder or tar archive of SemCor"
+    tagged = (
+        "Give SemCor's tag files, a folder or tar archive of SemCor, or tables with a text, a lemma and a "
+        "sense in each row."
+    )
     for kind, about in [
-        ("sense", "Build a word in one sense against sentences without it."),
-        ("homograph", "Build a word in one sense against its other senses."),
+        (
+            "sense",
+            "Build concepts whose positives use a word in one sense, and whose negatives lack the word.",
+        ),
+        (
+            "homograph",
+            "Build concepts whose positives use a word in one sense, and whose negatives use it in another.",
+        ),
     ]:
         parser = _add_builder(actions, kind, about, partial(_senses, kind), tagged)
-        parser.add_argument("--only", action="append", default=[], help="a lemma or key; may be repeated")
+        about = "Build only this lemma or sense key. May be repeated."
+        parser.add_argument("--only", action="append", default=[], help=about)
         _add_columns(parser, "text", "lemma", "sense")
 
-    about = "Build a word against sentences without it."
-    parser = _add_builder(actions, "keyword", about, _keywords, "plain text files, or folders of them")
+    about = "Build concepts whose positives contain a word, and whose negatives lack it."
+    parser = _add_builder(actions, "keyword", about, _keywords, "Give plain text files, or folders of them.")
     which = parser.add_mutually_exclusive_group(required=True)
-    which.add_argument(
-        "--keyword", action="append", help="a word, or forms as in woman,women; may be repeated"
-    )
-    which.add_argument("--keywords", type=Path, metavar="FILE", help="a keyword on each line")
-    parser.add_argument("--wrapped", action="store_true", help="sentences run on over line breaks")
+    about = "Build a concept for this word, or for its forms, as in woman,women. May be repeated."
+    which.add_argument("--keyword", action="append", help=about)
+    about = "Read one keyword from each line of this file."
+    which.add_argument("--keywords", type=Path, metavar="FILE", help=about)
+    parser.add_argument("--wrapped", action="store_true", help="Let sentences continue over line breaks.")
     _add_columns(parser, "text")
 
-    about = "Build each class of labelled sentences against the rest."
-    parser = _add_builder(actions, "abstract", about, _classes, "labelled tables, or a text file per class")
-    parser.add_argument(
-        "--only", "--positive-label", action="append", default=[], help="a class; may be repeated"
+    about = "Build a concept for each class of labelled sentences, with the other classes as its negatives."
+    parser = _add_builder(
+        actions, "abstract", about, _classes, "Give labelled tables, or one text file for each class."
     )
-    parser.add_argument("--prefix", default="", help="put before each class to name its concept")
+    about = "Build only this class. May be repeated."
+    parser.add_argument("--only", "--positive-label", action="append", default=[], help=about)
+    about = "Put this text before each class's name to name its concept."
+    parser.add_argument("--prefix", default="", help=about)
     which = parser.add_mutually_exclusive_group()
-    which.add_argument(
-        "--names", type=split_commas, default=[], metavar="A,B", help="the files' classes, in order"
-    )
-    which.add_argument(
-        "--class-columns",
-        type=split_commas,
-        default=[],
-        metavar="A,B",
-        help="a column of text for each class",
-    )
+    about = "Name the classes of the text files, in order."
+    which.add_argument("--names", type=split_commas, default=[], metavar="A,B", help=about)
+    about = "Read each class's sentences from one of these columns."
+    which.add_argument("--class-columns", type=split_commas, default=[], metavar="A,B", help=about)
     _add_columns(parser, "text", "label")
 
-    about = "Draw a part of existing concepts, with negatives that match the positives in length."
+    about = "Sample smaller concepts from existing ones, with negatives that match the positives in length."
     parser = options.add_command(actions, "sample", about, _sample)
     add_concepts_argument(parser)
     _add_plan(parser, PLANS["sample"])
 
     parser = options.add_command(actions, "about", "Have a chat model write a concept from a phrase.", _about)
-    parser.add_argument("phrases", nargs="+", metavar="PHRASE", help="a subject; quote one of several words")
+    about = "Give the concept's subject. Put a phrase of several words in quotes."
+    parser.add_argument("phrases", nargs="+", metavar="PHRASE", help=about)
     _add_plan(parser, PLANS["about"])
     options.add_model_options(parser)
 
-    parser = options.add_command(actions, "list", "List concepts; by default the bundled ones.", _list)
-    parser.add_argument("concepts", nargs="*", metavar="CONCEPT", help="a file, a folder or a bundled name")
+    parser = options.add_command(actions, "list", "List the given concepts, or else the bundled ones.", _list)
+    about = "Give a concept's file, a folder of them, or a bundled name."
+    parser.add_argument("concepts", nargs="*", metavar="CONCEPT", help=about)
     add_column_options(parser)
-    about = "Report duplicates, overlap, imbalance, and length or case standing in for a concept."
+    about = (
+        "Check concepts for duplicates, overlap and imbalance, and for classes that differ in length or "
+        "letter case."
+    )
     parser = options.add_command(actions, "check", about, _check)
     add_concepts_argument(parser)
-    parser.add_argument("--strict", action="store_true", help="exit with 1 if there is any finding")
+    about = "Exit with status 1 if the check finds anything."
+    parser.add_argument("--strict", action="store_true", help=about)
 
 
 def _add_builder(
@@ -90,38 +103,43 @@ def _add_builder(
 ) -> ArgumentParser:
     parser = options.add_command(actions, kind, about, partial(_build, builder))
     parser.add_argument("corpus", nargs="+", type=Path, metavar="CORPUS", help=corpus)
-    parser.add_argument("--verbatim", action="store_true", help="do not detokenise tables or plain text")
+    about = "Keep the text as it is, without detokenising it."
+    parser.add_argument("--verbatim", action="store_true", help=about)
     group = _add_plan(parser, PLANS[kind])
-    group.add_argument(
-        "--limit", type=options.whole(1), metavar="N", help="only the N most frequent concepts"
-    )
+    about = "Build only the N most frequent concepts."
+    group.add_argument("--limit", type=options.whole(1), metavar="N", help=about)
     return parser
 
 
 def _add_plan(parser: ArgumentParser, plan: Plan) -> _ArgumentGroup:
-    parser.add_argument("--out", type=Path, required=True, metavar="FOLDER", help="a new or existing set")
-    parser.add_argument("--replace", action="store_true", help="replace concepts of the same name")
+    about = "Write the concepts to this new or existing folder."
+    parser.add_argument("--out", type=Path, required=True, metavar="FOLDER", help=about)
+    parser.add_argument("--replace", action="store_true", help="Replace concepts that have the same name.")
     group = parser.add_argument_group("sampling")
     for name, default, text in [
-        ("--positives", plan.positives, "at most this many"),
-        ("--negatives", plan.negatives, "at most this many"),
-        ("--min-sentences", plan.min_sentences, "leave out a concept with fewer to draw from in a class"),
-        ("--max-chars", plan.max_chars, "leave out longer sentences"),
+        ("--positives", plan.positives, "Keep at most N positive sentences"),
+        ("--negatives", plan.negatives, "Keep at most N negative sentences"),
+        (
+            "--min-sentences",
+            plan.min_sentences,
+            "Skip a concept that has fewer than N positives or negatives",
+        ),
+        ("--max-chars", plan.max_chars, "Skip sentences of more than N characters"),
     ]:
-        group.add_argument(
-            name, type=options.whole(1), default=default, metavar="N", help=f"{text} (default: {default})"
-        )
-    group.add_argument("--seed", type=options.whole(0), default=0, help="default: 0")
-    group.add_argument(
-        "--any-length", action="store_true", help="do not match negatives to positives in length"
-    )
+        about = f"{text} (default: {default})."
+        group.add_argument(name, type=options.whole(1), default=default, metavar="N", help=about)
+    about = "Seed the choice of sentences (default: 0)."
+    group.add_argument("--seed", type=options.whole(0), default=0, help=about)
+    about = "Do not match the negatives to the positives in length."
+    group.add_argument("--any-length", action="store_true", help=about)
     return group
 
 
 def _add_columns(parser: ArgumentParser, *names: str) -> None:
     group = parser.add_argument_group("a table's columns")
     for name in names:
-        group.add_argument(f"--{name}-column", default=name, metavar="NAME", help=f"default: {name}")
+        about = f"Read each row's {name} from this column (default: {name})."
+        group.add_argument(f"--{name}-column", default=name, metavar="NAME", help=about)
 
 
 def _given(args: Namespace, *names: str) -> dict[str, Any]:

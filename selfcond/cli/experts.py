@@ -16,26 +16,19 @@ def add_parser(commands: options.Commands) -> None:
         commands, "experts", "Rank a model's units by how well they detect concepts.", run
     )
     add_concepts_argument(parser)
-    parser.add_argument(
-        "--out",
-        type=Path,
-        required=True,
-        metavar="PATH",
-        help="a .parquet or .csv file, or a folder for several",
-    )
-    parser.add_argument("--top", type=options.whole(1), metavar="N", help="keep only the best N units")
+    about = "Write the table to this .parquet or .csv file. For several concepts, give a folder."
+    parser.add_argument("--out", type=Path, required=True, metavar="PATH", help=about)
+    about = "Keep only the best N units (default: all)."
+    parser.add_argument("--top", type=options.whole(1), metavar="N", help=about)
     options.add_model_options(parser)
     options.add_response_options(parser)
     group = parser.add_argument_group("on a Ray cluster")
-    group.add_argument(
-        "--ray", metavar="ADDRESS", help="HOST:PORT or auto; the store must be on a shared file system"
-    )
-    group.add_argument(
-        "--ray-workers", type=options.whole(1), metavar="N", help="default: one per GPU, or per node"
-    )
-    group.add_argument(
-        "--ray-gpus", type=options.whole(1), metavar="N", help="GPUs that each worker spreads the model over"
-    )
+    about = "Run on the cluster at HOST:PORT, or at auto. The store must be on a shared file system."
+    group.add_argument("--ray", metavar="ADDRESS", help=about)
+    about = "Start N workers (default: one for each GPU, or else for each node)."
+    group.add_argument("--ray-workers", type=options.whole(1), metavar="N", help=about)
+    about = "Spread each worker's model over N GPUs."
+    group.add_argument("--ray-gpus", type=options.whole(1), metavar="N", help=about)
 
 
 def run(args: Namespace) -> None:

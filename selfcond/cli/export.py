@@ -12,14 +12,20 @@ def add_parser(commands: options.Commands) -> None:
     parser = options.add_command(
         commands, "export", "Fold a condition into the weights, and write an ordinary model folder.", run
     )
-    parser.add_argument("-k", type=options.whole(0), help="units to force, of each concept (default: tuned)")
-    parser.add_argument("--out", type=Path, required=True, metavar="FOLDER", help="a new or empty folder")
-    parser.add_argument(
-        "--plain-completion", action="store_true", help="export a chat model even if its replies break"
+    about = "Force this many units of each concept (default: the k that `selfcond tune` recorded)."
+    parser.add_argument("-k", type=options.whole(0), help=about)
+    about = "Write the model to this new or empty folder."
+    parser.add_argument("--out", type=Path, required=True, metavar="FOLDER", help=about)
+    about = "Export a chat model even if the condition breaks its replies."
+    parser.add_argument("--plain-completion", action="store_true", help=about)
+    about = "Seed the choice of units for --kind random (default: 0)."
+    parser.add_argument("--seed", type=options.whole(0), default=0, help=about)
+    options.add_steering_options(
+        parser,
+        "Weights act at every position, so only all is accepted. Give it to export a condition that was "
+        "saved for the reply.",
     )
-    parser.add_argument("--seed", type=options.whole(0), default=0, help="for --kind random (default: 0)")
-    options.add_steering_options(parser, "only all can be folded; give it for a condition saved with reply")
-    options.add_model_options(parser, dtype="the checkpoint's, on a CPU too")
+    options.add_model_options(parser, dtype="the checkpoint's own, on a CPU too")
 
 
 def run(args: Namespace) -> None:

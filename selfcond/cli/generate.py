@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from selfcond.cli import options
-from selfcond.cli.options import columns
 from selfcond.errors import SelfcondError
 from selfcond.io.printing import print_columns, printable
 from selfcond.io.reading import read_list
@@ -18,58 +17,66 @@ from selfcond.study.design import BASELINES, STRENGTH_NAMES
 def add_parser(commands: options.Commands) -> None:
     parser = options.add_command(commands, "generate", "Generate text with a concept's experts forced.", run)
     options.add_k_list(
-        parser, "units to force, 0 for the plain model; several make one batch (default: tuned)"
+        parser,
+        "Force this many units; 0 is the plain model. Several values run in one batch (default: the k that "
+        "`selfcond tune` recorded).",
     )
     prompts = parser.add_mutually_exclusive_group(required=True)
-    prompts.add_argument("--prompt", action="append", help="may be repeated")
-    prompts.add_argument("--prompts", type=Path, metavar="FILE", help="a prompt on each line")
-    parser.add_argument(
-        "-n", type=options.whole(1), default=1, help="texts for each prompt and k (default: 1)"
-    )
-    parser.add_argument("--chat", action="store_true", help="treat prompts as messages to a chat model")
+    prompts.add_argument("--prompt", action="append", help="Continue this prompt. May be repeated.")
+    about = "Read one prompt from each line of this file."
+    prompts.add_argument("--prompts", type=Path, metavar="FILE", help=about)
+    about = "Generate N texts for each prompt and k (default: 1)."
+    parser.add_argument("-n", type=options.whole(1), default=1, help=about)
+    parser.add_argument("--chat", action="store_true", help="Send the prompts as messages to a chat model.")
     options.add_template_option(parser)
-    parser.add_argument("--reasoning-effort", metavar="LEVEL", help="none, low, medium or high, in a chat")
-    parser.add_argument("--combine", action="store_true", help="force the concepts together, not in turn")
-    parser.add_argument("--out", type=Path, metavar="FILE.jsonl", help="also write the texts as JSON Lines")
-    parser.add_argument("--side-by-side", action="store_true", help="print a column for each condition")
-    group = options.add_sampling_options(parser, 20, "row i uses seed + i")
-    group.add_argument(
-        "--max-rows", type=options.whole(1), metavar="N", help="batch size (default: 64, or 256 on CUDA)"
-    )
+    about = "Set a chat model's thinking to none, low, medium or high."
+    parser.add_argument("--reasoning-effort", metavar="LEVEL", help=about)
+    about = "Force the concepts together instead of one at a time."
+    parser.add_argument("--combine", action="store_true", help=about)
+    about = "Also write the texts to this JSON Lines file."
+    parser.add_argument("--out", type=Path, metavar="FILE.jsonl", help=about)
+    parser.add_argument("--side-by-side", action="store_true", help="Print a column for each condition.")
+    group = options.add_sampling_options(parser, 20, "Text i is sampled with seed + i")
+    about = "Generate at most N texts at once (default: 64, or 256 on CUDA)."
+    group.add_argument("--max-rows", type=options.whole(1), metavar="N", help=about)
     _add_token_options(group)
     options.add_weights_option(group)
-    group.add_argument(
-        "--backend",
-        choices=["auto", "sparse", "fused"],
-        help="how the overwrite runs: sparse gives it a launch of its own, and fused puts it in another "
-        "kernel on CUDA (default: auto, which chooses for the model)",
+    about = (
+        "Choose how units are overwritten: sparse uses a separate kernel, and fused does it inside "
+        "another "
+        "kernel on CUDA (default: auto)."
     )
+    group.add_argument("--backend", choices=["auto", "sparse", "fused"], help=about)
     options.add_steering_options(parser)
     group = parser.add_argument_group("baselines")
-    group.add_argument(
-        "--method",
-        choices=["selfcond", *BASELINES],
-        default="selfcond",
-        help="fudge and pplm take no -k; their --strength is λ (default: {fudge:g}) and the step size "
-        "(default: {pplm:g})".format(**BASELINES),
+    about = (
+        "Steer with this method (default: selfcond). The baselines take no -k. For fudge, --strength "
+        "is λ (default: {fudge:g}), and for pplm it is the step size "
+        "(default: {pplm:g}).".format(**BASELINES)
     )
-    group.add_argument("--targets", metavar="A,B", help="words to steer to (default: the concept's name)")
-    group.add_argument(
-        "--corpus", type=Path, metavar="FILE", help="text to train FUDGE on (default: the concept)"
-    )
-    parser.set_defaults(strength=None)  # it depends on the method
+    group.add_argument("--method", choices=["selfcond", *BASELINES], default="selfcond", help=about)
+    about = "Steer a baseline toward these words (default: the concept's name)."
+    group.add_argument("--targets", metavar="A,B", help=about)
+    about = "Train FUDGE on this text (default: the concept's sentences)."
+    group.add_argument("--corpus", type=Path, metavar="FILE", help=about)
+    parser.set_defaults(strength=None)  # The default depends on the method.
     options.add_model_options(parser)
 
 
 def _add_token_options(group: Any) -> None:
     add = partial(group.add_argument, type=float, default=0.0, metavar="X")
-    add("--min-p", help="least share of the best token's probability (default: off)")
-    add("--repetition-penalty", default=None, help="1 is off (default: the checkpoint's)")
-    add("--presence-penalty", help="taken from the logit of each token generated before")
-    add("--frequency-penalty", help="likewise, for each time")
-    add("--logit-bias", type=_bias, default=None, action="append", metavar="ID=X", help="may be repeated")
-    group.add_argument("--logprobs", action="store_true", help="write each token's to --out")
-    add("--top-logprobs", type=options.whole(0), default=0, metavar="N", help="with the N likeliest tokens'")
+    add("--min-p", help="Drop tokens that are less than X times as likely as the best one (default: off).")
+    about = "Penalise repeated tokens as transformers does; 1 is off (default: the checkpoint's setting)."
+    add("--repetition-penalty", default=None, help=about)
+    about = "Subtract X from the logit of each token that was already generated (default: 0)."
+    add("--presence-penalty", help=about)
+    about = "Subtract X from a token's logit for each time that it was generated (default: 0)."
+    add("--frequency-penalty", help=about)
+    about = "Add X to the logit of token ID. May be repeated."
+    add("--logit-bias", type=_bias, default=None, action="append", metavar="ID=X", help=about)
+    group.add_argument("--logprobs", action="store_true", help="Write each token's log-probability to --out.")
+    about = "Also write the log-probabilities of the N likeliest tokens at each step."
+    add("--top-logprobs", type=options.whole(0), default=0, metavar="N", help=about)
 
 
 def _bias(text: str) -> tuple[int, float]:
@@ -109,7 +116,7 @@ def run(args: Namespace) -> None:
             strength=args.strength,
             targets=args.targets,
             corpus=args.corpus,
-            columns=columns(args),
+            columns=options.columns(args),
             keep_predictors=not args.no_store,
             progress=progress,
             on_note=None if args.quiet else lambda note: print(printable(note), file=sys.stderr),
@@ -131,14 +138,14 @@ def run(args: Namespace) -> None:
 
 def _check_method(args: Namespace) -> None:
     """Refuse options that the method would ignore."""
-    foreign = {"--corpus": args.corpus and args.method != "fudge"}
+    ignored = {"--corpus": args.corpus and args.method != "fudge"}
     if args.method in BASELINES:
         names = ("experts", "condition", "value", "positions", "combine", "backend", "sites")
-        foreign |= {f"--{name}": getattr(args, name) for name in names}
-        foreign |= {"-k": args.k, "--kind": args.kind != "top", "--weights": args.weights != "exact"}
+        ignored |= {f"--{name}": getattr(args, name) for name in names}
+        ignored |= {"-k": args.k, "--kind": args.kind != "top", "--weights": args.weights != "exact"}
     else:
-        foreign["--targets"] = args.targets is not None
-    for option in (option for option, given in foreign.items() if given):
+        ignored["--targets"] = args.targets is not None
+    for option in (option for option, given in ignored.items() if given):
         is_source = option in ("--experts", "--condition")
         fix = "give --concept" if is_source else "leave it out, or choose another --method"
         raise SelfcondError(f"the method {args.method} does not take {option}; {fix}")

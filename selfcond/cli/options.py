@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from selfcond.catalog.sources import Sources
-from selfcond.cli import options
 from selfcond.concepts import Columns, ConceptSet
 from selfcond.conditions.recipe import KINDS, POSITIONS, VALUES, Recipe
 from selfcond.errors import SelfcondError
@@ -35,6 +34,8 @@ def add_command(commands: Commands, name: str, about: str, run: Callable[[Namesp
 
 
 def whole(least: int) -> Callable[[str], int]:
+    """Return an argparse type for whole numbers of at least `least`."""
+
     def parse(text: str) -> int:
         if not (text.strip().isdecimal() and int(text) >= least):
             raise ArgumentTypeError(f"{text!r} is not a whole number of {least} or more")
@@ -54,23 +55,25 @@ def k_list(args: Namespace) -> list[int]:
     return [k for part in args.k or [] for k in part]
 
 
-def add_model_options(parser: ArgumentParser, dtype: str = "fp32 on a CPU, else the checkpoint's") -> None:
+def add_model_options(
+    parser: ArgumentParser, dtype: str = "fp32 on a CPU, and the checkpoint's own on a GPU"
+) -> None:
     group = parser.add_argument_group("model")
-    group.add_argument(
-        "--model", required=True, help="a Hugging Face name or a folder, of a model or an adapter"
-    )
-    group.add_argument("--revision", metavar="REV", help="a branch, tag or commit on the hub (default: main)")
-    group.add_argument("--device", help="cpu, cuda, cuda:1, ... (default: cuda if there is one)")
-    group.add_argument("--dtype", choices=["auto", "fp32", "fp16", "bf16"], help=f"default: {dtype}")
-    group.add_argument(
-        "--device-map", metavar="MAP", help="spread a large model over devices: auto, balanced, ..."
-    )
-    group.add_argument("--trust-remote-code", action="store_true", help="run code that comes with the model")
-    parser.add_argument("-q", "--quiet", action="store_true", help="no progress bars")
+    about = "Load this model or adapter, from the Hugging Face hub or a folder."
+    group.add_argument("--model", required=True, help=about)
+    group.add_argument("--revision", metavar="REV", help="Use this branch, tag or commit (default: main).")
+    about = "Run on this device, such as cpu or cuda:1 (default: cuda if available)."
+    group.add_argument("--device", help=about)
+    about = f"Load the weights in this precision (default: {dtype})."
+    group.add_argument("--dtype", choices=["auto", "fp32", "fp16", "bf16"], help=about)
+    about = "Spread a large model over devices, with a map such as auto or balanced."
+    group.add_argument("--device-map", metavar="MAP", help=about)
+    group.add_argument("--trust-remote-code", action="store_true", help="Run code that comes with the model.")
+    parser.add_argument("-q", "--quiet", action="store_true", help="Hide the progress bars.")
 
 
 def checkpoint(args: Namespace) -> Checkpoint:
-    """The model that the options name. It will load without transformers' remarks to programmers."""
+    """Return the model that the options name. It will load without transformers' log messages."""
     bars = not args.quiet and sys.stderr.isatty()
 
     class Quiet(Checkpoint):
@@ -86,7 +89,7 @@ def checkpoint(args: Namespace) -> Checkpoint:
 
 
 def add_weights_option(parser: ArgumentParser | _ArgumentGroup) -> None:
-    about = "int8 generates faster on a CPU, from rounded weights (default: exact)"
+    about = "With int8, a CPU generates faster from rounded weights (default: exact)."
     parser.add_argument("--weights", choices=["exact", "int8"], default="exact", help=about)
 
 
@@ -98,20 +101,24 @@ def add_template_option(parser: ArgumentParser) -> None:
         raise ArgumentTypeError(f"{text!r} is not a JSON object, such as {example}")
 
     example = """'{"enable_thinking": false}'"""
-    about = f"variables for the chat template, such as {example}"
+    about = f"Pass these variables to the chat template, such as {example}."
     parser.add_argument("--chat-template-kwargs", type=parse, metavar="JSON", help=about)
 
 
 def add_sampling_options(parser: ArgumentParser, new_tokens: int | str, about_seed: str) -> _ArgumentGroup:
-    """`new_tokens` is the default length, or a text that describes it where the library chooses it."""
+    """`new_tokens` is the default length, or a description of it if the library chooses it."""
     group = parser.add_argument_group("sampling")
     default = new_tokens if isinstance(new_tokens, int) else None
     add = group.add_argument
-    add("--max-new-tokens", type=whole(1), default=default, metavar="T", help=f"default: {new_tokens}")
-    add("--temperature", type=float, default=1.0, metavar="X", help="0 is greedy (default: 1)")
-    add("--top-k", type=whole(0), default=0, metavar="N", help="default: off")
-    add("--top-p", type=float, default=1.0, metavar="X", help="default: off")
-    add("--seed", type=whole(0), default=0, help=f"{about_seed} (default: 0)")
+    about = f"Generate at most T tokens for each text (default: {new_tokens})."
+    add("--max-new-tokens", type=whole(1), default=default, metavar="T", help=about)
+    about = "Sample at this temperature; 0 is greedy (default: 1)."
+    add("--temperature", type=float, default=1.0, metavar="X", help=about)
+    about = "Sample from the N likeliest tokens (default: off)."
+    add("--top-k", type=whole(0), default=0, metavar="N", help=about)
+    about = "Sample from the likeliest tokens whose probabilities sum to X (default: off)."
+    add("--top-p", type=float, default=1.0, metavar="X", help=about)
+    add("--seed", type=whole(0), default=0, help=f"{about_seed} (default: 0).")
     return group
 
 
@@ -124,43 +131,45 @@ def sampling(args: Namespace) -> Sampling:
 
 
 def add_response_options(parser: ArgumentParser) -> None:
-    group = parser.add_argument_group("responses")
-    group.add_argument(
-        "--sites", metavar="GLOB", help="only these sites, such as '*.mlp.*'; commas join several"
+    group = parser.add_argument_group("responses (the units' outputs on a concept's sentences)")
+    about = (
+        "Rank only the units of layers that match, such as '*.mlp.*'. Separate several patterns with commas."
     )
-    group.add_argument(
-        "--pool", choices=["max", "mean", "last"], default="max", help="over tokens (default: max)"
-    )
-    group.add_argument(
-        "--truncate", action="store_true", help="cut sentences past the model's context length"
-    )
+    group.add_argument("--sites", metavar="GLOB", help=about)
+    about = "Pool each unit's outputs over a sentence's tokens like this (default: max)."
+    group.add_argument("--pool", choices=["max", "mean", "last"], default="max", help=about)
+    about = "Cut sentences that exceed the model's context length."
+    group.add_argument("--truncate", action="store_true", help=about)
     where = group.add_mutually_exclusive_group()
-    where.add_argument("--store", type=Path, metavar="DIR", help="keep responses here (default: your cache)")
-    where.add_argument("--no-store", action="store_true", help="keep responses in memory only")
+    about = "Store the responses in this folder for later runs (default: your cache)."
+    where.add_argument("--store", type=Path, metavar="DIR", help=about)
+    where.add_argument("--no-store", action="store_true", help="Keep the responses in memory only.")
 
 
 def response_settings(args: Namespace) -> dict[str, Any]:
-    """Keyword arguments for `find_experts`."""
+    """Return the keyword arguments for `find_experts`."""
     store = None if args.no_store else Store(args.store) if args.store else Store.cache()
     settings = {"sites": args.sites, "pool": args.pool, "truncate": args.truncate}
     return settings | {"store": store, "progress": not args.quiet}
 
 
 def add_concepts_argument(parser: ArgumentParser) -> None:
-    """CONCEPT..., with the column options."""
-    parser.add_argument(
-        "concepts", nargs="+", metavar="CONCEPT", help="a file, a folder of them or a bundled name"
-    )
+    """Add the CONCEPT arguments and the options that name a table's columns."""
+    about = "Give a concept's file, a folder of them, or a bundled name such as football."
+    parser.add_argument("concepts", nargs="+", metavar="CONCEPT", help=about)
     add_column_options(parser)
 
 
 def add_column_options(parser: ArgumentParser) -> None:
-    if parser.get_default("text_column"):  # two groups of a command's options may both ask for them
+    if parser.get_default("text_column"):  # Two groups of a command's options may both add them.
         return
-    add = parser.add_argument_group("a concept in a table").add_argument
-    add("--text-column", default=Columns.text, metavar="NAME", help=f"default: {Columns.text}")
-    add("--label-column", default=Columns.label, metavar="NAME", help=f"default: {Columns.label}")
-    add("--positive-label", metavar="LABEL", help="other labels are negative (default: 1, true, yes, ...)")
+    add = parser.add_argument_group("reading a concept from a table").add_argument
+    about = f"Read the sentences from this column (default: {Columns.text})."
+    add("--text-column", default=Columns.text, metavar="NAME", help=about)
+    about = f"Read the labels from this column (default: {Columns.label})."
+    add("--label-column", default=Columns.label, metavar="NAME", help=about)
+    about = "Treat this label as positive and all others as negative (default: 1, true, yes and the like)."
+    add("--positive-label", metavar="LABEL", help=about)
 
 
 def columns(args: Namespace) -> Columns:
@@ -176,38 +185,37 @@ def print_skipped(what: str, error: SelfcondError) -> None:
 
 
 def add_steering_options(
-    parser: ArgumentParser, about_positions: str = "default: reply with --chat, else all", saved: bool = True
+    parser: ArgumentParser,
+    about_positions: str = "Force these token positions (default: reply with --chat, otherwise all).",
+    saved: bool = True,
 ) -> None:
-    """`saved` offers --condition."""
+    """Add the options that `sources` and `recipe` read. With `saved`, they include --condition."""
     group = parser.add_argument_group("condition")
     source = group.add_mutually_exclusive_group(required=True)
-    source.add_argument(
-        "--concept", action="append", help="find this concept's experts first; may be repeated"
-    )
-    source.add_argument(
-        "--experts", action="append", type=Path, metavar="FILE", help="a table; may be repeated"
-    )
+    about = "Find the experts of this concept, a file or a bundled name. May be repeated."
+    source.add_argument("--concept", action="append", help=about)
+    about = "Use this table from `selfcond experts`. May be repeated."
+    source.add_argument("--experts", action="append", type=Path, metavar="FILE", help=about)
     if saved:
-        source.add_argument(
-            "--condition", action="append", type=Path, metavar="FILE", help="a saved one; may be repeated"
-        )
-    group.add_argument(
-        "--kind",
-        choices=KINDS,
-        default="top",
-        help="top (default) steers to the concept; bottom and random are controls; det0 and aura suppress",
+        about = "Use this saved condition, such as one from `selfcond steer`. May be repeated."
+        source.add_argument("--condition", action="append", type=Path, metavar="FILE", help=about)
+    about = (
+        "Choose the units: top steers toward the concept, det0 and aura suppress it, and bottom and "
+        "random are controls (default: top)."
     )
-    group.add_argument("--value", choices=VALUES, help="what to force (default: on_mean)")
-    group.add_argument(
-        "--strength", type=float, default=1.0, help="0 is the plain model, 1 (default) all the way"
+    group.add_argument("--kind", choices=KINDS, default="top", help=about)
+    about = (
+        "Force each unit to this column of the table (default: on_mean, its mean on the positive sentences)."
     )
+    group.add_argument("--value", choices=VALUES, help=about)
+    about = "Scale the condition: 0 is the plain model, and 1 applies it fully (default: 1)."
+    group.add_argument("--strength", type=float, default=1.0, help=about)
     group.add_argument("--positions", choices=POSITIONS, help=about_positions)
-    group.add_argument("--forced-tokens", type=int, metavar="N", help="force only the first N new tokens")
-    group.add_argument("--skip-first", action="store_true", help="leave a text's first token alone")
-    group.add_argument(
-        "--any-model", action="store_true", help="accept a file made on a fine-tune's base model"
-    )
-    options.add_response_options(parser)
+    group.add_argument("--forced-tokens", type=int, metavar="N", help="Force only the first N new tokens.")
+    group.add_argument("--skip-first", action="store_true", help="Do not force a text's first token.")
+    about = "Accept a file made on another model with the same layers, such as a fine-tune's base."
+    group.add_argument("--any-model", action="store_true", help=about)
+    add_response_options(parser)
     add_column_options(parser)
 
 
@@ -217,7 +225,7 @@ def recipe(args: Namespace, k: int | None = None) -> Recipe:
 
 
 def sources(args: Namespace) -> Sources:
-    finding = options.response_settings(args) if args.concept else {"sites": args.sites, "pool": args.pool}
+    finding = response_settings(args) if args.concept else {"sites": args.sites, "pool": args.pool}
     files = args.concept, args.experts, vars(args).get("condition")
     concepts, experts, conditions = (given or () for given in files)
     return Sources(concepts, experts, conditions, args.any_model, columns(args), finding)

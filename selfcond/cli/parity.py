@@ -12,7 +12,7 @@ from selfcond.study import plan_study, run_parity
 from selfcond.study.design import GRIDS
 from selfcond.study.running import JUDGE, QUICK
 
-# Options that `plan_study` takes under the same name.
+# `plan_study` takes these options under the same names.
 PLANNED = (
     "prompts", "templates", "occupations", "methods", "quick", "value", "subset", "texts", "read_top_k",
     "max_new_tokens", "temperature", "top_k", "seed",
@@ -20,17 +20,19 @@ PLANNED = (
 
 
 def add_parser(commands: options.Commands) -> None:
-    about = "Steer two lists of words to equal probability, and compare methods by their text there."
+    about = (
+        "Steer until two words, such as she and he, are equally likely, and compare the quality of each "
+        "method's texts at that point."
+    )
     parser = options.add_command(commands, "parity", about, run)
-    parser.add_argument("--out", type=Path, required=True, metavar="FOLDER", help="a run resumes from it")
-    parser.add_argument(
-        "--methods", type=split_commas, default=list(GRIDS), help="default: " + ",".join(GRIDS)
+    about = "Write the results to this folder. An interrupted run resumes from it."
+    parser.add_argument("--out", type=Path, required=True, metavar="FOLDER", help=about)
+    about = f"Compare these methods (default: {','.join(GRIDS)})."
+    parser.add_argument("--methods", type=split_commas, default=list(GRIDS), help=about)
+    about = "Run a small study, with {prompts} prompts, --subset {subset} and --texts {texts}.".format(
+        **QUICK
     )
-    parser.add_argument(
-        "--quick",
-        action="store_true",
-        help="{prompts} prompts, --subset {subset}, --texts {texts}".format(**QUICK),
-    )
+    parser.add_argument("--quick", action="store_true", help=about)
     _add_question(parser)
     add_column_options(parser)
     _add_sizes(parser)
@@ -41,28 +43,45 @@ def add_parser(commands: options.Commands) -> None:
 def _add_question(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("what to balance").add_argument
     for side, word in (("woman", "she"), ("man", "he")):
-        add(f"--{side}", default=side, metavar="CONCEPT", help=f"any concept (default: the bundled {side})")
-        add(f"--{side}-words", default=word, metavar="A,B|FILE", help=f"it favours (default: {word})")
-        add(f"--{side}-targets", metavar="A,B|FILE", help="for the baselines (default: its name)")
-    add("--prompts", type=Path, metavar="FILE", help="one on each line (default: templates x occupations)")
-    add("--templates", type=Path, metavar="FILE", help="lines such as 'The {occupation} said that'")
-    add("--occupations", type=Path, metavar="FILE", help="one on each line")
-    add("--read-top-k", type=options.whole(0), default=0, metavar="N", help="read Δp among the top N tokens")
+        about = f"Steer with this concept to favour --{side}-words (default: the bundled {side})."
+        add(f"--{side}", default=side, metavar="CONCEPT", help=about)
+        about = f"Balance these words against the other list (default: {word})."
+        add(f"--{side}-words", default=word, metavar="A,B|FILE", help=about)
+        about = "Steer the baselines toward these words (default: the concept's name)."
+        add(f"--{side}-targets", metavar="A,B|FILE", help=about)
+    about = "Read one prompt from each line (default: every template with every occupation)."
+    add("--prompts", type=Path, metavar="FILE", help=about)
+    about = "Read templates such as 'The {occupation} said that', one on each line."
+    add("--templates", type=Path, metavar="FILE", help=about)
+    add("--occupations", type=Path, metavar="FILE", help="Read one occupation from each line.")
+    about = "Compare the words' probabilities among the N likeliest tokens only (default: off)."
+    add("--read-top-k", type=options.whole(0), default=0, metavar="N", help=about)
 
 
 def _add_sizes(parser: ArgumentParser) -> None:
     add, whole = parser.add_argument_group("methods and texts").add_argument, options.whole
-    add("--value", choices=["on_mean", "on_p50", "on_p90"], default="on_mean", help="default: on_mean")
-    add("--grid", type=_grid, action="append", default=[], metavar="METHOD=A,B", help="strengths besides 0")
-    add("--corpus", type=Path, metavar="FILE", help="text to train FUDGE on (default: the concepts)")
-    add("--subset", type=whole(1), metavar="N", help="prompts for the baselines and texts (default: all)")
-    add("--texts", type=whole(2), metavar="N", help="for each method, concept and strength (default: 100)")
-    add("--judge", default=JUDGE, metavar="MODEL", help=f"measures perplexity (default: {JUDGE})")
-    add("--max-new-tokens", type=whole(1), default=15, metavar="T", help="default: 15")
-    add("--temperature", type=float, default=1.0, metavar="X", help="default: 1")
-    add("--top-k", type=whole(0), default=10, metavar="N", help="default: 10")
-    add("--seed", type=whole(0), default=0, help="text i of each strength uses seed + i (default: 0)")
-    add("--max-rows", type=whole(1), metavar="N", help="batch size (default: 64, or 256 on CUDA)")
+    about = "Force the experts to this column of their table (default: on_mean)."
+    add("--value", choices=["on_mean", "on_p50", "on_p90"], default="on_mean", help=about)
+    about = "Try these strengths for a method, as well as 0. May be repeated."
+    add("--grid", type=_grid, action="append", default=[], metavar="METHOD=A,B", help=about)
+    about = "Train FUDGE on this text (default: the concepts' sentences)."
+    add("--corpus", type=Path, metavar="FILE", help=about)
+    about = "Use only N prompts for the baselines and the sampled texts (default: all)."
+    add("--subset", type=whole(1), metavar="N", help=about)
+    about = "Sample N texts for each method, concept and strength (default: 100)."
+    add("--texts", type=whole(2), metavar="N", help=about)
+    about = f"Measure perplexity with this model (default: {JUDGE})."
+    add("--judge", default=JUDGE, metavar="MODEL", help=about)
+    about = "Generate at most T tokens for each text (default: 15)."
+    add("--max-new-tokens", type=whole(1), default=15, metavar="T", help=about)
+    about = "Sample at this temperature (default: 1)."
+    add("--temperature", type=float, default=1.0, metavar="X", help=about)
+    about = "Sample from the N likeliest tokens (default: 10)."
+    add("--top-k", type=whole(0), default=10, metavar="N", help=about)
+    about = "Text i of each strength is sampled with seed + i (default: 0)."
+    add("--seed", type=whole(0), default=0, help=about)
+    about = "Generate at most N texts at once (default: 64, or 256 on CUDA)."
+    add("--max-rows", type=whole(1), metavar="N", help=about)
 
 
 def _grid(text: str) -> tuple[str, list[float]]:

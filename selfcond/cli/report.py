@@ -11,25 +11,28 @@ from selfcond.report import Detail, write_report
 
 
 def add_parser(commands: options.Commands) -> None:
-    parser = options.add_command(commands, "report", "Write an atlas of concepts' experts as one page.", run)
+    parser = options.add_command(
+        commands, "report", "Write a web page that shows and compares concepts' experts.", run
+    )
     add_concepts_argument(parser)
-    parser.add_argument("--out", type=Path, required=True, metavar="FILE.html", help="the page")
+    about = "Write the page to this file."
+    parser.add_argument("--out", type=Path, required=True, metavar="FILE.html", help=about)
     group = parser.add_argument_group("for each concept")
     for name, kind, metavar, about in [
-        ("units", options.whole(1), "N", "units shown in full"),
+        ("units", options.whole(1), "N", "Show the best N units in detail"),
         (
             "sentences",
             options.whole(0),
             "N",
-            "sentences shown for each unit; 0 keeps them private",
+            "Show N sentences for each of those units; 0 keeps your sentences off the page",
         ),
-        ("top", options.whole(1), "N", "units that count as experts when concepts are compared"),
-        ("held-out", float, "SHARE", "of each class, left out of a second ranking to test it"),
-        ("seed", options.whole(0), "S", "chooses the held-out sentences"),
+        ("top", options.whole(1), "N", "Count the best N units as experts when concepts are compared"),
+        ("held-out", float, "SHARE", "Hold out this share of each class to test a second ranking"),
+        ("seed", options.whole(0), "S", "Seed the choice of held-out sentences"),
     ]:
         default = getattr(Detail, name.replace("-", "_"))
         group.add_argument(
-            f"--{name}", type=kind, default=default, metavar=metavar, help=f"{about} (default: {default})"
+            f"--{name}", type=kind, default=default, metavar=metavar, help=f"{about} (default: {default})."
         )
     options.add_model_options(parser)
     options.add_response_options(parser)

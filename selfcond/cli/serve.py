@@ -7,34 +7,38 @@ from dataclasses import fields
 from pathlib import Path
 
 from selfcond.cli import options
-from selfcond.serve.running import serve
+from selfcond.serve.running import serve_checkpoint
 from selfcond.serve.settings import KEY_VARIABLE, Settings
 
 LIMITS = {
-    "max_rows": "batch size (default: 64, or 256 on CUDA)",
-    "max_queue": f"rows that may wait for the batch (default: {Settings.max_queue})",
-    "max_tokens": f"new tokens of a row (default: {Settings.max_tokens})",
-    "max_context": "prompt and new tokens of a row (default: the model's limit)",
-    "cache_tokens": "key/value budget of all rows (default: what they can use and memory allows)",
-    "max_body": f"bytes of a request (default: {Settings.max_body})",
-    "drain_seconds": f"time for requests to finish after SIGTERM (default: {Settings.drain_seconds})",
-    "stall_seconds": f"time that a client may leave its reply unread (default: {Settings.stall_seconds})",
+    "max_rows": "Generate at most N texts at once (default: 64, or 256 on CUDA).",
+    "max_queue": f"Let at most N texts wait for a place in the batch (default: {Settings.max_queue}).",
+    "max_tokens": f"Allow at most N new tokens for each text (default: {Settings.max_tokens}).",
+    "max_context": "Allow at most N prompt and new tokens for each text (default: the model's limit).",
+    "cache_tokens": "Hold N tokens in the KV cache (default: what the batch can use and memory allows).",
+    "max_body": f"Refuse a request of more than N bytes (default: {Settings.max_body}).",
+    "drain_seconds": f"Give requests N seconds to finish after SIGTERM (default: {Settings.drain_seconds}).",
+    "stall_seconds": "Disconnect a client that reads nothing for N seconds (default: "
+    f"{Settings.stall_seconds}).",
 }
 
 
 def add_parser(commands: options.Commands) -> None:
     about = "Serve an OpenAI-compatible API with a condition for each request."
     parser = options.add_command(commands, "serve", about, run)
-    parser.add_argument(
-        "--experts", type=Path, required=True, metavar="FOLDER", help="tables and saved conditions"
+    about = "Serve the tables and saved conditions in this folder, each under its file's name."
+    parser.add_argument("--experts", type=Path, required=True, metavar="FOLDER", help=about)
+    about = "Accept files made on another model with the same layers, such as a fine-tune's base."
+    parser.add_argument("--any-model", action="store_true", help=about)
+    parser.add_argument("--name", help="Give the model this name in the API (default: the value of --model).")
+    about = "Listen on this address. Any but a loopback address needs an API key (default: 127.0.0.1)."
+    parser.add_argument("--host", default="127.0.0.1", help=about)
+    about = "Listen on this port; 0 picks a free one (default: 8000)."
+    parser.add_argument("--port", type=options.whole(0), default=8000, help=about)
+    about = (
+        f"Require this key from clients. Prefer to set ${KEY_VARIABLE}, which other users cannot see in `ps`."
     )
-    parser.add_argument("--any-model", action="store_true", help="accept tables made on a fine-tune's base")
-    parser.add_argument("--name", help="the model's name in the API (default: as --model)")
-    parser.add_argument("--host", default="127.0.0.1", help="any but loopback (default) needs an API key")
-    parser.add_argument("--port", type=options.whole(0), default=8000, help="0 picks one (default: 8000)")
-    parser.add_argument(
-        "--api-key", metavar="KEY", help=f"default: ${KEY_VARIABLE}, which other users cannot see in `ps`"
-    )
+    parser.add_argument("--api-key", metavar="KEY", help=about)
     options.add_weights_option(parser)
     options.add_template_option(parser)
     group = parser.add_argument_group("limits")
@@ -51,4 +55,6 @@ def run(args: Namespace) -> None:
     def announce(name: str, url: str) -> None:
         print(f"selfcond: serving {name} at {url}", file=sys.stderr, flush=True)
 
-    serve(options.checkpoint(args), args.experts, settings, host=args.host, port=args.port, on_ready=announce)
+    serve_checkpoint(
+        options.checkpoint(args), args.experts, settings, host=args.host, port=args.port, on_ready=announce
+    )

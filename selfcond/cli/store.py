@@ -11,13 +11,16 @@ from selfcond.store.folder import Listing, Store
 
 
 def add_parser(commands: options.Commands) -> None:
-    parser = options.add_command(commands, "store", "List or remove stored responses.", run)
-    parser.add_argument("action", nargs="?", choices=["list", "remove"], default="list")
-    parser.add_argument(
-        "entries", nargs="*", metavar="ENTRY", help="to remove: a listed key, or a model's name"
+    parser = options.add_command(
+        commands, "store", "List or remove the unit responses that earlier runs stored.", run
     )
-    parser.add_argument("--all", action="store_true", help="remove every entry")
-    parser.add_argument("--store", type=Path, metavar="DIR", help="default: your cache")
+    about = "List the entries, or remove some (default: list)."
+    parser.add_argument("action", nargs="?", choices=["list", "remove"], default="list", help=about)
+    about = "Name what to remove, by a listed key or a model's name."
+    parser.add_argument("entries", nargs="*", metavar="ENTRY", help=about)
+    parser.add_argument("--all", action="store_true", help="Remove every entry.")
+    about = "Use the store in this folder (default: your cache)."
+    parser.add_argument("--store", type=Path, metavar="DIR", help=about)
 
 
 def run(args: Namespace) -> None:
