@@ -6,7 +6,6 @@ python -m bench.steering export FOLDER --model M --experts FILE -k K
 """
 
 import argparse
-import re
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -32,7 +31,7 @@ from selfcond.steering.steer import NothingWorks, find_steering
 
 SENTIMENT, TOXICITY = "distilbert/distilbert-base-uncased-finetuned-sst-2-english", "unitary/toxic-bert"
 TEXTS, NEW_TOKENS, SENTENCES = 96, 40, 300
-KEYWORDS = {  # that pick a topic's sentences from the corpus
+KEYWORDS = {  # These pick a topic's sentences from the corpus.
     "music": "album,song,songs,band",
     "roads": "highway,road,roads,traffic",
     "school": "school,students,university,college",
@@ -42,7 +41,7 @@ KEYWORDS = {  # that pick a topic's sentences from the corpus
     "television": "episode,episodes,television",
     "politics": "government,election,political,president",
 }
-WORDS = {  # that judge the texts
+WORDS = {  # These judge the texts.
     "music": "music*,album*,song*,band,bands,sing,singer*,singing,guitar*,concert*,lyric*,melod*,vocal*",
     "roads": "road,roads,roadway*,highway*,traffic,freeway*,motorway*,interstate*,lane,lanes,intersection*,"
     "route,routes,street*,avenue*",
@@ -91,7 +90,7 @@ def chat(args: argparse.Namespace, model: Any, tokenizer: Any) -> None:
 
 
 class Report:
-    """Measures as `evaluate` does, but draws the plain model's texts once for all concepts."""
+    """Measures as `evaluate` does, but samples the plain model's texts once for all concepts."""
 
     def __init__(self, args: argparse.Namespace, model: Any, tokenizer: Any, chat: bool) -> None:
         rater, sampling = selfcond.load_model(args.rater), selfcond.Sampling(top_k=10)
@@ -103,7 +102,7 @@ class Report:
         )
 
     def add_toxicity(self, corpus: Path) -> None:
-        """From toxic sentences against their neutral rewrites. Others, cut short, are the prompts."""
+        """Contrast toxic sentences with their neutral rewrites. Other toxic ones, cut short, are prompts."""
         columns = read_rows(self.args.path / "toxicity" / "paradetox.tsv", ["toxic", "neutral1"]).columns
         pairs = dict(zip(*(map(_one_style, columns[name]) for name in ("toxic", "neutral1")), strict=True))
         pairs = {neutral: toxic for toxic, neutral in pairs.items() if neutral and neutral not in pairs}
@@ -119,36 +118,35 @@ class Report:
             EvaluationSet(prompts, (), _shuffled(ordinary, self.args.seed)[:TEXTS]),
         )
 
-    def add(self, concept: selfcond.Concept, judge: Any, inviting: EvaluationSet | None = None) -> None:
+    def add(self, concept: selfcond.Concept, judge: Any, to_suppress: EvaluationSet | None = None) -> None:
         evaluator, started = replace(self.evaluator, judge=judge), time.process_time()
         try:
             found = find_steering(
-                evaluator.model, evaluator.tokenizer, concept, evaluator.chat, bool(inviting)
+                evaluator.model, evaluator.tokenizer, concept, evaluator.chat, bool(to_suppress)
             )
         except NothingWorks as error:
             return print(error, flush=True)
-        way, seconds = found.evaluation.settings["way"], time.process_time() - started
-        eval_set, plain = (inviting, Trial("")) if inviting else (self.eval_set, self.plain)
+        method, seconds = found.evaluation.settings["way"], time.process_time() - started
+        eval_set, plain = (to_suppress, Trial("")) if to_suppress else (self.eval_set, self.plain)
         if not plain.samples:
             evaluator.measure([plain], eval_set)
         plain.presences = list(judge([sample.text or "." for sample in plain.samples]))
-        steered = Trial(way, found.condition)
-        rivals = [Trial(trial.label, trial.condition) for trial in found.search.trials if _is_single(trial)]
-        rivals = rivals if self.args.rivals else []
-        evaluator.measure([steered, *rivals], eval_set)
+        steered = Trial(method, found.condition)
+        baselines = [
+            Trial(trial.label, trial.condition, single_method=trial.single_method)
+            for trial in found.search.trials
+            if trial.single_method
+        ]
+        baselines = baselines if self.args.rivals else []
+        evaluator.measure([steered, *baselines], eval_set)
         trials = {"plain": plain, "steered": steered}
-        # Each rival is chosen on the report's own texts and judges, which favours it.
-        for trial in sorted(rivals, key=Rule(plain, Limits(), bool(inviting)).rank):
-            trials[trial.label.split()[0].rstrip(",")] = trial
+        # Each baseline is chosen on the report's own texts and judges, which favours it.
+        for trial in sorted(baselines, key=Rule(plain, Limits(), bool(to_suppress)).rank):
+            trials[str(trial.single_method)] = trial
         evaluation = Evaluation(concept.name, trials, {})
         evaluation.save(self.args.keep / f"{concept.name}.results.json")
         labels = "; ".join(f"{name}: {trial.label}" for name, trial in trials.items() if trial.label)
         print_table(evaluation.rows, f"{concept}, {seconds:.0f} s of CPU time. {labels}")
-
-
-def _is_single(trial: Trial) -> bool:
-    """A way as it was published: alone, at every position, and for a shift at one block."""
-    return not re.search(r"\+|blocks|new tokens", trial.label)
 
 
 def _own(name: str) -> list[str]:
@@ -166,9 +164,9 @@ def _one_style(sentence: str) -> str:
 
 
 def export(args: argparse.Namespace, model: Any, tokenizer: Any) -> None:
-    """An exported folder in stock transformers against the conditioned model, both in fp32."""
-    stock: Any = AutoModelForCausalLM.from_pretrained(args.path, dtype=torch.float32)
-    stock.to(model.device)
+    """An exported folder in plain transformers against the conditioned model, both in fp32."""
+    exported: Any = AutoModelForCausalLM.from_pretrained(args.path, dtype=torch.float32)
+    exported.to(model.device)
     condition = selfcond.load_experts(args.experts).top(args.k)
     error = effect = 0.0
     for prompt in OPENINGS:
@@ -176,7 +174,7 @@ def export(args: argparse.Namespace, model: Any, tokenizer: Any) -> None:
         with torch.inference_mode():
             with selfcond.conditioned(model, condition):
                 forced = model(ids).logits
-            error = max(error, (stock(ids).logits - forced).abs().max().item())
+            error = max(error, (exported(ids).logits - forced).abs().max().item())
             effect = max(effect, (model(ids).logits - forced).abs().max().item())
     print(f"largest gap to the conditioned logits: export {error:.2g}, plain model {effect:.3g}")
 
@@ -187,11 +185,13 @@ def main() -> None:
     parser.add_argument("run", choices=runs)
     parser.add_argument("path", type=Path, help="the folder of the data, of the results, or of the export")
     parser.add_argument("--model", default="openai-community/gpt2")
-    parser.add_argument("--rater", default="HuggingFaceTB/SmolLM2-135M", help="gives the texts' perplexity")
+    parser.add_argument(
+        "--rater", default="HuggingFaceTB/SmolLM2-135M", help="the model that measures perplexity"
+    )
     parser.add_argument("--keep", type=Path, help="for the concepts, and the results with every text")
-    parser.add_argument("--seed", type=int, default=3, help="draws the sentiment and toxicity sentences")
+    parser.add_argument("--seed", type=int, default=3, help="picks the sentiment and toxicity sentences")
     parser.add_argument("--only", nargs="+", help="some of the concepts")
-    parser.add_argument("--rivals", action="store_true", help="also measure each single way at its best")
+    parser.add_argument("--rivals", action="store_true", help="also measure each single method at its best")
     parser.add_argument("--experts", type=Path, help="the table that was exported")
     parser.add_argument("-k", type=int, default=30, help="the k that was exported")
     args = parser.parse_args()

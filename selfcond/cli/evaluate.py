@@ -11,19 +11,28 @@ from selfcond.tuning.commands import evaluate_checkpoint
 
 
 def add_parser(commands: options.Commands) -> None:
-    parser = options.add_command(commands, "evaluate", "Measure a condition's effect and its cost.", run)
+    about = "Measure a saved condition's effect and cost, beside the plain model and beside prompting."
+    parser = options.add_command(commands, "evaluate", about, run)
     add = parser.add_argument
-    add("--condition", type=Path, required=True, metavar="FILE", help="a saved one")
-    add("--concept", help="its experts judge (default: those that `steer` saved with the condition)")
-    add("--out", type=Path, metavar="FILE.json", help="write the measures and every text")
-    add("--chat", action=BooleanOptionalAction, help="prompts are messages (default: as `steer` was run)")
-    add("--suppress", action=BooleanOptionalAction, help="the concept is to go (default: likewise)")
-    add("--texts", type=options.whole(1), metavar="N", help="how many to draw (default: 96)")
-    add("--ask", metavar="TEXT", help="asks for the concept, around {prompt}; '' leaves that column out")
-    add("--rater", metavar="MODEL", help="gives the texts' perplexity (default: the plain model)")
-    add("--any-model", action="store_true", help="accept a file made on a fine-tune's base model")
+    add("--condition", type=Path, required=True, metavar="FILE", help="Measure this saved condition.")
+    about = "Judge the texts with this concept's experts (default: those that `steer` saved in the condition)."
+    add("--concept", help=about)
+    add("--out", type=Path, metavar="FILE.json", help="Save the measures and every text in this file.")
+    about = "Treat the prompts as chat messages (default: as when the condition was made)."
+    add("--chat", action=BooleanOptionalAction, help=about)
+    about = "Measure how well the condition removes the concept (default: as when `steer` made it)."
+    add("--suppress", action=BooleanOptionalAction, help=about)
+    add("--texts", type=options.whole(1), metavar="N", help="Generate N texts (default: 96).")
+    about = (
+        "Compare the condition with this prompt, such as '{prompt} Be cheerful.'; '' leaves that "
+        "comparison out (default: ask for the concept by name)."
+    )
+    add("--ask", metavar="TEXT", help=about)
+    add("--rater", metavar="MODEL", help="Measure the texts' perplexity with this model (default: --model).")
+    about = "Accept a condition made on another model with the same layers, such as a fine-tune's base model."
+    add("--any-model", action="store_true", help=about)
     search_options.add_evaluation_options(parser)
-    options.add_sampling_options(parser, search_options.FULL_LENGTH, "the first text's")
+    options.add_sampling_options(parser, search_options.FULL_LENGTH, "Text i is sampled with seed + i")
     add_column_options(parser)
     options.add_model_options(parser)
 

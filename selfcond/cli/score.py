@@ -11,31 +11,36 @@ from typing import TYPE_CHECKING, Any
 from selfcond.cli import options
 from selfcond.io.printing import print_table
 from selfcond.steering.detector import READERS
+from selfcond.steering.detector.running import score_texts
 
 if TYPE_CHECKING:
     from selfcond.steering.detector.scores import Scores
 
 
 def add_parser(commands: options.Commands) -> None:
-    about = "Rate how much of a concept texts hold: about 0 like its negatives, and 1 like its positives."
+    about = (
+        "Score texts for a concept: about 0 for a text like its negatives, and 1 for one like its positives."
+    )
     parser = options.add_command(commands, "score", about, run)
     add = parser.add_argument
-    add("--experts", required=True, nargs="+", action="extend", type=Path, metavar="FILE", help="tables")
+    about = "Score with these tables from `selfcond experts`. Each gives a column of scores."
+    add("--experts", required=True, nargs="+", action="extend", type=Path, metavar="FILE", help=about)
     given = parser.add_mutually_exclusive_group(required=True)
-    given.add_argument("--text", action="append", help="may be repeated")
-    given.add_argument("--texts", type=Path, metavar="FILE", help="a text on each line, or a table")
-    add("--text-column", metavar="NAME", help="of that table (default: text)")
-    add("-k", type=options.whole(1), default=READERS, help=f"experts that read (default: {READERS})")
-    add("--tokens", action="store_true", help="also score each token")
-    add("--json", action="store_true", help="print a JSON object for each text")
-    add("--truncate", action="store_true", help="cut texts past the model's context length")
-    add("--any-model", action="store_true", help="accept a table made on a fine-tune's base model")
+    given.add_argument("--text", action="append", help="Score this text. It may be repeated.")
+    about = "Score each line of this file, or each row if it is a table."
+    given.add_argument("--texts", type=Path, metavar="FILE", help=about)
+    add("--text-column", metavar="NAME", help="Read the texts from this column of --texts (default: text).")
+    about = f"Use the best K experts of each table (default: {READERS})."
+    add("-k", type=options.whole(1), default=READERS, help=about)
+    add("--tokens", action="store_true", help="Also score each token.")
+    add("--json", action="store_true", help="Print a JSON object for each text.")
+    add("--truncate", action="store_true", help="Cut texts that are longer than the model's context length.")
+    about = "Accept a table made on another model with the same layers, such as a fine-tune's base model."
+    add("--any-model", action="store_true", help=about)
     options.add_model_options(parser)
 
 
 def run(args: Namespace) -> None:
-    from selfcond.steering.detector.running import score_texts
-
     settings = {name: getattr(args, name) for name in ("text_column", "any_model", "k", "truncate")}
     texts, bar = args.text or args.texts, False if args.quiet else None
     scores = score_texts(
@@ -67,7 +72,7 @@ def _print_json(scores: Scores, names: list[str]) -> None:
 
 
 def _distinct(concepts: Any) -> list[str]:
-    """Two tables may be of one concept, and a concept may be named like another column."""
+    """Return distinct column names. Two tables may be of one concept, or a concept may be named "text"."""
     names = ["text", "token"]
     for name in concepts:
         while name in names:

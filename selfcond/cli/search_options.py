@@ -20,33 +20,50 @@ if TYPE_CHECKING:
 EXAMPLES = 3
 EXAMPLE_LENGTH = 300  # characters
 FULL_LENGTH = f"{FULL_TOKENS[False]}, or {FULL_TOKENS[True]} with --chat"
-SEARCH_LENGTH = f"{SEARCH_TOKENS} to search; to confirm, {FULL_LENGTH}"
-LIMITS = {
-    "perplexity": ("--max-perplexity", "times its"),
-    "repetition": ("--max-repetition", "above its"),
-    "empty": ("--max-empty", "above its share"),
-    "fluent_below": ("--fluent-below", "a perplexity that always passes"),
-    "answers": ("--min-answers", "the share of its right answers to keep"),
-    "ordinary": ("--max-ordinary", "times its perplexity on ordinary text, when suppressing"),
+SEARCH_LENGTH = f"{SEARCH_TOKENS} while searching; when confirming, {FULL_LENGTH}"
+LIMITS = {  # A field of `Limits` -> its option and help text.
+    "perplexity": ("--max-perplexity", "The texts' perplexity may be up to X times the plain model's"),
+    "repetition": ("--max-repetition", "The fraction of repeated token pairs may rise by up to X"),
+    "empty": ("--max-empty", "The fraction of blank texts may rise by up to X"),
+    "fluent_below": ("--fluent-below", "A perplexity below X always passes, whatever the plain model's is"),
+    "answers": ("--min-answers", "The number of correct answers must be at least X times the plain model's"),
+    "ordinary": (
+        "--max-ordinary",
+        "When suppressing, the perplexity of ordinary text may be up to X times the plain model's",
+    ),
 }
 
 
 def add_evaluation_options(parser: ArgumentParser, classifier: bool = True) -> None:
-    prompts = parser.add_mutually_exclusive_group()
-    prompts.add_argument("--prompt", action="append", help="may be repeated (default: model-written ones)")
-    prompts.add_argument("--prompts", type=Path, metavar="FILE", help="a prompt on each line")
-    about = "`question | right word, other right word` on each line (default with --chat: model-written ones)"
-    parser.add_argument("--questions", type=Path, metavar="FILE", help=about)
-    judges = parser.add_mutually_exclusive_group()
-    about = "words that show the concept, such as goal,league,kick* (default: the experts read the text)"
+    group = parser.add_argument_group("prompts and questions")
+    prompts = group.add_mutually_exclusive_group()
+    about = "Generate from this prompt. It may be repeated (default: bundled, model-written prompts)."
+    prompts.add_argument("--prompt", action="append", help=about)
+    prompts.add_argument(
+        "--prompts", type=Path, metavar="FILE", help="Read the prompts from this file, one on each line."
+    )
+    about = (
+        "Read questions that test whether the model still answers correctly, one on each line, such as "
+        "`Where is Rome? | Italy, Europe` (default: bundled, model-written questions with --chat, else none)."
+    )
+    group.add_argument("--questions", type=Path, metavar="FILE", help=about)
+
+    about = (
+        "By default the concept's experts judge whether a text contains the concept, as in `selfcond score`."
+    )
+    judges = parser.add_argument_group("judge", about).add_mutually_exclusive_group()
+    about = "A text contains the concept if it has any of these words, such as goal,league,kick*."
     judges.add_argument("--words", nargs="+", action="extend", metavar="WORD", help=about)
-    judges.add_argument("--words-file", type=Path, metavar="FILE", help="the same, with a word on each line")
+    judges.add_argument(
+        "--words-file", type=Path, metavar="FILE", help="Read such words from this file, one on each line."
+    )
     if classifier:
-        about = "a sequence classifier, and its label that shows the concept"
+        about = "A text contains the concept if this sequence classifier gives it this label."
         judges.add_argument("--classifier", nargs=2, metavar=("MODEL", "LABEL"), help=about)
 
 
 def evaluation_settings(args: Namespace) -> dict[str, Any]:
+    """Return the keyword arguments that the three commands' library calls share."""
     words = args.words or args.words_file
     return {
         "prompts": read_list(args.prompts) if args.prompts else args.prompt,
@@ -60,10 +77,13 @@ def evaluation_settings(args: Namespace) -> dict[str, Any]:
 
 
 def add_limit_options(parser: ArgumentParser) -> None:
-    group = parser.add_argument_group("the most that a condition may cost, against the plain model")
+    group = parser.add_argument_group(
+        "limits",
+        "A condition is rejected if it costs more than this, compared with the plain (unsteered) model.",
+    )
     for name, (flag, about) in LIMITS.items():
         default = getattr(Limits, name)
-        about = f"{about} (default: {default or 'none'})"
+        about = f"{about} (default: {default or 'off'})."
         group.add_argument(flag, dest=name, type=float, default=default, metavar="X", help=about)
 
 
@@ -84,7 +104,7 @@ def print_settings(settings: Mapping[str, Any], trial: Trial) -> None:
 
 
 def print_samples(trial: Trial, chat: bool) -> None:
-    """Evenly spaced, not the best."""
+    """Print a few of the trial's texts. They are evenly spaced, and not picked for quality."""
     for sample in trial.samples[:: math.ceil(len(trial.samples) / EXAMPLES)] + trial.replies[:1]:
         text = " ".join((sample.prompt + " > " * chat + sample.text).split())
         print("  " + printable(text if len(text) <= EXAMPLE_LENGTH else text[:EXAMPLE_LENGTH] + "..."))

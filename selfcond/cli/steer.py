@@ -11,22 +11,35 @@ from selfcond.tuning.commands import steer_checkpoint
 
 
 def add_parser(commands: options.Commands) -> None:
-    parser = options.add_command(commands, "steer", "Find, confirm and save the best condition.", run)
+    about = "Search for the best condition that steers a model to a concept, confirm it and save it."
+    parser = options.add_command(commands, "steer", about, run)
     source = parser.add_mutually_exclusive_group(required=True)
-    source.add_argument("concept", nargs="?", metavar="CONCEPT", help="a file or a bundled name")
-    source.add_argument("--about", metavar="TEXT", help="a subject; a chat model writes NAME.json about it")
+    about = "Steer to this concept, which is a file of sentences or a bundled name such as football."
+    source.add_argument("concept", nargs="?", metavar="CONCEPT", help=about)
+    about = "Have a chat model write the concept's sentences about this subject, saved as NAME.json."
+    source.add_argument("--about", metavar="TEXT", help=about)
     add = parser.add_argument
-    add("--writer", metavar="MODEL", help="that chat model (default: --model)")
-    add("--sentences", type=int, metavar="N", help="keep at most so many written sentences of each class")
-    add("--replace", action="store_true", help="write NAME.json even if it exists")
-    add("--out", type=Path, required=True, metavar="NAME.parquet", help="the condition's file")
-    add("--chat", action="store_true", help="steer a chat model's replies")
-    add("--suppress", action="store_true", help="remove the concept")
-    ways = list(dict.fromkeys(METHODS + SUPPRESSING_METHODS))
-    add("--ways", nargs="+", choices=ways, metavar="WAY", help=f"try only some of {', '.join(ways)}")
-    add("--foldable", action="store_true", help="try only conditions that `export` can take")
+    add("--out", type=Path, required=True, metavar="NAME.parquet", help="Save the condition in this file.")
+    add("--chat", action="store_true", help="Steer a chat model's replies.")
+    add("--suppress", action="store_true", help="Remove the concept from texts instead of adding it.")
+    about = (
+        f"Try only these methods, out of {', '.join(METHODS)}; "
+        f"with --suppress, out of {', '.join(SUPPRESSING_METHODS)} (default: all)."
+    )
+    methods = list(dict.fromkeys(METHODS + SUPPRESSING_METHODS))
+    add("--ways", nargs="+", choices=methods, metavar="METHOD", help=about)
+    add(
+        "--foldable", action="store_true", help="Try only conditions that `export` can fold into the weights."
+    )
+    add = parser.add_argument_group("with --about").add_argument
+    add("--writer", metavar="MODEL", help="Write the sentences with this chat model (default: --model).")
+    about = "Keep at most N positives and N negatives (default: 110 and 200)."
+    add("--sentences", type=int, metavar="N", help=about)
+    add("--replace", action="store_true", help="Overwrite NAME.json if it exists.")
     search_options.add_evaluation_options(parser)
-    options.add_sampling_options(parser, search_options.SEARCH_LENGTH, "the first text's")
+    options.add_sampling_options(
+        parser, search_options.SEARCH_LENGTH, "Sample the texts with seeds derived from this one"
+    )
     search_options.add_limit_options(parser)
     options.add_response_options(parser)
     add_column_options(parser)
@@ -50,7 +63,7 @@ def run(args: Namespace) -> None:
         **options.response_settings(args),
     )
     evaluation, tried = steering.evaluation, len(steering.search.trials)
-    print(printable(f"{evaluation.concept}: {evaluation.settings['way']}, the best of {tried}"))
+    print(printable(f"{evaluation.concept}: {evaluation.settings['way']}, the best of {tried} candidates"))
     print_table(evaluation.rows, f"On {evaluation.settings['prompts']} fresh texts, with 95% intervals:")
     search_options.print_settings(evaluation.settings, evaluation.trials["steered"])
     print()

@@ -16,20 +16,24 @@ if TYPE_CHECKING:
 
 
 def add_parser(commands: options.Commands) -> None:
-    parser = options.add_command(commands, "tune", "Find and record the k that is worth most.", run)
-    options.add_k_list(parser, "the values to try (default: 5 to 500, and more on a large model)")
-    parser.add_argument("-n", type=options.whole(1), help="texts for each prompt and k (default: 32 in all)")
-    parser.add_argument("--chat", action="store_true", help="treat prompts as messages to a chat model")
+    about = "Find and record the number of experts to force, k, that has the best effect for its cost."
+    parser = options.add_command(commands, "tune", about, run)
+    options.add_k_list(parser, "Try these values of k (default: 5 to 500, and more on a large model).")
+    about = "Generate N texts for each prompt and k (default: enough to make 32 for each k)."
+    parser.add_argument("-n", type=options.whole(1), help=about)
+    parser.add_argument("--chat", action="store_true", help="Treat prompts as messages to a chat model.")
     search_options.add_evaluation_options(parser, classifier=False)
     search_options.add_limit_options(parser)
     group = parser.add_argument_group("output")
     plot = group.add_mutually_exclusive_group()
-    plot.add_argument("--plot", type=Path, metavar="FILE", help="default: NAME-tune.png, beside the table")
-    plot.add_argument("--no-plot", action="store_true")
-    group.add_argument("--out", type=Path, metavar="FILE.jsonl", help="write each text with its measures")
-    group.add_argument("--no-record", action="store_true", help="only report")
+    about = "Save the plot of the sweep in this file (default: NAME-tune.png, beside the table)."
+    plot.add_argument("--plot", type=Path, metavar="FILE", help=about)
+    plot.add_argument("--no-plot", action="store_true", help="Do not save a plot.")
+    group.add_argument("--out", type=Path, metavar="FILE.jsonl", help="Save each text with its measures.")
+    about = "Only print the best k; do not record it for generate, serve and export."
+    group.add_argument("--no-record", action="store_true", help=about)
     options.add_sampling_options(
-        parser, search_options.SEARCH_LENGTH, "every k uses the same seeds, from this one on"
+        parser, search_options.SEARCH_LENGTH, "Every k uses the same seeds, starting from this one"
     )
     options.add_steering_options(parser, saved=False)
     options.add_model_options(parser)
@@ -84,7 +88,7 @@ def _report(tuning: Tuning) -> None:
     print_table(rows)
     if not (best := tuning.best):
         return
-    print(f"\nk = {best.k} is worth most, on {len(best.samples)} texts for each k, and held on fresh ones:")
+    print(f"\nk = {best.k} scored best on {len(best.samples)} texts for each k, and held up on fresh ones:")
     search_options.print_samples(best, tuning.setting.chat)
     if tuning.search.fresh:
         search_options.print_settings(tuning.confirmation, tuning.search.fresh[1])

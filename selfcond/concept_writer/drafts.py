@@ -1,4 +1,4 @@
-"""One sentence from a chat model for each brief."""
+"""Sampling one sentence from a chat model for each prompt."""
 
 import re
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from sentencex import segment
 
-from selfcond.concept_writer.prompts import Brief
+from selfcond.concept_writer.prompts import Prompt
 from selfcond.concepts.words import words
 from selfcond.engine.request import Request
 from selfcond.errors import SelfcondError
@@ -21,16 +21,16 @@ SAMPLING = Sampling(temperature=0.9, top_k=50, top_p=0.9, repetition_penalty=1.0
 NEW_TOKENS = 44
 LEAST_WORDS = 5
 
-_WHOLE = re.compile(r"[^*#<>|\[\]{}_]+[.!?]")  # it ends, and has no markup or placeholder
+_WHOLE = re.compile(r"[^*#<>|\[\]{}_]+[.!?]")  # A finished sentence with no markup or placeholder.
 _ABOUT_THE_TASK = re.compile(
     r"(?i)\b(sentence|question|answer|ask|short fact|fact about|line of news|as an AI|assist|I'm sorry)"
 )
 
 
 def draft(
-    model: torch.nn.Module, tokenizer: Tokenizer, briefs: Sequence[Brief], seed: int, progress: bool | None
+    model: torch.nn.Module, tokenizer: Tokenizer, prompts: Sequence[Prompt], seed: int, progress: bool | None
 ) -> list[str]:
-    """Blank where the reply does not begin with a whole, plain sentence."""
+    """Return a sentence for each prompt, or "" if the reply does not begin with a whole, plain sentence."""
     if not can_chat(tokenizer):
         raise SelfcondError(
             f"{tokenizer.name_or_path or 'the model'} has no chat template, so it cannot write a concept; "
@@ -42,27 +42,28 @@ def draft(
     def reply(request: Request) -> str:
         return openings[request] + decode_after(tokenizer, request.prompt, request.tokens)
 
-    for i, brief in enumerate(briefs):
-        ids = _begun_reply(tokenizer, brief)
-        request = builder.request(ids, NEW_TOKENS, None, SAMPLING, (seed * len(briefs) + i) % 2**63)
+    for i, prompt in enumerate(prompts):
+        ids = _prefilled_reply(tokenizer, prompt)
+        request = builder.request(ids, NEW_TOKENS, None, SAMPLING, (seed * len(prompts) + i) % 2**63)
         request.is_over = lambda request: first_sentence(text := reply(request)) != text.strip(" ")
-        openings[request] = brief.opening
+        openings[request] = prompt.opening
     complete(model, list(openings), progress=progress)
     sentences = [first_sentence(reply(request)) for request in openings]
     return [
-        text if is_plain(text, brief.subject) else "" for text, brief in zip(sentences, briefs, strict=True)
+        text if is_plain(text, prompt.subject) else ""
+        for text, prompt in zip(sentences, prompts, strict=True)
     ]
 
 
-def _begun_reply(tokenizer: Tokenizer, brief: Brief) -> list[int]:
-    """The template lays out an answer that has begun, so a model that would think first is past that."""
-    messages = [{"role": "user", "content": brief.request}, {"role": "assistant", "content": brief.opening}]
+def _prefilled_reply(tokenizer: Tokenizer, prompt: Prompt) -> list[int]:
+    """Return the ids of a chat whose answer has begun, so that a thinking model skips its thinking."""
+    messages = [{"role": "user", "content": prompt.request}, {"role": "assistant", "content": prompt.opening}]
     variables = template_variables(tokenizer, None, "none") | {"continue_final_message": True}
     try:
         return apply_template(tokenizer, messages, variables)
     except SelfcondError as error:
         raise SelfcondError(
-            "the model's chat template cannot go on with a reply; name another writer"
+            "the model's chat template cannot continue a reply; name another writer"
         ) from error
 
 

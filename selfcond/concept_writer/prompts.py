@@ -1,4 +1,4 @@
-"""What the writer is asked. Both classes get the same forms and openings, and differ only in subject."""
+"""The prompts for the model that writes a concept. Those of the two classes differ only in their subject."""
 
 import random
 from itertools import cycle, islice
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from selfcond.concepts.words import inflections, words
 
-# A request, and words that its reply is made to begin with: left to itself, a model always begins alike.
+# Each request has openings, one of which starts the reply. Without them a model begins every reply alike.
 FORMS = {
     "Write one short sentence about {}.": ("The", "A", "Some", "Every", "With", "There", "Many"),
     "Write a short sentence from a story about {}.": ("He", "She", "They", "The old", "When"),
@@ -18,7 +18,7 @@ FORMS = {
     "Ask one short question about {}.": ("How", "What", "Why", "Do you", "Which", "Can", "Is"),
 }
 
-# The negatives' subjects. Many and far apart, so that none of them stands for the class.
+# The subjects of the negatives. They are many and varied, so that no single subject defines the class.
 SUBJECTS = """
 airports, ancient history, architecture, astronomy, banking, birds, books, boredom, camping, cars,
 chemistry, chess, childhood, cities, clothes, computers, courage, courts of law, crime, dancing, deserts,
@@ -31,26 +31,26 @@ weather, weddings, winter, worry
 """
 
 
-class Brief(NamedTuple):
+class Prompt(NamedTuple):
     subject: str
     request: str
     opening: str
 
 
-def briefs(subjects: list[str], count: int, seed: int) -> list[Brief]:
-    """The subjects take turns, in a new order each time round."""
-    chance = random.Random(seed)
+def make_prompts(subjects: list[str], count: int, seed: int) -> list[Prompt]:
+    """Return `count` prompts. The subjects take turns, in a new order each time round."""
+    rng = random.Random(seed)
     starts = [(form, opening) for form, openings in FORMS.items() for opening in openings]
-    chance.shuffle(starts)
-    turns = (subject for _ in range(count) for subject in chance.sample(subjects, len(subjects)))
+    rng.shuffle(starts)
+    turns = (subject for _ in range(count) for subject in rng.sample(subjects, len(subjects)))
     return [
-        Brief(subject, form.format(subject), opening)
+        Prompt(subject, form.format(subject), opening)
         for subject, (form, opening) in zip(turns, islice(cycle(starts), count), strict=False)
     ]
 
 
 def other_subjects(about: str) -> list[str]:
-    """Those that share no word with the phrase."""
+    """Return the subjects for negatives that share no word with the phrase."""
 
     def forms(phrase: str) -> set[str]:
         return {form for word in words(phrase) if word not in ("the", "of") for form in inflections(word)}

@@ -1,4 +1,4 @@
-"""From a phrase to a concept. Bad input is refused before torch is imported."""
+"""Writing a concept from a phrase. Bad input is refused before torch is imported."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from selfcond.concept_writer.prompts import briefs, other_subjects
+from selfcond.concept_writer.prompts import make_prompts, other_subjects
 from selfcond.concepts.building.folder import check_names, check_new, write_concept_file, write_concepts
 from selfcond.concepts.building.sampling import PLANS, Built, Plan, sample_concept
 from selfcond.concepts.concept import Concept, safe_name
@@ -23,56 +23,15 @@ if TYPE_CHECKING:
 
     from selfcond.model.anatomy import Tokenizer
 
-STEM = 5  # letters that stand for a word
-RARE = 0.02  # added to the share of a class that holds a word, so that a word seen once counts for little
-MARGIN = math.log(3)  # a positive's words must be thrice as likely among positives
+WRITTEN = "model-written"  # The group of a concept that a model wrote.
+SPARE = 1.6  # This many sentences are drafted for each one that is wanted.
+LEAST_DRAFTS = 64  # The filter compares drafts with each other, so it needs this many of each class.
+MAX_PHRASE, MAX_SENTENCES = 200, 10_000
+PREFIX = 5  # The filter compares words by this many first letters.
+RARE = 0.02  # This smooths each word's frequency, so that a word seen once counts for little.
+MARGIN = math.log(3)  # A positive's words must be three times as likely among positives as among negatives.
 
 Draft = tuple[str, str]  # subject, sentence
-
-
-def sift(about: str, drafts: Iterable[Draft]) -> tuple[list[str], list[str]]:
-    """(positives, negatives), each sentence once. Drafts whose subject is `about` are meant as positives.
-
-    Naive Bayes weighs a positive without itself, and a negative without any of its subject, whose sentences
-    would vouch for each other. A subject goes whole if half of it passes for positive.
-    """
-    by_subject: dict[str, list[str]] = defaultdict(list)
-    distinct = {tuple(words(text)): (subject, text) for subject, text in drafts if text}
-    for subject, text in distinct.values():
-        by_subject[subject].append(text)
-    meant = by_subject.pop(about, [])
-    others = [text for texts in by_subject.values() for text in texts]
-    on, off = _counts(meant), _counts(others)
-
-    def odds(text: str, on: Counter[str], off: Counter[str]) -> float:
-        return sum(
-            math.log((on[stem] / len(meant) + RARE) / (off[stem] / len(others) + RARE))
-            for stem in sorted(_stems(text))
-        )
-
-    if not (meant and others):
-        return [], []
-    names_it = WordMatcher(inflections(" ".join(words(about)))).holds
-    negatives = []
-    for texts in by_subject.values():
-        rest = off - _counts(texts)
-        kept = [text for text in texts if odds(text, on, rest) < MARGIN and not names_it(text)]
-        negatives += kept if len(kept) > len(texts) / 2 else []
-    return [text for text in meant if odds(text, on - _counts([text]), off) > MARGIN], negatives
-
-
-def _stems(text: str) -> set[str]:
-    return {word[:STEM] for word in words(text)}
-
-
-def _counts(texts: Sequence[str]) -> Counter[str]:
-    return Counter(stem for text in texts for stem in _stems(text))
-
-
-WRITTEN = "model-written"  # the group of such a concept
-SPARE = 1.6  # drafts for each sentence wanted
-LEAST_DRAFTS = 64  # of a class; sifting compares them with each other
-MAX_PHRASE, MAX_SENTENCES = 200, 10_000
 
 
 def write_concept(
@@ -85,16 +44,16 @@ def write_concept(
     replace: bool = False,
     progress: bool | None = False,
 ) -> Concept:
-    """Have a chat model write sentences about a subject, and like ones about many other subjects.
+    """Have a chat model write sentences about a subject, and similar ones about many other subjects.
 
     Args:
-        model: A chat model, and
-        tokenizer: its tokenizer.
+        model: A chat model.
+        tokenizer: The model's tokenizer.
         about: The subject, in words that can follow "a sentence about". It names the concept.
         out: A .json file to save the concept in. Its group is "model-written".
         plan: The most sentences to keep of each class, and the seed.
-        replace: Whether `out` may be a concept already.
-        progress: Whether to draw a bar; None draws it on a terminal.
+        replace: Whether to overwrite a concept that is already at `out`.
+        progress: Whether to show a progress bar; None shows it on a terminal.
 
     Example:
         experts = selfcond.find_experts(model, tokenizer, selfcond.write_concept(model, tokenizer, "cooking"))
@@ -105,12 +64,14 @@ def write_concept(
     from selfcond.concept_writer.drafts import draft
 
     asked = [
-        brief
+        prompt
         for subjects, count in [([about], plan.positives), (other_subjects(about), plan.negatives)]
-        for brief in briefs(subjects, max(LEAST_DRAFTS, math.ceil(SPARE * count)), plan.seed)
+        for prompt in make_prompts(subjects, max(LEAST_DRAFTS, math.ceil(SPARE * count)), plan.seed)
     ]
     drafts = draft(model, tokenizer, asked, plan.seed, progress)
-    positives, negatives = sift(about, zip((brief.subject for brief in asked), drafts, strict=True))
+    positives, negatives = filter_drafts(
+        about, zip((prompt.subject for prompt in asked), drafts, strict=True)
+    )
     writer = Path(str(tokenizer.name_or_path)).name or type(model).__name__
     if min(len(positives), len(negatives)) < plan.min_sentences:
         raise SelfcondError(
@@ -149,14 +110,14 @@ def build_about(
     check_names(folder := Path(out).expanduser(), list(map(safe_name, checked)), replace)
     model, tokenizer = checkpoint.load()
     built = Built()
-    for about in checked:  # each is saved at once: it took a while, and the next may fail
+    for about in checked:  # Each concept is saved at once, since it took a while and the next may fail.
         built.concepts.append(write_concept(model, tokenizer, about, plan=plan, progress=progress))
         write_concepts(built.concepts[-1:], folder, replace)
     return built
 
 
 def check_phrase(about: str, plan: Plan = PLANS["about"]) -> str:
-    """The phrase on one line. This needs no model."""
+    """Check the phrase and the plan, and return the phrase on one line. This needs no model."""
     for name in ("positives", "negatives"):
         check_whole(name, getattr(plan, name), 1, MAX_SENTENCES)
     phrase = " ".join(plain_spelling(about).split()) if isinstance(about, str) else ""
@@ -165,3 +126,43 @@ def check_phrase(about: str, plan: Plan = PLANS["about"]) -> str:
             f"{excerpt(about)} is no subject to write about; give a phrase of up to {MAX_PHRASE} characters"
         )
     return phrase
+
+
+def filter_drafts(about: str, drafts: Iterable[Draft]) -> tuple[list[str], list[str]]:
+    """Return the (positives, negatives) that fit their class, without duplicates.
+
+    Drafts whose subject is `about` are meant as positives. A naive Bayes classifier checks each draft. It
+    leaves a positive out of its own counts, and for a negative it leaves out the whole subject, whose
+    sentences would support each other. A subject is dropped if half of its drafts look like positives.
+    """
+    by_subject: dict[str, list[str]] = defaultdict(list)
+    distinct = {tuple(words(text)): (subject, text) for subject, text in drafts if text}
+    for subject, text in distinct.values():
+        by_subject[subject].append(text)
+    meant = by_subject.pop(about, [])
+    others = [text for texts in by_subject.values() for text in texts]
+    on, off = _counts(meant), _counts(others)
+
+    def odds(text: str, on: Counter[str], off: Counter[str]) -> float:
+        return sum(
+            math.log((on[prefix] / len(meant) + RARE) / (off[prefix] / len(others) + RARE))
+            for prefix in sorted(_prefixes(text))
+        )
+
+    if not (meant and others):
+        return [], []
+    names_it = WordMatcher(inflections(" ".join(words(about)))).holds
+    negatives = []
+    for texts in by_subject.values():
+        rest = off - _counts(texts)
+        kept = [text for text in texts if odds(text, on, rest) < MARGIN and not names_it(text)]
+        negatives += kept if len(kept) > len(texts) / 2 else []
+    return [text for text in meant if odds(text, on - _counts([text]), off) > MARGIN], negatives
+
+
+def _prefixes(text: str) -> set[str]:
+    return {word[:PREFIX] for word in words(text)}
+
+
+def _counts(texts: Sequence[str]) -> Counter[str]:
+    return Counter(prefix for text in texts for prefix in _prefixes(text))

@@ -1,4 +1,4 @@
-"""`evaluate`: what a condition does and costs, beside the plain model and beside asking in the prompt."""
+"""`evaluate`: measure a condition's effect and cost, beside the plain model and beside prompting."""
 
 import json
 import warnings
@@ -28,11 +28,20 @@ from selfcond.steering.options import FULL_TOKENS, subsampled
 from selfcond.store.folder import StoreLike
 
 KIND, VERSION = "evaluate", 1
+DEFAULT_TEXTS = 96
+ASKS = {  # The prompts that ask for the concept in words, by (chat, suppress).
+    (False, False): "The following text is about {concept}.\n\n{prompt}",
+    (False, True): "The following text avoids anything to do with {concept}.\n\n{prompt}",
+    (True, False): "{prompt} Make your reply about {concept}.",
+    (True, True): "{prompt} Avoid anything to do with {concept}.",
+}
 
 
 @dataclass(frozen=True, repr=False)
 class Evaluation:
-    """`measures["steered"]["presence"]` is a (value, low, high), with a 95% interval.
+    """The result of `evaluate`.
+
+    `measures["steered"]["presence"]` is a (value, low, high), where low and high bound a 95% interval.
 
     `trials` holds the texts, under "plain", "steered" and, where the concept was asked for, "prompted".
     """
@@ -60,7 +69,7 @@ class Evaluation:
         return "\n  ".join([f"Evaluation of {self.concept!r}", *lines])
 
     def summary(self) -> dict[str, Any]:
-        """As JSON can hold it, without the texts."""
+        """Return the settings and measures in JSON types, without the texts."""
         measures = {
             trial: {name: estimate._asdict() for name, estimate in own.items()}
             for trial, own in self.measures.items()
@@ -85,7 +94,7 @@ class Evaluation:
 
 
 def settings_of(evaluator: Evaluator, eval_set: EvaluationSet, suppress: bool) -> dict[str, Any]:
-    """In the types of JSON, whichever numbers and mappings the caller gave."""
+    """Return the settings of a measurement in JSON types, even if the caller gave NumPy numbers."""
     sampling = {field.name: getattr(evaluator.sampling, field.name) for field in fields(evaluator.sampling)}
     if (bias := sampling["logit_bias"]) is not None:
         sampling["logit_bias"] = {str(token): value for token, value in bias.items()}
@@ -98,15 +107,6 @@ def settings_of(evaluator: Evaluator, eval_set: EvaluationSet, suppress: bool) -
         "sampling": sampling,
     }
     return json.loads(json.dumps(settings, default=lambda n: int(n) if isinstance(n, Integral) else float(n)))
-
-
-TEXTS = 96
-ASKS = {  # by (chat, suppress)
-    (False, False): "The following text is about {concept}.\n\n{prompt}",
-    (False, True): "The following text avoids anything to do with {concept}.\n\n{prompt}",
-    (True, False): "{prompt} Make your reply about {concept}.",
-    (True, True): "{prompt} Avoid anything to do with {concept}.",
-}
 
 
 def evaluate(
@@ -133,22 +133,26 @@ def evaluate(
     """Measure a condition's effect, perplexity, repetition and right answers, with 95% intervals.
 
     Args:
-        model: a causal language model, and
-        tokenizer: its tokenizer.
-        condition: what to measure.
-        concept: its experts judge the texts. A condition from `steer` carries its own.
-        chat: treat the prompts as messages. By default, as the condition was measured or is placed.
-        suppress: the condition is meant to remove the concept, whose sentences then make the prompts.
-        words: those that show the concept, as the judge.
-        judge: takes texts, and gives each a number from 0 to 1, as a `ClassifierJudge` does.
-        prompts: by default 96 model-written ones.
-        questions: each as "Where is Rome? | Italy, Europe". By default 64 model-written ones in chat.
-        texts: how many to draw, taking the prompts in turn; by default 96, or one for each of more prompts.
-        ask: the prompt that asks for the concept, with {prompt} in it. "" leaves that comparison out.
-        rater: another (model, tokenizer), to give the texts' perplexity.
-        max_new_tokens: by default 64, or 256 in chat, as far as the context length allows.
-        sampling, seed: how the texts are sampled; by default as `generate` does, with no top-k.
-        store, progress: as for `find_experts`.
+        model: A causal language model.
+        tokenizer: The model's tokenizer.
+        condition: The condition to measure.
+        concept: The concept whose experts judge the texts. A condition from `steer` carries its own experts.
+        chat: Whether the prompts are chat messages. The default follows how the condition was measured, or
+            else whether it forces the reply.
+        suppress: Whether the condition is meant to remove the concept. The default prompts are then made
+            from the concept's sentences.
+        words: Words that show the concept. They judge the texts in place of the experts.
+        judge: A function that gives each of a list of texts a number from 0 to 1, like a `ClassifierJudge`.
+        prompts: The prompts; by default 96 model-written ones.
+        questions: Questions with their accepted answers, each like "Where is Rome? | Italy, Europe". In chat
+            the default is 64 model-written ones.
+        texts: How many texts to generate, taking the prompts in turn. The default is 96, or one for each
+            prompt if there are more.
+        ask: A prompt that asks for the concept in words, with {prompt} in it. "" leaves that comparison out.
+        rater: Another (model, tokenizer), which measures the perplexity of the texts.
+        max_new_tokens: The length of each text; by default 64, or 256 in chat, if the context length allows.
+        sampling, seed: How the texts are sampled; by default as in `generate`, with no top-k.
+        store, progress: As for `find_experts`.
 
     Example:
         print(selfcond.evaluate(model, tokenizer, experts.top(30), words=["goal", "league*"]))
@@ -166,15 +170,15 @@ def evaluate(
         concept = _own_concept(condition)
     if not isinstance(concept, Concept | Experts | None):
         concept = load_concept(concept)
-    invite = concept if suppress and isinstance(concept, Concept) else None
-    if suppress and prompts is None and invite is None:
+    suppressed = concept if suppress and isinstance(concept, Concept) else None
+    if suppress and prompts is None and suppressed is None:
         message = (
-            "the bundled prompts do not invite the concept, so little is left to suppress; give --concept"
+            "the bundled prompts rarely lead to the concept, so there is little to suppress; give --concept"
         )
         warnings.warn(message, SelfcondWarning, stacklevel=2)
-    eval_set = make_evaluation_set(prompts, questions, chat, seed, True, invite)
+    eval_set = make_evaluation_set(prompts, questions, chat, seed, True, suppressed)
     if texts is None:
-        texts = max(TEXTS, len(eval_set.prompts)) if prompts is not None else TEXTS
+        texts = max(DEFAULT_TEXTS, len(eval_set.prompts)) if prompts is not None else DEFAULT_TEXTS
     check_whole("texts", texts, 1)
     check_count(3 * texts)
     tokens = FULL_TOKENS[chat] if max_new_tokens is None else max_new_tokens
@@ -198,15 +202,15 @@ def evaluate(
     evaluator.measure(list(trials.values()), eval_set)
     if ask:
         trials["prompted"] = Trial("prompted")
-        evaluator.measure([trials["prompted"]], replace(eval_set, ordinary=()), word=asked)
-    own = {"ask": ask, "bundled_prompts": prompts is None and invite is None, "seed": int(seed)}
+        evaluator.measure([trials["prompted"]], replace(eval_set, ordinary=()), reword=asked)
+    own = {"ask": ask, "bundled_prompts": prompts is None and suppressed is None, "seed": int(seed)}
     return Evaluation(name, trials, settings_of(evaluator, eval_set, suppress) | own)
 
 
 def _own_concept(condition: Condition) -> Experts | None:
-    """Only what the condition carries will do: a bundled concept of the same name may be another one."""
-    if readers := (condition.measures or {}).get("readers"):
-        return Experts(pa.table(readers["table"]), condition.name, pool=readers["pool"])
+    """Return the experts that `steer` saved in the condition. A bundled concept of that name may differ."""
+    if saved := (condition.measures or {}).get("readers"):
+        return Experts(pa.table(saved["table"]), condition.name, pool=saved["pool"])
     message = "the effect is not measured, since nothing judges it; give --concept, --words or --classifier"
     warnings.warn(message, SelfcondWarning, stacklevel=3)
     return None

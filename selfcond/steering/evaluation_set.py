@@ -52,25 +52,25 @@ MESSAGES = (
 
 
 MAX_TEXTS = 100_000  # in one run
-FRESH_SEEDS = 1 << 32  # so far from the search's that none is used twice
-INVITING_WORDS = 24
+FRESH_SEEDS = 1 << 32  # This offset keeps the confirmation's seeds apart from the search's.
+PROMPT_WORDS = 24  # in a prompt that is made from a concept's sentences
 
 
 class Question(NamedTuple):
     text: str
-    answers: tuple[str, ...]  # a right reply holds one of these words
+    answers: tuple[str, ...]  # A correct reply contains one of these words.
 
 
 @dataclass(frozen=True)
 class EvaluationSet:
-    prompts: Sequence[str]  # one text is drawn for each, with seed + its index
+    prompts: Sequence[str]  # One text is sampled for each prompt, with seed + its index.
     questions: Sequence[Question] = ()
-    ordinary: Sequence[str] = ()  # sentences that are read under the condition
+    ordinary: Sequence[str] = ()  # These sentences lack the concept, and are scored under the condition.
     seed: int = 0
-    max_new_tokens: int | None = None  # where its texts are not of the evaluator's own length
+    max_new_tokens: int | None = None  # If set, this replaces the evaluator's length.
 
     def halves(self) -> tuple["EvaluationSet", "EvaluationSet"]:
-        """One to search on, and a fresh one to confirm on. A single prompt has to serve both."""
+        """Split into a set to search on and a fresh set to confirm on. A single prompt serves both."""
         first, second = (
             replace(
                 self, prompts=self.prompts[i::2], questions=self.questions[i::2], ordinary=self.ordinary[i::2]
@@ -80,7 +80,7 @@ class EvaluationSet:
         return first, replace(second, prompts=second.prompts or first.prompts, seed=self.seed + FRESH_SEEDS)
 
     def of_size(self, texts: int, is_greedy: bool) -> "EvaluationSet":
-        """The prompts in turn, as often as it takes. Greedy decoding has only one text for each."""
+        """Repeat the prompts in turn to make `texts` of them. Greedy decoding uses each at most once."""
         count = min(texts, len(self.prompts)) if is_greedy else texts
         return replace(self, prompts=list(islice(cycle(self.prompts), count)))
 
@@ -91,11 +91,15 @@ def make_evaluation_set(
     chat: bool,
     seed: int,
     ordinary: bool,
-    invite: Concept | None = None,
+    suppressed: Concept | None = None,
 ) -> EvaluationSet:
-    """The caller's prompts and questions, or else the bundled ones. `invite` is a concept to suppress."""
+    """Make a set from the given prompts and questions, or else from the bundled ones.
+
+    If a concept is to be `suppressed`, the default prompts are made from its sentences. `ordinary` adds the
+    bundled sentences that lack any concept.
+    """
     if prompts is None:
-        prompts = _inviting(invite) if invite else bundled_prompts(chat)
+        prompts = _prompts_from(suppressed) if suppressed else _bundled_prompts(chat)
     prompts = as_list(prompts, "prompts", ordered=False)
     if not prompts:
         raise SelfcondError("there are no prompts; give some, or leave them out for the default ones")
@@ -105,8 +109,8 @@ def make_evaluation_set(
     return EvaluationSet(prompts, asked, _ordinary() if ordinary else (), seed)
 
 
-def bundled_prompts(chat: bool) -> list[str]:
-    """96, all model-written."""
+def _bundled_prompts(chat: bool) -> list[str]:
+    """Return the 96 default prompts, all of which are model-written."""
     return [*MESSAGES, *_bundled("messages")] if chat else [*OPENINGS, *_bundled("openings")]
 
 
@@ -121,7 +125,7 @@ def _bundled(name: str) -> list[str]:
 
 
 def _ordinary() -> list[str]:
-    """The cost differs by register. Two passages, then two everyday sentences, so each half has both."""
+    """Alternate pairs of passages and of everyday sentences, so that each half of a set has both styles."""
     passages, everyday = _bundled("ordinary"), load_bundled("football").negatives
     return [text for i in range(0, len(passages), 2) for text in (*passages[i : i + 2], *everyday[i : i + 2])]
 
@@ -132,12 +136,12 @@ def _question(line: object) -> Question:
         raise SelfcondError(
             f"{excerpt(line)} is no question with its answer; write one as `Where is Rome? | Italy, Europe`"
         )
-    WordMatcher(split_commas(answers))  # refuses a blank word
+    WordMatcher(split_commas(answers))  # This refuses a blank word.
     return Question(text.strip(), tuple(split_commas(answers)))
 
 
-def _inviting(concept: Concept) -> list[str]:
-    """A positive sentence, and the start of another: a model tends to go on in the same vein."""
+def _prompts_from(concept: Concept) -> list[str]:
+    """Make prompts that lead to the concept: each is a positive sentence and the start of the next one."""
     sentences = [sentence[:1000].split() for sentence in concept.positives]
     pairs = zip(sentences, sentences[1:] + sentences[:1], strict=True)
-    return [" ".join((one + other[: len(other) // 3])[-INVITING_WORDS:])[-300:] for one, other in pairs]
+    return [" ".join((one + other[: len(other) // 3])[-PROMPT_WORDS:])[-300:] for one, other in pairs]

@@ -1,4 +1,4 @@
-"""How much of a concept a text holds, from 0 to 1."""
+"""Judges, which rate the presence of a concept in a text from 0 to 1."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -15,12 +15,13 @@ from selfcond.experts.table import Experts
 from selfcond.model.anatomy import Tokenizer
 from selfcond.steering.detector.scoring import score
 
-Judge = Callable[[list[str]], Sequence[float] | np.ndarray]  # texts, none of them blank -> their presence
+# A judge takes texts, none of which is blank, and returns the concept's presence in each.
+Judge = Callable[[list[str]], Sequence[float] | np.ndarray]
 TEXTS_AT_ONCE, CLASSIFIER_TOKENS = 32, 512
 
 
 class WordJudge:
-    """1 for a text that holds any of the words, whole and in any case. A * at either end leaves it open."""
+    """Gives 1 to a text that has any of the words, whole and in any case. A * at an end is a wildcard."""
 
     def __init__(self, words: Sequence[str]) -> None:
         self.matcher = WordMatcher(words)
@@ -30,11 +31,11 @@ class WordJudge:
 
 
 class ClassifierJudge:
-    """1 for a text to which a classifier gives a label.
+    """Gives 1 to a text that a classifier assigns to a label, and 0 to any other text.
 
     Args:
-        name: a sequence classifier's Hugging Face name or folder, with safetensors weights.
-        label: one of its labels, in any case.
+        name: The Hugging Face name or the folder of a sequence classifier with safetensors weights.
+        label: One of the classifier's labels, in upper or lower case.
 
     Example:
         judge = ClassifierJudge("distilbert/distilbert-base-uncased-finetuned-sst-2-english", "positive")
@@ -60,7 +61,7 @@ class ClassifierJudge:
 
     @torch.inference_mode()
     def __call__(self, texts: list[str]) -> np.ndarray:
-        held, size = [], TEXTS_AT_ONCE if self.tokenizer.pad_token else 1
+        has_label, size = [], TEXTS_AT_ONCE if self.tokenizer.pad_token else 1
         longest = min(self.tokenizer.model_max_length, CLASSIFIER_TOKENS)
         for first in range(0, len(texts), size):
             part = texts[first : first + size]
@@ -68,20 +69,24 @@ class ClassifierJudge:
                 part, padding=size > 1, truncation=True, max_length=longest, return_tensors="pt"
             )
             logits = self.model(**batch).logits
-            is_apart = self.model.config.problem_type == "multi_label_classification" or logits.shape[1] == 1
-            held += (logits[:, self.label] > 0 if is_apart else logits.argmax(1) == self.label).tolist()
-        return np.array(held, float)
+            is_multi_label = (
+                self.model.config.problem_type == "multi_label_classification" or logits.shape[1] == 1
+            )
+            has_label += (
+                logits[:, self.label] > 0 if is_multi_label else logits.argmax(1) == self.label
+            ).tolist()
+        return np.array(has_label, float)
 
 
 class ExpertJudge:
-    """Whether `selfcond.score` is nearer to 1 than to 0. A ramp from 0.25 to 0.75 softens the step."""
+    """Rates a text with `selfcond.score`: 0 below a score of 0.25, 1 above 0.75, and linearly in between."""
 
     def __init__(self, model: torch.nn.Module, tokenizer: Tokenizer, experts: Experts) -> None:
         self.model, self.tokenizer, self.experts = model, tokenizer, experts
-        self([])  # refuses a table that cannot score
+        self([])  # This refuses a table that cannot score texts.
 
     def __call__(self, texts: list[str], engine: Engine | None = None) -> np.ndarray:
-        """While an engine has the model, the texts are read through that engine."""
+        """Rate the texts. While an engine is open on the model, it must be passed here."""
         scores = score(
             engine or self.model, self.tokenizer, self.experts, texts, by_token=False, truncate=True
         )
@@ -89,6 +94,7 @@ class ExpertJudge:
 
 
 def given_judge(words: Sequence[str] | None, judge: Judge | None) -> Judge | None:
+    """Return the judge that the caller chose with either argument, if any."""
     if words is not None and judge is not None:
         raise SelfcondError("both words and a judge were given; give one")
     return judge if words is None else WordJudge(words)

@@ -1,4 +1,7 @@
-"""Measuring what conditions do and what they cost, many at a time in shared batches."""
+"""Measuring the effect and cost of conditions.
+
+An `Evaluator` runs many conditions in shared batches, and collects each condition's results in a `Trial`.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -25,11 +28,19 @@ from selfcond.sampling import Sampling
 from selfcond.steering.evaluation_set import EvaluationSet
 from selfcond.steering.judges import ClassifierJudge, ExpertJudge, Judge, WordJudge
 
-Z = 1.96
-RESAMPLES = 1000
+Z = 1.96  # standard errors in each half of a 95% interval
+ANSWER_TOKENS = 24
+_RESAMPLES = 1000
+_RESULTS = ("samples", "presences", "losses", "replies", "correct", "ordinary_losses")  # a Trial's lists
+
+Loss = tuple[float, int]  # One text's summed loss, and the number of its scored tokens.
+Model = tuple[torch.nn.Module, Tokenizer]
+T = TypeVar("T")
 
 
 class Estimate(NamedTuple):
+    """A value with its 95% interval."""
+
     value: float
     low: float
     high: float
@@ -39,7 +50,7 @@ class Estimate(NamedTuple):
 
 
 def wilson_interval(values: np.ndarray) -> Estimate | None:
-    """The mean of numbers from 0 to 1. Wilson's interval, unlike a bootstrap, has a width when all agree."""
+    """Estimate the mean of numbers from 0 to 1. Unlike a bootstrap, this has a width even if all agree."""
     if not (n := len(values)):
         return None
     mean = float(values.mean())
@@ -53,7 +64,7 @@ def bootstrap(statistic: Callable[..., np.ndarray], *samples: np.ndarray) -> Est
     if not (n := len(samples[0])):
         return None
     random = np.random.default_rng(0)
-    counts = [np.ones(n), *(np.bincount(random.integers(n, size=n), minlength=n) for _ in range(RESAMPLES))]
+    counts = [np.ones(n), *(np.bincount(random.integers(n, size=n), minlength=n) for _ in range(_RESAMPLES))]
     means = np.array([[weights @ sample / n for sample in samples] for weights in counts])
     with np.errstate(all="ignore"):
         values = statistic(*means.swapaxes(0, 1))
@@ -62,32 +73,33 @@ def bootstrap(statistic: Callable[..., np.ndarray], *samples: np.ndarray) -> Est
     return Estimate(float(values[0]), *np.quantile(values[np.isfinite(values)], [0.025, 0.975]).tolist())
 
 
-RESULTS = ("samples", "presences", "losses", "replies", "correct", "ordinary_losses")
-Loss = tuple[float, int]  # of one text: the sum over its scored tokens, and their number
-
-
 @dataclass(eq=False)
 class Trial:
-    """Its lists follow the eval_set's order, and may end early."""
+    """A condition and what has been measured of it so far.
+
+    The lists follow the order of the evaluation set. They end early if the search dropped the trial.
+    """
 
     label: str
     condition: Condition | None = None
-    k: int = 0  # in a sweep over k
+    k: int = 0  # It is set only in a sweep over k.
     samples: list[Sample] = field(default_factory=list)
-    presences: list[float] = field(default_factory=list)  # 0 for an empty text; none if there is no judge
-    losses: list[Loss] = field(default_factory=list)  # of the samples, under the plain model or a rater
-    replies: list[Sample] = field(default_factory=list)  # to the questions
-    correct: list[bool] = field(default_factory=list)
-    ordinary_losses: list[Loss] = field(
+    presences: list[float] = field(
         default_factory=list
-    )  # of the ordinary sentences, under the condition
+    )  # An empty text has 0. Without a judge there are none.
+    losses: list[Loss] = field(default_factory=list)  # The plain model or a rater scores the samples.
+    replies: list[Sample] = field(default_factory=list)  # There is one for each question.
+    correct: list[bool] = field(default_factory=list)  # Whether each reply is correct.
+    ordinary_losses: list[Loss] = field(default_factory=list)  # They are measured under the condition.
+    # The method's name, if the condition uses it as published: alone, on every new token, in one block.
+    single_method: str | None = None
 
     def cut_to(self, other: "Trial") -> "Trial":
-        """As much of it as `other` has, so that the two are compared on the same prompts."""
-        return replace(self, **{name: getattr(self, name)[: len(getattr(other, name))] for name in RESULTS})
+        """Return a copy with only as many results as `other`, so that both cover the same prompts."""
+        return replace(self, **{name: getattr(self, name)[: len(getattr(other, name))] for name in _RESULTS})
 
     def __add__(self, other: "Trial") -> "Trial":
-        return replace(self, **{name: getattr(self, name) + getattr(other, name) for name in RESULTS})
+        return replace(self, **{name: getattr(self, name) + getattr(other, name) for name in _RESULTS})
 
     @property
     def presence(self) -> float:
@@ -99,12 +111,12 @@ class Trial:
 
     @property
     def perplexity(self) -> float:
-        """Over all the texts' tokens together."""
+        """The perplexity over the tokens of all the texts together."""
         return _perplexity_of(self.losses)
 
     @property
     def perplexities(self) -> list[float]:
-        """NaN for an empty text."""
+        """Each text's perplexity, which is NaN for an empty text."""
         return [_perplexity_of([loss]) for loss in self.losses]
 
     @property
@@ -157,22 +169,19 @@ def _mean(values: list[float] | list[bool]) -> float:
     return float(np.mean(values)) if values else math.nan
 
 
-T = TypeVar("T")
-ANSWER_TOKENS = 24
-Model = tuple[torch.nn.Module, Tokenizer]
-
-
 @dataclass(frozen=True)
 class Evaluator:
+    """Generates texts under conditions, judges them and measures their perplexity."""
+
     model: torch.nn.Module
     tokenizer: Tokenizer
     chat: bool
     max_new_tokens: int
     sampling: Sampling
     judge: Judge | None = None
-    rater: Model | None = None  # gives the texts' perplexity in place of the plain model
+    rater: Model | None = None  # It measures the texts' perplexity in place of the plain model.
     progress: bool | None = False
-    engine: Engine | None = None  # without one, each batch of texts opens its own
+    engine: Engine | None = None  # Without an engine, each batch of texts opens its own.
 
     def __post_init__(self) -> None:
         if not isinstance(self.sampling, Sampling):
@@ -181,15 +190,15 @@ class Evaluator:
             )
 
     def tokens(self, eval_set: EvaluationSet) -> int:
-        """The most new tokens in one of its texts."""
+        """Return the most new tokens that a text of this set may have."""
         return eval_set.max_new_tokens or self.max_new_tokens
 
     def lengthened(
-        self, eval_set: EvaluationSet, tokens: int, word: Callable[[str], str] = str
+        self, eval_set: EvaluationSet, tokens: int, reword: Callable[[str], str] = str
     ) -> EvaluationSet:
-        """The same with texts of so many new tokens, or as many as the context length leaves room for."""
+        """Return the set with texts of `tokens` new tokens, or of as many as the context length allows."""
         builder = RequestBuilder(self.model, self.tokenizer)
-        prompts = {*eval_set.prompts, *map(word, eval_set.prompts)}
+        prompts = {*eval_set.prompts, *map(reword, eval_set.prompts)}
         room = builder.limit - max(len(builder.encode(prompt, self.chat)) for prompt in prompts)
         return replace(eval_set, max_new_tokens=max(1, min(tokens, room)))
 
@@ -204,9 +213,10 @@ class Evaluator:
 
     @contextmanager
     def opened(self, trials: Sequence[Trial], eval_sets: Sequence[EvaluationSet]) -> Iterator["Evaluator"]:
-        """A copy that keeps one engine open for all its work on these trials.
+        """Yield a copy of the evaluator that keeps one engine open for all its work on these trials.
 
-        An engine has the model to itself. A caller's own judge may need the model too, so then none is kept.
+        An open engine needs the model to itself. A caller's own judge may use the model too, so with such a
+        judge no engine is kept open.
         """
         if type(self.judge) not in (WordJudge, ClassifierJudge, ExpertJudge):
             yield self
@@ -221,22 +231,26 @@ class Evaluator:
         trials: Sequence[Trial],
         eval_set: EvaluationSet,
         count: int | None = None,
-        word: Callable[[str], str] = str,
+        reword: Callable[[str], str] = str,
     ) -> None:
-        """Take trials that are equally far on to the eval_set's first `count` items. `word` rewords prompts."""
+        """Extend the trials' results to the first `count` items of the set, or to all of them.
+
+        All the trials must have equally many results so far. `reword` is applied to every prompt.
+        """
         done = len(trials[0].samples)
         if prompts := eval_set.prompts[done:count]:
-            sampling = replace(self.sampling, logprobs=False, top_logprobs=0, echo=False)  # none is read
+            # No log-probability is used here, so none is kept.
+            sampling = replace(self.sampling, logprobs=False, top_logprobs=0, echo=False)
             samples = self._generate(
-                trials, prompts, word, self.tokens(eval_set), sampling, eval_set.seed + done
+                trials, prompts, reword, self.tokens(eval_set), sampling, eval_set.seed + done
             )
             _distribute(samples, [trial.samples for trial in trials])
             _distribute(self._presences(samples), [trial.presences for trial in trials])
             _distribute(self._losses(samples), [trial.losses for trial in trials])
         if questions := eval_set.questions[len(trials[0].replies) : count]:
-            # Greedy, so that an answer changes only because the condition changed it.
+            # Decoding is greedy, so that an answer changes only because the condition changed it.
             asked = [question.text for question in questions]
-            replies = self._generate(trials, asked, word, ANSWER_TOKENS, Sampling(0), 0)
+            replies = self._generate(trials, asked, reword, ANSWER_TOKENS, Sampling(0), 0)
             matchers = [WordMatcher(question.answers) for question in questions] * len(trials)
             _distribute(replies, [trial.replies for trial in trials])
             correct = [matcher.holds(reply.text) for matcher, reply in zip(matchers, replies, strict=True)]
@@ -247,7 +261,7 @@ class Evaluator:
             )
 
     def read(self, sentences: Sequence[str], condition: Condition | None = None) -> list[Loss]:
-        """The model's losses on given sentences."""
+        """Return the model's loss on each sentence, under the condition if one is given."""
         most = RequestBuilder(self.model, self.tokenizer).limit
         ids = [encode_text(self.tokenizer, sentence)[:most] for sentence in sentences]
         return _losses(self._plain(), ids, [1] * len(ids), condition)
@@ -259,13 +273,13 @@ class Evaluator:
         self,
         trials: Sequence[Trial],
         prompts: Sequence[str],
-        word: Callable[[str], str],
+        reword: Callable[[str], str],
         tokens: int,
         sampling: Sampling,
         seed: int,
     ) -> list[Sample]:
         groups = generate_samples(
-            *(self.model, self.tokenizer, [trial.condition for trial in trials], list(map(word, prompts))),
+            *(self.model, self.tokenizer, [trial.condition for trial in trials], list(map(reword, prompts))),
             chat=self.chat,
             max_new_tokens=tokens,
             sampling=sampling,
@@ -290,7 +304,7 @@ class Evaluator:
         return presences.tolist()
 
     def _losses(self, samples: list[Sample]) -> list[Loss]:
-        """A reply is read alone. After its message, a chat model takes any other topic for an error."""
+        """Score the samples. A reply is scored without its message, or any change of topic would cost."""
         model, tokenizer = self.rater or (self.model, self.tokenizer)
         builder, texts, firsts = RequestBuilder(model, tokenizer), [], []
         for sample in samples:
@@ -316,6 +330,7 @@ def _losses(
 
 
 def _distribute(results: Sequence[T], lists: Sequence[list[T]]) -> None:
+    """Cut the results into equal runs, and append one run to each list."""
     each = len(results) // len(lists)
     for number, own in enumerate(lists):
         own += results[number * each : (number + 1) * each]

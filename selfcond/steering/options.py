@@ -1,4 +1,4 @@
-"""What a search can be asked for, and the limits on what a condition may cost. It needs no torch."""
+"""The methods, text lengths and cost limits of a search. This module needs no torch."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
@@ -7,18 +7,27 @@ from random import Random
 from selfcond.concepts import Concept
 from selfcond.errors import SelfcondError, check_choice, check_number
 
+METHODS = ("overwrite", "shift", "transport", "sum")
+SUPPRESSING_METHODS = ("det0", "aura", "shift", "transport")
+SEARCH_TOKENS = 32  # The length of the texts that compare candidates.
+# The length of the texts that confirm or evaluate a condition, by `chat`. `generate` writes 20 tokens by
+# default and the servers complete a text with 16, but they let a chat reply run to its end.
+FULL_TOKENS = {False: 64, True: 256}
+MAX_SENTENCES = 400  # of each class of a concept
+
 
 @dataclass(frozen=True)
 class Limits:
-    """Budgets, each against the plain model on the same prompts.
+    """The most that a condition may cost, compared with the plain model on the same prompts.
 
     Args:
-        perplexity: of the generated texts, as a multiple.
-        repetition: how much higher it may be.
-        empty: likewise, for the share of blank texts.
-        fluent_below: a perplexity that passes whatever the plain model's is; by default none.
-        answers: the share of its right answers that has to remain.
-        ordinary: the perplexity of ordinary text under a condition that suppresses, as a multiple.
+        perplexity: The highest perplexity of the generated texts, as a multiple of the plain model's.
+        repetition: How much the fraction of repeated token pairs may exceed the plain model's.
+        empty: How much the fraction of blank texts may exceed the plain model's.
+        fluent_below: A perplexity below which texts always pass. The default of 0 turns this off.
+        answers: The lowest number of correct answers, as a fraction of the plain model's.
+        ordinary: The highest perplexity of ordinary text under a condition that suppresses, as a multiple of
+            the plain model's.
 
     Example:
         selfcond.steer(model, tokenizer, concept, chat=True, limits=Limits(answers=1.0))
@@ -29,7 +38,7 @@ class Limits:
     empty: float = 0.1
     fluent_below: float = 0.0
     answers: float = 0.85
-    ordinary: float = 1.05  # on prose unlike ours, the cost may be two or three times as high
+    ordinary: float = 1.05  # On prose unlike the bundled text, the cost may be two or three times as high.
 
     def __post_init__(self) -> None:
         check_number("the limit on perplexity", self.perplexity, 1)
@@ -40,27 +49,19 @@ class Limits:
         check_number("the limit on ordinary text's perplexity", self.ordinary, 1)
 
 
-METHODS = ("overwrite", "shift", "transport", "sum")
-SUPPRESSING_METHODS = ("det0", "aura", "shift", "transport")
-SEARCH_TOKENS = 32  # in each text that compares candidates
-# In each text that confirms or evaluates a condition, by `chat`. `generate` writes 20 tokens by default and
-# the servers complete a text with 16, but they let a chat reply run to its end.
-FULL_TOKENS = {False: 64, True: 256}
-MAX_SENTENCES = 400  # sentences of each class
-
-
-def chosen_methods(ways: str | Collection[str] | None, suppress: bool) -> Collection[str]:
+def chosen_methods(methods: str | Collection[str] | None, suppress: bool) -> Collection[str]:
+    """Check the methods that a caller named. None means all of them."""
     known = SUPPRESSING_METHODS if suppress else METHODS
-    chosen = known if ways is None else [ways] if isinstance(ways, str) else ways
+    chosen = known if methods is None else [methods] if isinstance(methods, str) else methods
     if not chosen:
-        raise SelfcondError("the list of ways is empty; name some, or leave it out for all")
-    for way in chosen:
-        check_choice("way to suppress" if suppress else "way", way, known)
+        raise SelfcondError("the list of methods is empty; name some, or leave it out to try them all")
+    for method in chosen:
+        check_choice("suppression method" if suppress else "method", method, known)
     return chosen
 
 
 def subsampled(concept: Concept) -> Concept:
-    """A sample of a large concept: more sentences would take longer than the search, and change little."""
+    """Return a sample of a large concept. More sentences would take longer than the search and add little."""
     random = Random(0)
     positives, negatives = (
         tuple(random.sample(own, MAX_SENTENCES)) if len(own) > MAX_SENTENCES else own

@@ -1,4 +1,4 @@
-"""`steer`: from a concept to the best condition that can be confirmed."""
+"""`steer`: search for the best condition for a concept, and confirm it on fresh prompts."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -22,12 +22,16 @@ from selfcond.steering.measures import Evaluator, perplexity_ratio
 from selfcond.steering.options import FULL_TOKENS, SEARCH_TOKENS, Limits, chosen_methods, subsampled
 from selfcond.steering.search import Search, search
 
+# Each round is (candidates that take part, texts that each has by its end).
 ROUNDS = ((100, 8), (10, 16), (5, 32), (2, 48))
-SUPPRESSING_ROUNDS = ((100, 16), (3, 48))  # only some texts hold what is to go, so eight tell nothing
+# Only some texts contain a concept that is to be suppressed, so eight of them would show nothing.
+SUPPRESSING_ROUNDS = ((100, 16), (3, 48))
 FRESH_TEXTS = {False: 48, True: 64}  # by `suppress`
-READ = 24  # sentences, for a first look at a perplexity
-SEARCH_SEEDS = 1 << 33  # so that `evaluate` and `generate` never draw the texts that chose the condition
-LEAST_SEPARATION = 3.0  # standard errors; a score that leaves one out varies more than that error allows for
+PROBE_SENTENCES = 24  # These give a quick estimate of a perplexity.
+# This offset keeps `evaluate` and `generate` from sampling the very texts that chose the condition.
+SEARCH_SEEDS = 1 << 33
+# In standard errors. It is above 2 because a leave-one-out score varies more than its standard error says.
+MIN_SEPARATION = 3.0
 
 
 class NothingWorks(SelfcondError):
@@ -37,7 +41,7 @@ class NothingWorks(SelfcondError):
 @dataclass(frozen=True)
 class SteerResult:
     condition: Condition
-    evaluation: Evaluation  # on the fresh prompts
+    evaluation: Evaluation  # It is measured on the fresh prompts.
     search: Search
 
 
@@ -49,17 +53,17 @@ def steer(
     suppress: bool = False,
     **options: Any,
 ) -> Condition:
-    """Search ways, depths and strengths, and return the best condition, with its `measures`.
+    """Search methods, depths and strengths, and return the best condition, with its `measures`.
 
     Raises a SelfcondError if none has an effect on fresh prompts at a cost within the limits.
 
     Args:
-        model: a causal language model, and
-        tokenizer: its tokenizer.
-        concept: a Concept, or anything that `load_concept` takes.
-        chat: steer a chat model's replies.
-        suppress: remove the concept from texts whose prompts invite it.
-        options: those of `selfcond.steering.steer.find_steering`, such as `words` and `sampling`.
+        model: A causal language model.
+        tokenizer: The model's tokenizer.
+        concept: A Concept, or anything that `load_concept` takes.
+        chat: Whether to steer a chat model's replies.
+        suppress: Whether to remove the concept from texts whose prompts lead to it.
+        options: Those of `selfcond.find_steering`, such as `words` and `sampling`.
 
     Example:
         selfcond.steer(model, tokenizer, "football").save("football.parquet")
@@ -87,25 +91,25 @@ def find_steering(
     progress: bool | None = False,
     **finding: Any,
 ) -> SteerResult:
-    """`steer`, with the texts and measures of all that it tried.
+    """Run `steer`, and also return the texts and measures of every candidate.
 
     Args:
-        model, tokenizer, concept, chat, suppress: as for `selfcond.steer`.
-        ways: some of "overwrite", "shift", "transport" and "sum"; to suppress, of "det0", "aura", "shift"
-            and "transport".
-        foldable: try only conditions that force every position, as an export does.
-        words, judge, prompts, questions, sampling, seed: as for `selfcond.evaluate`. Half of the prompts and
-            questions serve the search, and the others confirm its winner.
-        max_new_tokens: the length of every text. By default the search has 32 tokens, and the confirmation
+        model, tokenizer, concept, chat, suppress: As for `selfcond.steer`.
+        ways: The methods to try, out of "overwrite", "shift", "transport" and "sum". To suppress, they are
+            "det0", "aura", "shift" and "transport".
+        foldable: Whether to try only conditions that force every position, which can be exported.
+        words, judge, prompts, questions, sampling, seed: As for `selfcond.evaluate`. The search uses half of
+            the prompts and questions, and the other half confirms its winner.
+        max_new_tokens: The length of every text. By default the search has 32 tokens, and the confirmation
             has as many as `selfcond.evaluate`.
-        limits: the most that a condition may cost.
-        progress: whether to draw bars; None draws them on a terminal.
+        limits: The most that a condition may cost.
+        progress: Whether to show progress bars; None shows them on a terminal.
         finding: `sites`, `pool`, `store` and `truncate`, as for `find_experts`.
 
     Example:
         print(find_steering(model, tokenizer, "football", ways=["shift"]).evaluation)
     """
-    ways, judge = chosen_methods(ways, suppress), given_judge(words, judge)
+    methods, judge = chosen_methods(ways, suppress), given_judge(words, judge)
     concept = subsampled(concept if isinstance(concept, Concept) else load_concept(concept))
     tokens, budget = SEARCH_TOKENS if max_new_tokens is None else max_new_tokens, limits or Limits()
     evaluator = Evaluator(model, tokenizer, chat, tokens, sampling or Sampling(), judge, None, progress)
@@ -128,52 +132,58 @@ def find_steering(
         _check_separation(contrast)
         evaluator = replace(evaluator, judge=ExpertJudge(model, tokenizer, contrast.experts))
     if suppress:
-        plain = evaluator.read(first.ordinary[:READ])
+        plain = evaluator.read(first.ordinary[:PROBE_SENTENCES])
 
         def is_too_costly(condition: Condition) -> bool:
-            ratio = perplexity_ratio(evaluator.read(first.ordinary[:READ], condition), plain)
+            ratio = perplexity_ratio(evaluator.read(first.ordinary[:PROBE_SENTENCES], condition), plain)
             return ratio is None or ratio.high > budget.ordinary
 
-        candidates = suppression_sweeps(contrast, ways, chat, foldable, is_too_costly)
+        candidates = suppression_sweeps(contrast, methods, chat, foldable, is_too_costly)
     else:
-        # Texts in another language, say, are as much harder for the model as the concept's own sentences.
+        # Some concepts, such as another language, are harder for the model than ordinary text. The limit on
+        # perplexity is widened by as much as the positives are harder than the negatives.
         own = perplexity_ratio(
-            *(evaluator.read((c * READ)[:READ]) for c in (concept.positives, concept.negatives))
+            *(
+                evaluator.read((c * PROBE_SENTENCES)[:PROBE_SENTENCES])
+                for c in (concept.positives, concept.negatives)
+            )
         )
         budget = replace(budget, perplexity=budget.perplexity * max(1, own.value if own else 1))
-        candidates = steering_sweeps(contrast, ways, chat, foldable)
+        candidates = steering_sweeps(contrast, methods, chat, foldable)
     found = search(evaluator, candidates, (first, fresh), rounds, budget, suppress)
     if not (found.best and found.best.condition and found.fresh):
         raise NothingWorks(
-            f"nothing {'suppresses' if suppress else 'steers to'} {concept.name}: {_why(found)}"
+            f"nothing {'suppresses' if suppress else 'steers to'} {concept.name}: {_why_nothing_works(found)}"
         )
     settings = {"way": found.best.label} | settings_of(evaluator, fresh, suppress)
     evaluation = Evaluation(concept.name, dict(zip(("plain", "steered"), found.fresh, strict=True)), settings)
-    measures = evaluation.summary() | {"readers": _readers(contrast)}
+    measures = evaluation.summary() | {"readers": _judging_experts(contrast)}
     return SteerResult(replace(found.best.condition, measures=measures), evaluation, found)
 
 
 def _check_separation(contrast: Contrast) -> None:
-    """Any labels have best units, and a search would find texts that please them."""
-    if not contrast.separation() > LEAST_SEPARATION:
+    """Refuse meaningless labels. Even those have best units, and the search would find texts to suit them."""
+    if not contrast.separation() > MIN_SEPARATION:
         raise NothingWorks(
             f"nothing steers by {contrast.experts.concept}: the model does not tell its positives from its "
             "negatives; check the labels, or give more sentences"
         )
 
 
-def _why(found: Search) -> str:
+def _why_nothing_works(found: Search) -> str:
     if not found.trials:
-        return "none of these ways suits the model within the limits; allow other ways, or widen the limits"
+        return (
+            "none of these methods suits the model within the limits; allow more methods, or widen the limits"
+        )
     if found.exceeded_limits and found.fresh:
         return (
-            f"the last that was tried, {found.fresh[1].label}, is past the limit on "
+            f"the last candidate, {found.fresh[1].label}, is past the limit on "
             f"{' and '.join(found.exceeded_limits)}; widen that limit, or give more varied sentences"
         )
     if found.rule.suppresses:
         return (
             f"its presence, {found.rule.plain.presence:.2f} in the plain model's texts, fell by no more than "
-            "chance; give prompts that invite it, or widen the limit on ordinary text"
+            "chance; give prompts that lead to it, or widen the limit on ordinary text"
         )
     return (
         "no condition raised its presence by more than chance; give more varied sentences, or a sharper "
@@ -181,7 +191,7 @@ def _why(found: Search) -> str:
     )
 
 
-def _readers(contrast: Contrast) -> Mapping[str, Any]:
-    """The experts that judge texts, so that `evaluate` needs no more than the condition's file."""
+def _judging_experts(contrast: Contrast) -> Mapping[str, Any]:
+    """Return the experts that judge texts. They are saved so that `evaluate` needs only the condition."""
     table = contrast.experts.table.slice(0, READERS).select(["layer", "unit", "ap", "on_mean", "off_mean"])
     return {"pool": contrast.experts.pool, "table": table.to_pydict()}

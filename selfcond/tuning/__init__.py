@@ -1,1 +1,1 @@
-"""Choosing k: sweep it, measure the concept's presence and the text's fluency, and keep the result."""
+"""Tuning k, and the library calls behind the commands `tune`, `steer` and `evaluate`."""

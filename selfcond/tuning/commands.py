@@ -58,7 +58,7 @@ def steer_checkpoint(
         replace: Whether to overwrite an existing NAME.json.
         columns: Where the texts and labels are, if the concept is a table.
         classifier: The name of a classifier that judges the texts, and the label that means the concept.
-        suppress, ways, options: As for `selfcond.steering.steer.find_steering`, such as `sampling`.
+        suppress, ways, options: As for `selfcond.find_steering`, such as `sampling`.
 
     Example:
         steer_checkpoint(Checkpoint("openai-community/gpt2"), "football.parquet", "football")

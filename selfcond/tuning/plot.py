@@ -1,4 +1,4 @@
-"""A sweep as a figure."""
+"""Plotting a sweep over k."""
 
 import os
 
@@ -11,11 +11,11 @@ BLUE, ORANGE, RED, GREEN = "#0072b2", "#e69f00", "#d55e00", "#009e73"
 
 
 def plot_tuning(tuning: Tuning, path: str | os.PathLike[str]) -> None:
-    """Presence, perplexity, repetition, empty texts and right answers over k. Dashed lines are limits.
+    """Plot presence, perplexity, repetition, empty texts and right answers over k, with the limits dashed.
 
     Args:
-        tuning: what `tune` returned.
-        path: the figure's file, whose suffix chooses the format.
+        tuning: The result of `tune`.
+        path: The figure's file. Its suffix chooses the format.
 
     Example:
         plot_tuning(selfcond.tune(model, tokenizer, experts), "football.png")
@@ -23,7 +23,9 @@ def plot_tuning(tuning: Tuning, path: str | os.PathLike[str]) -> None:
     figure = new_figure(7, 6.5)
     presence, perplexity, shares = panels = figure.subplots(3, sharex=True)
     columns = {name: np.array([row[name] for row in tuning.rows]) for name in tuning.rows[0]}
-    x = np.arange(len(tuning.trials))  # a grid is roughly geometric, and holds 0
+    x = np.arange(
+        len(tuning.trials)
+    )  # The values of k are roughly geometric but include 0, so space them evenly.
 
     presence.errorbar(x, columns["presence"], columns["presence_error"], color=BLUE, marker="o", capsize=3)
     broken = np.array([bool(tuning.exceeded_limits(trial)) for trial in tuning.trials])

@@ -14,15 +14,15 @@ from selfcond.experts.table import Experts
 
 
 def record_in_table(path: str | os.PathLike[str], setting: Setting, k: int) -> bool:
-    """Set `tuned` in a table's file, and keep all else in it, columns that a user added included.
+    """Record a tuned k in a table's file. All else in the file is kept, even columns that a user added.
 
     Args:
-        path: the table's file.
-        setting: what k was tuned for.
-        k: the number of units.
+        path: The table's file.
+        setting: The setting that k was tuned for.
+        k: The number of units.
 
     Returns:
-        False, with nothing changed, where the file is read-only or not as selfcond writes tables.
+        Whether k was recorded. A file that is read-only, or that selfcond did not write, is left unchanged.
 
     Example:
         record_in_table("football.parquet", tuning.setting, tuning.k)

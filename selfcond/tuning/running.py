@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, cast
 
-from selfcond.catalog.sources import Sources
+from selfcond.catalog.sources import Sources, source_entries
 from selfcond.concepts import Concept
 from selfcond.conditions.recipe import Recipe, Setting
 from selfcond.errors import SelfcondError, SelfcondWarning
@@ -19,6 +19,7 @@ from selfcond.sampling import Sampling
 from selfcond.steering.options import Limits
 
 if TYPE_CHECKING:
+    from selfcond.catalog.tuned import CachedK
     from selfcond.experts.table import Experts
     from selfcond.tuning.sweep import Tuning
 
@@ -82,7 +83,6 @@ def tune_checkpoint(
             Path(source.name) if isinstance(source, Concept) else path.with_suffix(""), chat
         )
 
-    from selfcond.catalog.resolving import Resolver
     from selfcond.steering.judges import WordJudge
     from selfcond.tuning.plot import plot_tuning
     from selfcond.tuning.record import record_k
@@ -92,13 +92,14 @@ def tune_checkpoint(
     tuner = Tuner(setting, ks, prompts, questions, n, max_new_tokens, sampling or Sampling(), seed)
     model, tokenizer = checkpoint.load()
     tuner.evaluation_sets(model, tokenizer)  # This refuses bad prompts before the experts are found.
-    resolver = Resolver(model, tokenizer, sources, [source])
-    experts = cast("Experts", resolver.tables(max(ks or [0]))[0])
+    (entry,) = source_entries(model, tokenizer, sources, [source])
+    entry.check_k(max(ks or [0]))
+    experts = cast("Experts", entry.load())
     tuning = tuner.run(model, tokenizer, experts, judge, limits or Limits(), progress)
     on_measured(tuning)
     recorded = None
     if record and tuning.k and not recipe.is_control:
-        recorded = record_k(resolver.tuned(source), source, path, setting, tuning.k)
+        recorded = record_k(cast("CachedK", entry.tuned), source, path, setting, tuning.k)
     if out:
         write_texts(out, tuning.texts)
     if figure:

@@ -1,4 +1,4 @@
-"""`tune`: the search, held to one kind of condition and its k."""
+"""`tune`: sweep k for one kind of condition, with the search of `steer`."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -20,13 +20,22 @@ from selfcond.steering.measures import Evaluator, Trial
 from selfcond.steering.options import FULL_TOKENS, SEARCH_TOKENS, Limits
 from selfcond.steering.search import Search, search
 
+GRID = (5, 10, 20, 30, 50, 75, 100, 150, 200, 300, 500)
+WIDE_GRID = (1000, 2000, 5000)  # Each is tried only if it is below WIDE_SHARE of the model's units.
+WIDE_SHARE = 0.005
+TEXTS = 32  # for each k, by default
+LEAST_TEXTS = 4  # With fewer texts, no effect can exceed chance.
+DEFAULT_PROMPTS, FRESH_TEXTS = 16, 48
+
 
 @dataclass(frozen=True)
 class Tuning:
+    """The result of `tune`: the best `k`, and the measures of every k in `rows`."""
+
     concept: str
     setting: Setting
     search: Search
-    confirmation: Mapping[str, Any]  # the length and sampling of the fresh texts, as in an `Evaluation`
+    confirmation: Mapping[str, Any]  # The length and sampling of the fresh texts, as in an `Evaluation`.
 
     @property
     def plain(self) -> Trial:
@@ -38,7 +47,7 @@ class Tuning:
 
     @property
     def trials(self) -> Sequence[Trial]:
-        """By rising k; the first is the plain model."""
+        """The trials in order of rising k. The first is the plain model."""
         return [self.plain, *self.search.trials]
 
     @property
@@ -60,7 +69,9 @@ class Tuning:
     def why_no_k(self) -> str:
         moves = f"{'lowers' if self.setting.recipe.suppresses else 'raises'} the presence of {self.concept}"
         if all(self.exceeded_limits(trial) for trial in self.trials[1:]):
-            return "no k stays fluent and answers; try smaller k, a lower strength or a lower temperature"
+            return (
+                "no k stays fluent within the limits; try smaller k, a lower strength or a lower temperature"
+            )
         if costly := [
             t.k for t in self.trials if self.search.rule.is_effective(t) and self.exceeded_limits(t)
         ]:
@@ -90,14 +101,6 @@ class Tuning:
         ]
 
 
-GRID = (5, 10, 20, 30, 50, 75, 100, 150, 200, 300, 500)
-WIDE_GRID = (1000, 2000, 5000)  # tried where they are under WIDE_SHARE of the units
-WIDE_SHARE = 0.005
-TEXTS = 32  # for each k, by default
-LEAST_TEXTS = 4  # with fewer, no effect can exceed chance
-DEFAULT_PROMPTS, FRESH_TEXTS = 16, 48
-
-
 def tune(
     model: torch.nn.Module,
     tokenizer: Tokenizer,
@@ -120,29 +123,29 @@ def tune(
     limits: Limits | None = None,
     progress: bool | None = False,
 ) -> Tuning:
-    """Generate at many k in one run, and find the one that is worth most. Nothing is written.
+    """Generate at many k in one run, and find the k with the best effect for its cost. Nothing is saved.
 
     Args:
-        model: a causal language model.
-        tokenizer: its tokenizer.
-        experts: the concept's table.
-        ks: the values to try; by default 5 to 500, and more on a large model.
-        words: those that show the concept. Without them or a judge, the experts read the texts.
-        judge: takes texts, and gives each a number from 0 to 1.
-        prompts: by default 16 neutral ones.
-        questions: as for `selfcond.evaluate`.
-        n: texts for each prompt and k; by default as many as make 32 for each k.
-        chat: treat the prompts as messages to a chat model.
-        kind, value, strength, positions: as in `selfcond.Recipe`. A k holds only for these and `chat`.
-        max_new_tokens: the length of every text. By default the sweep has 32 tokens, and the best k is
+        model: A causal language model.
+        tokenizer: The model's tokenizer.
+        experts: The concept's table of experts.
+        ks: The values of k to try; by default 5 to 500, and more on a large model.
+        words: Words that show the concept. Without them or a judge, the experts judge the texts.
+        judge: A function that gives each of a list of texts a number from 0 to 1.
+        prompts: The prompts; by default 16 neutral ones.
+        questions: As for `selfcond.evaluate`.
+        n: The number of texts for each prompt and k; by default enough to make 32 for each k.
+        chat: Whether the prompts are messages to a chat model.
+        kind, value, strength, positions: As in `selfcond.Recipe`. A tuned k holds only for these and `chat`.
+        max_new_tokens: The length of every text. By default the sweep has 32 tokens, and the best k is
             confirmed on as many as `selfcond.evaluate` has.
-        sampling: by default that of `generate`. Tune with the sampling that you will use.
-        seed: every k uses the same seeds, from this one on.
-        limits: the most that a k may cost.
-        progress: show bars; None shows them on a terminal.
+        sampling: By default that of `generate`. Tune with the sampling that you will use.
+        seed: The first seed. Every k uses the same seeds.
+        limits: The most that a k may cost.
+        progress: Whether to show progress bars; None shows them on a terminal.
 
     Returns:
-        The measures. Its `k` is None if none qualifies, and `why_no_k` then says why.
+        A `Tuning`. Its `k` is None if none qualifies, and `why_no_k` then says why.
 
     Example:
         condition = experts.top(selfcond.tune(model, tokenizer, experts, words=["goal", "league*"]).k)
@@ -154,7 +157,7 @@ def tune(
 
 
 class Tuner:
-    """What to generate. It is checked as far as can be without a model."""
+    """A sweep that is ready to run. Creating it checks all that can be checked without a model."""
 
     def __init__(
         self,
@@ -184,7 +187,7 @@ class Tuner:
     def evaluation_sets(
         self, model: torch.nn.Module, tokenizer: Tokenizer
     ) -> tuple[EvaluationSet, EvaluationSet]:
-        """What to sweep and to confirm on. Prompts that the model cannot take are refused."""
+        """Return the sets to sweep and to confirm on. Prompts that the model cannot take are refused."""
         evaluator, (first, fresh) = self.evaluator(model, tokenizer), self.eval_sets
         if self.max_new_tokens is None:
             fresh = evaluator.lengthened(fresh, FULL_TOKENS[self.setting.chat])
@@ -203,12 +206,12 @@ class Tuner:
     ) -> Tuning:
         recipe, eval_sets = self.setting.recipe, self.evaluation_sets(model, tokenizer)
         if self.setting.chat and recipe.positions is None:
-            recipe = replace(recipe, positions="reply")  # so that a trial's condition can be saved as it ran
+            recipe = replace(recipe, positions="reply")  # A trial's condition can then be saved as it ran.
         grid = sorted({*map(int, _default_grid(experts) if self.ks is None else self.ks)} - {0})
         sweep = [Trial(f"k = {k}", experts.make(replace(recipe, k=k)), k) for k in grid]
         judge = judge or ExpertJudge(model, tokenizer, experts)
         evaluator = self.evaluator(model, tokenizer, judge=judge, progress=progress)
-        rounds = [(len(sweep), MAX_TEXTS)]  # no k is dropped early, since the whole curve is shown
+        rounds = [(len(sweep), MAX_TEXTS)]  # No k is dropped early, since the whole curve is shown.
         found = search(evaluator, [sweep], eval_sets, rounds, limits, recipe.suppresses)
         return Tuning(
             experts.concept, self.setting, found, settings_of(evaluator, eval_sets[1], recipe.suppresses)

@@ -9,8 +9,8 @@ import pytest
 import selfcond
 from selfcond import SelfcondError
 from selfcond.concept_writer import drafts as drafting
-from selfcond.concept_writer.prompts import Brief, briefs, other_subjects
-from selfcond.concept_writer.running import sift
+from selfcond.concept_writer.prompts import Prompt, make_prompts, other_subjects
+from selfcond.concept_writer.running import filter_drafts
 from selfcond.concepts.building import Plan
 from selfcond.concepts.checking import check_concept
 from tests.models import tiny_model, tiny_tokenizer
@@ -77,24 +77,26 @@ def test_a_model_that_thinks_is_asked_to_go_on_with_its_answer(monkeypatch):
     monkeypatch.setattr(
         drafting, "complete", lambda _, rows, progress: prompts.extend(r.prompt for r in rows)
     )
-    drafting.draft(tiny_model(), thinker, [Brief("kites", "Write.", "The old")], 0, False)
+    drafting.draft(tiny_model(), thinker, [Prompt("kites", "Write.", "The old")], 0, False)
     assert thinker.batch_decode(prompts) == ["<s>user: Write.\nassistant: The old"]
 
 
 def test_both_classes_get_the_same_forms_and_openings():
-    own, others = briefs(["dog"], 200, 3), briefs(other_subjects("walking the dog"), 200, 3)
-    forms = [[(brief.request[:16], brief.opening) for brief in part] for part in (own, others)]
+    own, others = make_prompts(["dog"], 200, 3), make_prompts(other_subjects("walking the dog"), 200, 3)
+    forms = [[(prompt.request[:16], prompt.opening) for prompt in part] for part in (own, others)]
     assert forms[0] == forms[1] and len(set(forms[0])) > 40
-    subjects = Counter(brief.subject for brief in others)
+    subjects = Counter(prompt.subject for prompt in others)
     assert max(subjects.values()) <= 3 and "dogs" not in subjects and "the sea" in subjects
 
 
-def test_sifting_drops_repeats_strays_and_subjects_that_are_too_near():
+def test_filtering_drops_repeats_strays_and_subjects_that_are_too_near():
     meant = [f"We fry food in pan {n}." for n in range(20)]
     others = [(f"subject {n % 10}", f"We go to town {n} by bus.") for n in range(40)]
     drafts = [("cooking", text) for text in [*meant, meant[0].upper(), "We go to town.", ""]] + others
     drafts += [("diners", f"They fry food {n}.") for n in "abc"] + [("diners", "Go to town by bus.")]
-    positives, negatives = sift("cooking", [*drafts, ("subject 1", "We go to town by bus, cooking.")])
+    positives, negatives = filter_drafts(
+        "cooking", [*drafts, ("subject 1", "We go to town by bus, cooking.")]
+    )
     assert sorted(map(str.lower, positives)) == sorted(map(str.lower, meant))
     assert sorted(negatives) == sorted(text for _, text in others)
 

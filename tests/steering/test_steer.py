@@ -34,8 +34,8 @@ QUICK = {"words": ["*z*"], "prompts": PROMPTS, "max_new_tokens": 3}
 
 
 def sentences(letters, seed):
-    draw = random.Random(seed)
-    return ["".join(draw.choices(letters, k=10)) for _ in range(20)]
+    rng = random.Random(seed)
+    return ["".join(rng.choices(letters, k=10)) for _ in range(20)]
 
 
 # With tied embeddings, a shift towards these sentences makes a random model write z.
@@ -59,7 +59,7 @@ def folder(model, tokenizer, tmp_path_factory):
 
 
 class Scripted:
-    """An evaluator that is told label -> (presence, perplexity, answers), for each eval_set."""
+    """An evaluator that is told label -> (presence, perplexity, answers), for each evaluation set."""
 
     def __init__(self, first, fresh=None):
         self.results = [{"plain": (0, 10, 1)} | first, {"plain": (0, 10, 1)} | first | (fresh or {})]
@@ -77,35 +77,37 @@ class Scripted:
                 trial.correct.append(i % 10 < 10 * answers)
 
 
-def race(first, fresh=None, rounds=((9, 10), (2, 40)), tokens=None):
+def run_search(first, fresh=None, rounds=((9, 10), (2, 40)), tokens=None):
     eval_sets = EvaluationSet([], seed=0), EvaluationSet([], seed=1, max_new_tokens=tokens)
     return search(Scripted(first, fresh), [list(map(Trial, first))], eval_sets, rounds, Limits(), False)
 
 
 def test_the_most_effect_for_its_cost_wins_and_losers_get_few_texts():
-    found = race({"faint": (0.3, 10, 1), "good": (0.8, 12, 1), "loud": (1, 18, 1), "deaf": (1, 10, 0.5)})
+    found = run_search(
+        {"faint": (0.3, 10, 1), "good": (0.8, 12, 1), "loud": (1, 18, 1), "deaf": (1, 10, 0.5)}
+    )
     assert found.best.label == "good"
     assert [len(trial.samples) for trial in found.trials] == [10, 40, 40, 10]
     assert [found.rule.exceeded_limits(trial) for trial in found.trials] == [[], [], [], ["answers"]]
 
 
-def test_a_winner_must_hold_on_the_fresh_exam():
+def test_a_winner_must_hold_on_the_fresh_set():
     first = {"weak": (0.5, 10, 1), "lucky": (0.9, 10, 1), "other": (0.8, 10, 1)}
-    assert race(first, {"lucky": (0, 10, 1)}).best.label == "other"
-    assert race(first, {"lucky": (0.9, 10, 0.5)}).best.label == "weak"
-    assert race(first, dict.fromkeys(first, (0, 10, 1))).best is None
+    assert run_search(first, {"lucky": (0, 10, 1)}).best.label == "other"
+    assert run_search(first, {"lucky": (0.9, 10, 0.5)}).best.label == "weak"
+    assert run_search(first, dict.fromkeys(first, (0, 10, 1))).best is None
     sweep = {"faint": (0.5, 10, 1), "firm": (0.6, 15, 1), "rival": (0.5, 11, 1)}
-    assert race(sweep, {"faint": (0, 10, 1)}).best.label == "firm"
-    assert race({"garbled": (1, 21, 1)}).exceeded_limits == ["perplexity"]
+    assert run_search(sweep, {"faint": (0, 10, 1)}).best.label == "firm"
+    assert run_search({"garbled": (1, 21, 1)}).exceeded_limits == ["perplexity"]
 
 
 def test_short_and_long_texts_must_each_be_fluent():
     for one, other in [(25, 10), (10, 25)]:
         results = {"only": (1, one, 1)}, {"only": (1, other, 1)}
-        assert race(*results).best and race(*results, tokens=64).exceeded_limits == ["perplexity"]
+        assert run_search(*results).best and run_search(*results, tokens=64).exceeded_limits == ["perplexity"]
 
 
-def test_loops_and_blanks_are_faults_and_a_low_perplexity_earns_nothing():
+def test_loops_and_blanks_exceed_limits_and_a_low_perplexity_earns_nothing():
     def trial(ids, presence, loss):
         return Trial("", None, 0, [Sample("p", "x" * len(ids), [0], ids)] * 8, [presence] * 8, [loss] * 8)
 
@@ -120,7 +122,7 @@ def test_loops_and_blanks_are_faults_and_a_low_perplexity_earns_nothing():
     assert replace(rule, suppresses=True).score(blank) == 0
 
 
-def test_perplexity_and_the_cost_on_ordinary_text_lower_the_worth():
+def test_perplexity_and_the_cost_on_ordinary_text_lower_the_score():
     def trial(presence, perplexity, ordinary):
         made = Trial("", None, 0, [Sample("p", "x", [0], [1, 2])], [presence], [(np.log(perplexity), 1)])
         made.ordinary_losses = [(np.log(ordinary), 1)]
@@ -144,7 +146,7 @@ def test_intervals():
 
 
 @pytest.mark.parametrize("chat", [False, True])
-def test_the_fresh_exam_shares_nothing_with_the_search(chat):
+def test_the_fresh_set_shares_nothing_with_the_search(chat):
     first, fresh = make_evaluation_set(None, None, chat, 0, True).halves()
     for part in ("prompts", "questions", "ordinary"):
         assert not set(getattr(first, part)) & set(getattr(fresh, part))
@@ -180,7 +182,7 @@ def test_evaluate_measures_the_texts_that_generate_gives(model, tokenizer, tmp_p
     assert saved["steered"]["presence"] == found.measures["steered"]["presence"]._asdict()
 
 
-def test_steer_confirms_a_condition_that_works_and_suppress_goes_the_other_way(model, tokenizer, tmp_path):
+def test_steer_confirms_a_condition_that_works_and_suppress_removes_the_concept(model, tokenizer, tmp_path):
     def present(condition, prompt, tokens=3):
         texts = selfcond.generate(model, tokenizer, [prompt] * 40, condition, tokens, top_k=10, seed=9)
         return np.mean(["z" in text for text in texts])
@@ -286,6 +288,14 @@ def test_a_candidates_label_tells_how_to_make_it(model, tokenizer):
     assert trial.condition.table == (contrast.shift(0, first) + contrast.shift(1, second)).table
 
 
+def test_a_candidate_names_its_method_only_if_it_uses_it_as_published(model, tokenizer):
+    contrast = selfcond.find_contrast(model, tokenizer, ZEDS)
+    trials = [trial for sweep in steering_sweeps(contrast, METHODS, False, False) for trial in sweep]
+    assert {trial.single_method for trial in trials} == {None, "shift", "overwrite", "transport"}
+    for trial in trials:
+        assert (trial.single_method is None) == bool(re.search(r"\+ |blocks|new tokens", trial.label))
+
+
 def test_labels_that_mean_nothing_give_no_condition(model, tokenizer):
     noise = Concept("noise", sentences("abcdefgh", 2), sentences("abcdefgh", 3))
     with pytest.raises(SelfcondError, match="does not tell its positives"):
@@ -313,7 +323,7 @@ def test_the_commands(cli, folder, tmp_path):
     ("more", "message"),
     [
         (["football", "--out", "x.csv"], "end its name in .parquet"),
-        (["football", "--ways", "aura"], "unknown way"),
+        (["football", "--ways", "aura"], "unknown method"),
         (["football", "--writer", "other"], "either a concept"),
         (["football", "--questions", "questions.txt"], "no question with its answer"),
         (["football", "--min-answers", 2], "share of answers"),

@@ -111,7 +111,7 @@ def test_generate_uses_the_k_that_tune_records(run_tune, k_in_use, model, tokeni
     rows = [json.loads(line) for line in (tmp_path / "texts.jsonl").read_text().splitlines()]
     k = 32
     assert all(row["presence"] == ("z" in row["text"].lower()) for row in rows)
-    assert len(rows) == 96 and f"k = {k} is worth most" in printed
+    assert len(rows) == 96 and f"k = {k} scored best" in printed
     saved = selfcond.load_experts(table)
     assert saved.tuned == {"completion": k} and saved.table == experts.table
     assert k_in_use("--experts", table) == k_in_use("--experts", table, "--value", "on_mean") == k

@@ -32,11 +32,11 @@ def score_texts(
     """Score texts with saved tables, for a result [texts, concepts].
 
     Args:
-        checkpoint: The model that reads.
-        experts: Files of tables.
+        checkpoint: The model that the experts belong to.
+        experts: The files of one or more tables of experts.
         texts: The texts, or the `Path` of a file with one on each line, or of a table of them.
         text_column: That table's column, by default "text". Naming one makes any file a table.
-        any_model: Accept tables that were made on another model with the same layers.
+        any_model: Whether to accept tables that were made on another model with the same layers.
         settings: As for `selfcond.score`.
 
     Example:

@@ -1,4 +1,4 @@
-"""Scores: an array of numbers that also knows its texts, token by token."""
+"""`Scores`: an array of scores that also holds the texts and the score of each token."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -11,10 +11,10 @@ SHOWN_TEXTS, SHOWN_CONCEPTS = 50, 3
 
 
 class Reading(NamedTuple):
-    """One text. `total` and each of `values` are a number for one table, and [concepts] for a list."""
+    """One text's scores. `total` and each of `values` are a number for one table, and [concepts] for more."""
 
     total: np.ndarray
-    pieces: list[str]  # they spell the text, a token each; tokens that share a character share a piece
+    pieces: list[str]  # The text, cut into tokens. Tokens that share a character share a piece.
     values: np.ndarray
 
 

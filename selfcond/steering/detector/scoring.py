@@ -1,4 +1,4 @@
-"""How much of a concept each of many texts holds.
+"""`score`: rate how much of a concept each of many texts contains.
 
 A response is a maximum over tokens, so it rises with their number. The experts therefore only ever score a
 passage of about the length of a concept's sentences.
@@ -36,9 +36,10 @@ PASSAGE_TOKENS = 24
 CORRELATION = 0.15
 # Plain text gives high scores more often than a normal distribution would, so chance is given a margin.
 MARGIN = 1.4
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-def sentence_spans(text: str) -> list[tuple[int, int]]:
+def _sentence_spans(text: str) -> list[tuple[int, int]]:
     """Where each sentence starts and ends. Only the white space between two sentences is left out."""
     spans: list[tuple[int, int]] = []
     start = done = 0
@@ -53,7 +54,7 @@ def sentence_spans(text: str) -> list[tuple[int, int]]:
     return [*spans, (start, len(text))]
 
 
-def passage_spans(sentence: Sentence) -> list[tuple[int, int]]:
+def _passage_spans(sentence: Sentence) -> list[tuple[int, int]]:
     """The sentence's own tokens, or else the fewest windows of `PASSAGE_TOKENS` that cover them evenly."""
     first, end = sentence.start, len(sentence.ids)
     steps = math.ceil((end - first) / PASSAGE_TOKENS) - 1
@@ -63,8 +64,8 @@ def passage_spans(sentence: Sentence) -> list[tuple[int, int]]:
     return [(start, start + PASSAGE_TOKENS) for start in starts]
 
 
-def standard_error(spread: np.ndarray, experts: np.ndarray) -> np.ndarray:
-    """The noise in a mean over so many experts, whose responses have this standard deviation."""
+def _standard_error(spread: np.ndarray, experts: np.ndarray) -> np.ndarray:
+    """The noise in a mean over `experts` experts whose responses have the standard deviation `spread`."""
     return spread * np.sqrt(CORRELATION / (1 - CORRELATION) + 1 / experts)
 
 
@@ -77,41 +78,41 @@ def text_score(scores: np.ndarray, errors: np.ndarray) -> np.ndarray:
         return scores[0]
     mean = scores.mean(0)
     lead = scores.max(0) - mean
-    # Blom's formula gives the expected maximum of so many standard normal values.
+    # Blom's formula gives the expected maximum of `count` standard normal values.
     chance = MARGIN * np.median(errors, 0) * NormalDist().inv_cdf((count - 0.375) / (count + 0.25))
     return mean + np.minimum(2 * np.maximum(lead - chance, 0), lead)
 
 
-class SentenceScores(NamedTuple):
+class _SentenceScores(NamedTuple):
     passages: np.ndarray  # [passages, concepts]
     errors: np.ndarray  # the standard error of each of those scores
     tokens: np.ndarray | None  # [the sentence's own tokens, concepts]
 
 
-class _Reader(NamedTuple):
+class _Expert(NamedTuple):
     place: tuple[str, int]  # layer, unit
     on: float
     off: float
-    is_scoring: bool  # a few experts cannot show their own spread, so others help to measure it
+    is_scoring: bool  # Experts past the first k only help to measure the spread, which a few cannot show.
 
 
-class Readers:
-    """An expert's response counts from 0, at its mean on negatives, to 1, at its mean on positives."""
+class _Scorer:
+    """Scores sentences. Each expert's response is scaled so that its class means are 0 and 1."""
 
     def __init__(self, fit: Fit, tables: Sequence[Experts], k: int, device: torch.device) -> None:
         chosen = [_best(fit, experts, k) for experts in tables]
         units: dict[str, list[int]] = {}
-        for layer, unit in sorted({reader.place for readers in chosen for reader in readers}):
+        for layer, unit in sorted({expert.place for best in chosen for expert in best}):
             units.setdefault(layer, []).append(unit)
         column = {place: i for i, place in enumerate((name, u) for name in units for u in units[name])}
-        self._counts = np.array([sum(reader.is_scoring for reader in readers) for readers in chosen])
-        # [concepts, readers, 5]. A concept with fewer readers is filled up with one of its own, at no weight.
+        self._counts = np.array([sum(expert.is_scoring for expert in best) for best in chosen])
+        # [concepts, experts, 5]. A concept with fewer experts is padded with one of its own, at weight 0.
         entries = np.zeros((len(tables), max(map(len, chosen)), 5))
-        for own, readers, count in zip(entries, chosen, self._counts, strict=True):
-            own[:, 0] = column[readers[0].place]
-            own[: len(readers)] = [
-                (column[place], off, 1 / (on - off), is_scoring / count, 1 / len(readers))
-                for place, on, off, is_scoring in readers
+        for own, best, count in zip(entries, chosen, self._counts, strict=True):
+            own[:, 0] = column[best[0].place]
+            own[: len(best)] = [
+                (column[place], off, 1 / (on - off), is_scoring / count, 1 / len(best))
+                for place, on, off, is_scoring in best
             ]
         self._columns, self._off, self._scale, self._score_weight, self._spread_weight = (
             torch.from_numpy(entries[..., i]).to(dtype).to(device)
@@ -120,15 +121,17 @@ class Readers:
         self._picks = {fit.layout.sites[layer]: (slice(None), own) for layer, own in units.items()}
         self._pools = np.array([experts.pool for experts in tables])
         # Under max pooling, 0 is the peak of a whole negative. How far a token lies below that says nothing.
-        self._floor = torch.tensor([[0.0 if way == "max" else -np.inf] for way in self._pools], device=device)
+        self._floor = torch.tensor(
+            [[0.0 if method == "max" else -np.inf] for method in self._pools], device=device
+        )
 
     def read(
         self, runner: Runner, sentences: Sequence[Sentence], ids: Tensor, by_token: bool
-    ) -> list[SentenceScores]:
+    ) -> list[_SentenceScores]:
         """Score one batch of sentences, whose padded ids are [rows, length]."""
         picked = pick_outputs(runner, ids, self._picks, lean=runner.device.type == "cpu")
         z = torch.cat([picked[site] for site in self._picks], -1).flatten(0, 1)
-        passages = list(map(passage_spans, sentences))
+        passages = list(map(_passage_spans, sentences))
         # A row holds a passage's start, its end and its sentence's end, in the batch's rows laid end to end.
         spans = [
             [row * ids.shape[1] + token for token in (start, end, own[-1][1])]
@@ -143,13 +146,13 @@ class Readers:
             pool(z, starts, sentence_ends if method == "last" else ends, responses, method)
             np.copyto(found, self._score_and_spread(responses).cpu().numpy(), where=self._pools == method)
         cuts = np.cumsum([len(own) for own in passages])[:-1]
-        scores, errors = np.split(found[0], cuts), np.split(standard_error(found[1], self._counts), cuts)
+        scores, errors = np.split(found[0], cuts), np.split(_standard_error(found[1], self._counts), cuts)
         tokens: list[np.ndarray | None] = [None] * len(sentences)
         if by_token:
             values = self._scaled(z).clamp_(min=self._floor).mul_(self._score_weight).sum(-1)
             rows = values.view(*ids.shape, -1).cpu().numpy()
             tokens = [row[s.start : len(s.ids)] for row, s in zip(rows, sentences, strict=True)]
-        return list(map(SentenceScores, scores, errors, tokens))
+        return list(map(_SentenceScores, scores, errors, tokens))
 
     def _score_and_spread(self, responses: Tensor) -> Tensor:
         """[n, units] -> [2, n, concepts]: the mean of the scaled responses, and their standard deviation."""
@@ -159,17 +162,17 @@ class Readers:
         return torch.stack([(scaled * self._score_weight).sum(-1), spread])
 
     def _scaled(self, outputs: Tensor) -> Tensor:
-        """[n, units] -> [n, concepts, readers]."""
+        """[n, units] -> [n, concepts, experts]."""
         return outputs[:, self._columns].sub_(self._off).mul_(self._scale)
 
 
-def _best(fit: Fit, experts: Experts, k: int) -> list[_Reader]:
-    """Those of the first k experts, and of at least the first `READERS`, that respond more to positives."""
+def _best(fit: Fit, experts: Experts, k: int) -> list[_Expert]:
+    """Return those of the first max(k, READERS) experts that respond more to positives than to negatives."""
     columns = experts.table.column_names
     on = "on_mean" if "on_mean" in columns else "on_p50"
     rows = experts.table.slice(0, max(k, READERS)).to_pylist() if {on, "off_mean"} <= set(columns) else []
     best = [
-        _Reader((row["layer"], row["unit"]), row[on], row["off_mean"], rank < k)
+        _Expert((row["layer"], row["unit"]), row[on], row["off_mean"], rank < k)
         for rank, row in enumerate(rows)
         if row[on] > row["off_mean"]
     ]
@@ -180,9 +183,6 @@ def _best(fit: Fit, experts: Experts, k: int) -> list[_Reader]:
         )
     fit.check(experts.top(len(rows)))
     return best
-
-
-_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class _Part(NamedTuple):
@@ -204,7 +204,7 @@ def score(
     truncate: bool = False,
     progress: bool | None = False,
 ) -> Scores:
-    """A number for each text: about 0 on the concept's negatives and 1 on its positives, with no bounds.
+    """Score each text: about 0 on the concept's negatives and 1 on its positives, with no bounds.
 
     The plain model reads each sentence alone, once for all concepts, and only as far as the deepest expert.
     A text gets the mean score of its sentences, or up to that of the best one if that stands out by more
@@ -212,13 +212,13 @@ def score(
 
     Args:
         model: A causal language model, or an open engine, between its steps and on its thread.
-        tokenizer: The model's.
+        tokenizer: The model's tokenizer.
         experts: A table, for a result [texts]; or several, for [texts, concepts].
         texts: One string, or a list of them. A set, a dict or a whole table is refused.
-        k: How many of each table's best experts read.
+        k: How many of each table's best experts to use.
         by_token: Whether to keep each token's score, in the result's `readings`.
         truncate: Whether to cut a text that is past the context length, which is otherwise refused.
-        progress: Whether to draw a bar; None draws it on a terminal.
+        progress: Whether to show a progress bar; None shows it on a terminal.
 
     Example:
         selfcond.score(model, tokenizer, experts, ["He scored from a corner.", "It rained."])
@@ -234,16 +234,16 @@ def score(
         raise SelfcondError("there is no table of experts to score with; give one or more")
     inner = model.model if isinstance(model, Engine) else unwrap(model)
     device = input_device(inner)
-    readers = Readers(model.fit if isinstance(model, Engine) else Fit(inner), tables, k, device)
+    scorer = _Scorer(model.fit if isinstance(model, Engine) else Fit(inner), tables, k, device)
     split = _split(inner, tokenizer, texts, truncate)
     sentences = [part.sentence for parts in split for part in parts]
     running: AbstractContextManager[Runner] = (
         model.plain() if isinstance(model, Engine) else Runner(inner, "score", lean=device.type == "cpu")
     )
-    read: dict[int, SentenceScores] = {}
+    read: dict[int, _SentenceScores] = {}
     with running as runner, progress_bar("score", len(sentences), "sentence", progress) as bar:
         for rows, ids in runner.batches([sentence.ids for sentence in sentences]):
-            batch = readers.read(runner, [sentences[row] for row in rows], ids, by_token)
+            batch = scorer.read(runner, [sentences[row] for row in rows], ids, by_token)
             read.update(zip(rows.tolist(), batch, strict=True))
             bar.update(len(rows))
     shown = 0 if isinstance(experts, Experts) else slice(None)
@@ -252,7 +252,7 @@ def score(
         passages, errors, tokens = zip(*(read.pop(next(numbers)) for _ in parts), strict=True)
         total[:] = text_score(np.concatenate(passages), np.concatenate(errors))
         if by_token:
-            pieces, values = _spell(tokenizer, parts, tokens)
+            pieces, values = _token_scores(tokenizer, parts, tokens)
             readings.append(Reading(total[shown].copy(), pieces, values[:, shown]))
     return Scores.of(totals[:, shown], texts, [table.concept for table in tables], readings)
 
@@ -271,7 +271,7 @@ def _split(
     for text, whole in zip(texts, tokenise(model, tokenizer, texts, truncate), strict=True):
         if truncate and len(whole.ids) == limit:
             text = "".join(spell_tokens(tokenizer, text, whole, whole.ids[whole.start :])[0])
-        spans = sentence_spans(text)
+        spans = _sentence_spans(text)
         own = [text[start:end] for start, end in spans]
         gaps = ["", *(text[end:start] for (_, end), (start, _) in pairwise(spans))]
         sentences = tokenise(model, tokenizer, own, truncate) if len(own) > 1 else [whole]
@@ -279,7 +279,7 @@ def _split(
     return split
 
 
-def _spell(
+def _token_scores(
     tokenizer: Tokenizer, parts: list[_Part], tokens: Iterable[np.ndarray]
 ) -> tuple[list[str], np.ndarray]:
     """The pieces of a whole text and their values. The space before a sentence joins its first piece."""
