@@ -15,7 +15,7 @@ import selfcond
 from selfcond import Concept, SelfcondWarning, Store
 from selfcond.experts.contrast import find_contrast
 from selfcond.responses.recorder import Recorder
-from selfcond.store import source as responder
+from selfcond.store import source
 from tests.models import plain_greedy
 
 RELEASED = Path(__file__).parent / "released" / "e88a884"
@@ -49,7 +49,7 @@ def test_the_store_is_used_and_its_key_is_computed_once(store, monkeypatch):
     monkeypatch.delattr(Recorder, "batches")
     for _ in range(2):
         assert selfcond.find_experts(model, tokenizer, PETS, store=store).table.equals(expected.table)
-        monkeypatch.setattr(responder, "first_key", None)
+        monkeypatch.setattr(source, "v1_key", None)
     assert {path: path.read_bytes() for path in store.glob("*/*")} == before
     assert [(entry.model, entry.units) for entry in Store(store).contents()] == [("llama", 448)]
 
@@ -68,7 +68,7 @@ def test_other_weights_do_not_find_it_and_other_settings_do_not_look(store, monk
     selfcond.find_experts(model, tokenizer, PETS, store=store)
     model.lm_head.weight.data[3, 4] += 1  # no response shows this
     selfcond.find_experts(model, tokenizer, PETS, store=store)
-    monkeypatch.setattr(responder, "first_key", None)
+    monkeypatch.setattr(source, "v1_key", None)
     selfcond.find_experts(model, tokenizer, PETS, store=store, pool="mean")
     assert len(list(store.glob("*/*.arrow"))) == 3
 

@@ -13,20 +13,20 @@ from selfcond.errors import SelfcondError, SelfcondWarning
 
 Task = tuple[Any, ...]  # a method's name, then its arguments
 DEATHS_PER_WORKER = 3
-PATIENCE = 120.0  # seconds with no worker ready before the user is told why that may be
+WARN_AFTER_SECONDS = 120.0  # The user is warned if no worker is ready after this long.
 
 
 class WorkerPool:
-    """`size` actors from `spawn`, each ready once it has done the task `start`.
+    """Holds `size` actors from `spawn`. Each is ready once it has run the task `start`.
 
-    Work begins with the first that is ready, so one that the cluster has no room for holds nothing up.
+    Work begins with the first actor that is ready, so one that the cluster cannot schedule delays nothing.
     """
 
     def __init__(self, spawn: Callable[[], Any], size: int, start: Task) -> None:
         self.spawn, self.size, self.start = spawn, size, start
         self._idle: deque[Any] = deque()
         self._busy: dict[Any, tuple[Any, int | None]] = {}  # result -> (actor, task number; None if starting)
-        self._greeting: Any = None
+        self._first_result: Any = None
         self._deaths = 0
         for _ in range(size):
             self._give(spawn(), start, None)
@@ -35,20 +35,21 @@ class WorkerPool:
         for actor in [*self._idle, *(actor for actor, _ in self._busy.values())]:
             ray.kill(actor)
 
-    def greeting(self) -> Any:
-        """What the first worker's `start` returned. Every other's must begin with the same item."""
-        while self._greeting is None:
+    def first_result(self) -> Any:
+        """Return the first worker's result of `start`. All such results must have the same first item."""
+        while self._first_result is None:
             self._collect(deque())
-        return self._greeting
+        return self._first_result
 
     def ask(self, *task: Any) -> Any:
-        """One task's result, from whichever worker is free."""
+        """Run one task on any free worker, and return its result."""
         ((_, result),) = self.run([task])
         return result
 
     def run(self, tasks: Sequence[Task]) -> Iterator[tuple[int, Any]]:
         """Yield (task number, result) as they finish."""
-        while any(number is not None for _, number in self._busy.values()):  # left by a run that failed
+        # A failed run may have left tasks.
+        while any(number is not None for _, number in self._busy.values()):
             with suppress(Exception):
                 self._collect(deque())
         waiting, left = deque(range(len(tasks))), len(tasks)
@@ -65,7 +66,7 @@ class WorkerPool:
 
     def _collect(self, waiting: deque[int]) -> tuple[int, Any] | None:
         """Wait for one result. A dead worker's task goes back into `waiting`."""
-        ready, _ = ray.wait(list(self._busy), timeout=PATIENCE)
+        ready, _ = ray.wait(list(self._busy), timeout=WARN_AFTER_SECONDS)
         if not ready:
             if all(number is None for _, number in self._busy.values()):
                 message = (
@@ -87,8 +88,8 @@ class WorkerPool:
         self._idle.append(actor)
         if number is not None:
             return number, result
-        self._greeting = self._greeting or result
-        if result[0] != self._greeting[0]:
+        self._first_result = self._first_result or result
+        if result[0] != self._first_result[0]:
             raise SelfcondError(
                 "the workers hold different models; give all nodes the same weights and versions"
             )

@@ -1,4 +1,7 @@
-"""How a concept's positives differ from its negatives inside a model, and the conditions made from that."""
+"""Steering from class means: contrastive activation addition and Linear-AcT.
+
+Both compare a concept's positives and negatives in the residual stream.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -15,46 +18,50 @@ from selfcond.experts.table import Experts
 from selfcond.model.anatomy import Tokenizer
 from selfcond.model.tokens import remember_tokenizer
 from selfcond.responses.blocks import Responses, stream_blocks
-from selfcond.responses.means import Gatherer
+from selfcond.responses.means import MeanRecorder
 from selfcond.store.folder import StoreLike
 from selfcond.store.source import ResponseSource
 
-QUANTILES = np.linspace(0, 1, 66)[1:-1]  # at which the classes are matched, since their sizes differ
-OUTLYING = 10  # times the usual distance; such a sentence would outweigh the concept in its class's mean
+# The classes differ in size, so they are matched at these quantiles.
+_QUANTILES = np.linspace(0, 1, 66)[1:-1]
+# A sentence this many times further out than the median would dominate its class's mean.
+_OUTLIER_FACTOR = 10
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Contrast:
-    """A concept's experts, and each of its sentences' means over tokens.
+    """A concept's experts, and each sentence's mean activations over its tokens.
 
     Example:
         condition = selfcond.find_contrast(model, tokenizer, concept).shift(6, 2.0)
     """
 
     experts: Experts
-    writers: tuple[str, ...]  # for each block, the site that writes last into the residual stream
-    gains: tuple[float | None, ...]  # of a shift from there to the block's output; None if a norm bends it
+    writers: tuple[str, ...]  # These name each block's last site that adds to the residual stream.
+    # A shift at a projection changes its block's output this many times as much. The gain is None where a
+    # norm lies between the two.
+    gains: tuple[float | None, ...]
     labels: np.ndarray  # bool [sentences]
     stream: np.ndarray  # [sentences, blocks, width]: the blocks' outputs
-    written: np.ndarray  # the same for their writers
+    projected: np.ndarray  # [sentences, blocks, width]: the projections' outputs
 
     def __repr__(self) -> str:
         return f"Contrast({self.experts.concept!r}, {len(self.writers)} blocks)"
 
     def difference(self, block: int) -> np.ndarray:
-        """[width]: the positives' mean output of a block, less the negatives'."""
+        """Return a block's mean output on positives minus its mean output on negatives, [width]."""
         check_whole("block", block, 0, len(self.writers) - 1)
         outputs = self.stream[:, block]
         return outputs[self.labels].mean(0) - outputs[~self.labels].mean(0)
 
     def spread(self, block: int) -> float:
-        """How far a typical sentence lies from the middle of all, at a block's output."""
+        """Return the median distance of the sentences from their median, at a block's output."""
         if block not in self._spreads:
             self._spreads[block] = float(np.median(_distances(self.stream[:, block])))
         return self._spreads[block]
 
     def separation(self) -> float:
-        """By how many standard errors the classes differ, each sentence scored by the others' means."""
+        """Return by how many standard errors the classes differ, with leave-one-out class means."""
         outputs = self.stream[:, 2 * len(self.writers) // 3].astype(np.float64)
         outputs = (outputs - outputs.mean(0)) / (outputs.std(0) + 1e-12)
         on, off = outputs[self.labels], outputs[~self.labels]
@@ -70,8 +77,8 @@ class Contrast:
         """Contrastive activation addition: add the difference of the class means to a block's output.
 
         Args:
-            block: its number, from 0.
-            strength: how many times the difference is added. Below 0, it steers away from the concept.
+            block: The block's index.
+            strength: How many times the difference is added. Below 0, it steers away from the concept.
 
         Example:
             selfcond.generate(model, tokenizer, "Once upon a time", contrast.shift(6, 2.0))
@@ -83,17 +90,19 @@ class Contrast:
                 f"a norm lies between {self.writers[block]} and its block's output, so no shift can be "
                 "added there; use transport, or the experts"
             )
-        return self._at([block], np.ones_like(difference), difference / gain).with_strength(strength)
+        return self._condition_on([block], np.ones_like(difference), difference / gain).with_strength(
+            strength
+        )
 
     def transport(
         self, blocks: Iterable[int] | None = None, strength: float = 1.0, *, suppress: bool = False
     ) -> Condition:
-        """Linear-AcT: map each writer's unit from its distribution on negatives to that on positives.
+        """Linear-AcT: map each projection's units from their distribution on negatives to that on positives.
 
         Args:
-            blocks: their numbers; by default all.
-            strength: the share of the way.
-            suppress: map from positives to negatives instead.
+            blocks: The indices of the blocks. The default is all of them.
+            strength: Interpolates between a unit's own output (0) and the mapped output (1).
+            suppress: Map from positives to negatives instead.
 
         Example:
             selfcond.generate(model, tokenizer, "Once upon a time", contrast.transport(range(3, 9)))
@@ -104,18 +113,18 @@ class Contrast:
         for block in blocks:
             check_whole("block", block, 0, len(self.writers) - 1)
         scale, shift = np.stack([self._fit(block)[bool(suppress)] for block in blocks], 1)
-        return replace(self._at(blocks, scale, shift), is_additive=True).with_strength(strength)
+        return replace(self._condition_on(blocks, scale, shift), is_additive=True).with_strength(strength)
 
     def _fit(self, block: int) -> dict[bool, np.ndarray]:
-        """Transport's [(scale, shift), width] at one block, by `suppress`."""
+        """Return one block's transport maps, [(scale, shift), width], keyed by `suppress`."""
         if block not in self._fits:
-            classes = [self.written[self.labels == label, block] for label in (False, True)]
+            classes = [self.projected[self.labels == label, block] for label in (False, True)]
             means = [outputs.mean(0) for outputs in classes]
-            quantiles = [_quantiles(outputs, QUANTILES) for outputs in classes]
+            quantiles = [_quantiles(outputs, _QUANTILES) for outputs in classes]
             centred = [own - own.mean(0) for own in quantiles]
             self._fits[block] = {}
             for source, target in (0, 1), (1, 0):
-                # Least squares between sorted samples. A unit that does not vary is only shifted.
+                # This is least squares between sorted samples. A constant unit is only shifted.
                 spread, product = ((centred[source] * centred[i]).sum(0) for i in (source, target))
                 scale = np.divide(product, spread, out=np.ones_like(spread), where=spread > 1e-12)
                 self._fits[block][bool(source)] = np.stack([scale, means[target] - scale * means[source]])
@@ -129,7 +138,7 @@ class Contrast:
     def _spreads(self) -> dict[int, float]:
         return {}
 
-    def _at(self, blocks: Sequence[int], scale: np.ndarray, shift: np.ndarray) -> Condition:
+    def _condition_on(self, blocks: Sequence[int], scale: np.ndarray, shift: np.ndarray) -> Condition:
         site, unit = np.indices((len(blocks), self.stream.shape[2]), np.int32).reshape(2, -1)
         scale, shift = (values.astype(np.float32).ravel() for values in (scale, shift))
         facts = {"name": self.experts.concept, "identity": self.experts.identity}
@@ -147,52 +156,55 @@ def find_contrast(
     truncate: bool = False,
     progress: bool | None = None,
 ) -> Contrast:
-    """`find_experts`, and in the same pass the class means that shifts and transport are made from.
+    """Run `find_experts`, and record in the same pass the means that shifts and transport need.
 
     Args:
         model, tokenizer, concept, sites, pool, truncate, progress: As in `find_experts`.
-        store: It keeps the means too, in an entry of their own.
+        store: As in `find_experts`. The means are stored too, in an entry of their own.
 
     Example:
         contrast = find_contrast(model, tokenizer, load_concept("football"))
         condition = contrast.experts.top(50, strength=0.5) + contrast.shift(6)
     """
-    recorder = Gatherer(model, sites, pool)
+    recorder = MeanRecorder(model, sites, pool)
     remember_tokenizer(recorder.model, tokenizer)
     corpus = Corpus.of(recorder.model, tokenizer, [concept], truncate)
     with recorder:
         ranker = rank_units(recorder, corpus, None, store, progress)
-        means = ResponseSource(recorder.means, store, progress).use(corpus.sentences, _whole)
-    (experts,) = make_tables(recorder.survey(), corpus.concepts, ranker, None)
+        means = ResponseSource(recorder.means, store, progress).use(corpus.sentences, _read_all)
+    (experts,) = make_tables(recorder.response_layout(), corpus.concepts, ranker, None)
     indices, labels = corpus.labelled[0].sentences, corpus.labelled[0].labels
-    # A sentence of one token has only a first token.
+    # The means leave out the first token, so a sentence of one token has none.
     usable = (
         np.array([len(corpus.sentences[i].ids) > 1 for i in indices]) & np.isfinite(means).all(1)[indices]
     )
     blocks = recorder.blocks
-    stream, written = means.reshape(len(means), 2, len(blocks), -1).swapaxes(0, 1)
-    if usable.any():  # now and then a later token has outputs as huge as a first one's
+    stream, projected = means.reshape(len(means), 2, len(blocks), -1).swapaxes(0, 1)
+    if usable.any():  # A later token sometimes has outputs as large as a first token's.
         distances = np.stack([_distances(stream[indices[usable], i]) for i in range(len(blocks))], 1)
-        usable[usable] = (distances <= OUTLYING * np.median(distances, 0)).all(1)
+        usable[usable] = (distances <= _OUTLIER_FACTOR * np.median(distances, 0)).all(1)
     if len(set(labels[usable])) < 2:
         raise SelfcondError(
             f"a class of {concept.name} has no sentence of two or more tokens with finite outputs; give "
             "longer sentences, and if the model runs in fp16, try bf16 or fp32"
         )
-    writers, gains = tuple(block.writer.name for block in blocks), tuple(block.gain for block in blocks)
+    writers, gains = (
+        tuple(block.projection.name for block in blocks),
+        tuple(block.gain for block in blocks),
+    )
     return Contrast(
-        experts, writers, gains, labels[usable], stream[indices[usable]], written[indices[usable]]
+        experts, writers, gains, labels[usable], stream[indices[usable]], projected[indices[usable]]
     )
 
 
 def _distances(outputs: np.ndarray) -> np.ndarray:
-    """[sentences, width] -> [sentences]: from their median."""
+    """Return each sentence's distance from the median of outputs [sentences, width]."""
     apart = outputs - _quantiles(outputs, np.array([0.5])).astype(outputs.dtype)
     return np.sqrt(np.einsum("ij,ij->i", apart, apart))
 
 
 def _quantiles(outputs: np.ndarray, shares: np.ndarray) -> np.ndarray:
-    """`np.quantile` along the first axis. One vectorised sort is many times faster than its selections."""
+    """Compute `np.quantile` along the first axis with one vectorised sort, which is many times faster."""
     ordered = outputs.T.copy()
     ordered.sort()
     places = shares * (len(outputs) - 1)
@@ -200,7 +212,7 @@ def _quantiles(outputs: np.ndarray, shares: np.ndarray) -> np.ndarray:
     return (low + (high - low) * (places % 1)).T
 
 
-def _whole(responses: Responses) -> np.ndarray:
-    """fp32 [sentences, units]."""
+def _read_all(responses: Responses) -> np.ndarray:
+    """Return all the responses as fp32 [sentences, units]."""
     blocks = stream_blocks(responses, torch.device("cpu"))
     return np.hstack([block.float().numpy()[responses.rows] for _, block in blocks])

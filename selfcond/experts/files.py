@@ -1,4 +1,4 @@
-"""Loading a table of experts, and saving over an earlier one without losing what was added to it."""
+"""Loading a table of experts, and saving a new table over an earlier one without losing its tuned k."""
 
 import os
 import warnings
@@ -18,36 +18,37 @@ from selfcond.io.reading import suffix_of, unpacked_name
 from selfcond.model.identity import Identity
 from selfcond_kernels.scoring import COLUMNS
 
-SCHEMA = pa.schema([("layer", pa.string()), ("unit", pa.int32()), *((c, pa.float32()) for c in COLUMNS)])
+_SCHEMA = pa.schema([("layer", pa.string()), ("unit", pa.int32()), *((c, pa.float32()) for c in COLUMNS)])
+_METADATA = ("concept", "group", "identity", "ranked", "pool")
 
 
 def load_experts(path: str | os.PathLike[str]) -> Experts:
-    """Read a .parquet or .csv table of ours, or ml-selfcond's expertise.csv.
+    """Read a .parquet or .csv table that selfcond saved, or ml-selfcond's expertise.csv.
 
     Args:
-        path: the table's file. A CSV table may since have been gzipped, or saved as .xlsx.
+        path: The table's file. A CSV table may since have been gzipped, or saved as .xlsx.
 
     Example:
         condition = load_experts("football.parquet").top(30)
     """
     path = Path(path).expanduser()
-    facts: dict[str, Any] | None
+    metadata: dict[str, Any] | None
     if suffix_of(path) in (".csv", ".xlsx"):
-        table, facts = read_csv(path, VERSION)
+        table, metadata = read_csv(path)
     else:
         check_suffix(path)
-        table, facts = read_parquet(path, "experts", VERSION)
-    table = _checked(path, table)
-    facts = {"concept": unpacked_name(path).stem} | (facts or {})
-    if len(table) != (rows := facts.pop("rows", len(table))):
+        table, metadata = read_parquet(path, "experts", VERSION)
+    table = _validated(path, table)
+    metadata = {"concept": unpacked_name(path).stem} | (metadata or {})
+    if len(table) != (rows := metadata.pop("rows", len(table))):
         message = f"{path} was saved with {rows:,} rows and holds {len(table):,}: it was cut or edited"
         warnings.warn(message, SelfcondWarning, stacklevel=2)
-    if "ranked" not in facts and Experts(table, "").extent.looks_complete:
-        facts["ranked"] = len(table)
+    if "ranked" not in metadata and Experts(table, "").extent.looks_complete:
+        metadata["ranked"] = len(table)
     try:
-        identity = facts.pop("identity", None)
-        skipped = tuple(facts.pop("skipped", ()))
-        experts = Experts(table, identity=identity and Identity(**identity), skipped=skipped, **facts)
+        identity = metadata.pop("identity", None)
+        skipped = tuple(metadata.pop("skipped", ()))
+        experts = Experts(table, identity=identity and Identity(**identity), skipped=skipped, **metadata)
     except (TypeError, ValueError) as error:
         raise SelfcondError(f"the record of the model in {path} is damaged; save the table again") from error
     if experts.identity is None:
@@ -56,13 +57,13 @@ def load_experts(path: str | os.PathLike[str]) -> Experts:
     return experts
 
 
-def _checked(path: Path, table: pa.Table) -> pa.Table:
-    """The table's known columns in their types, best first."""
+def _validated(path: Path, table: pa.Table) -> pa.Table:
+    """Check the table, and return its known columns in their proper types with the best unit first."""
     if missing := [name for name in ("layer", "unit", "ap") if name not in table.column_names]:
         raise SelfcondError(f"{path} has no column {missing[0]}; give a table of experts")
     if not len(table):
         raise SelfcondError(f"{path} has no rows; find the experts again")
-    schema = pa.schema([field for field in SCHEMA if field.name in table.column_names])
+    schema = pa.schema([field for field in _SCHEMA if field.name in table.column_names])
     try:
         table = table.select(schema.names).cast(schema)
     except pa.ArrowException as error:
@@ -80,33 +81,32 @@ def _checked(path: Path, table: pa.Table) -> pa.Table:
     return table if (ap[1:] <= ap[:-1]).all() else table.take(np.argsort(-ap, kind="stable"))
 
 
-RECORD = ("concept", "group", "identity", "ranked", "pool")
-
-
 def update_experts(experts: Experts, path: Path) -> None:
-    """A file that holds this table is left alone. Otherwise, a tuned k stays if it means the same units."""
-    old = _earlier(path)
+    """Save the table, unless `path` already holds it. A tuned k is kept if it selects the same units."""
+    old = _load_if_table(path)
     if old is None:
         experts.save(path)
         return
-    if old.table.equals(experts.table) and all(getattr(old, n) == getattr(experts, n) for n in RECORD):
+    if old.table.equals(experts.table) and all(getattr(old, n) == getattr(experts, n) for n in _METADATA):
         return
     comparable = (old.identity, old.pool) == (experts.identity, experts.pool)
-    kept = {key: k for key, k in old.tuned.items() if comparable and _best(old, k) == _best(experts, k)}
+    kept = {
+        key: k for key, k in old.tuned.items() if comparable and _top_units(old, k) == _top_units(experts, k)
+    }
     replace(experts, tuned=kept).save(path)
     if lost := [f"{k} for {key}" for key, k in old.tuned.items() if key not in kept]:
         message = f"the experts in {path} changed, so its tuned k ({'; '.join(lost)}) is gone; tune it again"
         warnings.warn(message, SelfcondWarning, stacklevel=2)
 
 
-def _earlier(path: Path) -> Experts | None:
+def _load_if_table(path: Path) -> Experts | None:
     try:
         with warnings.catch_warnings(action="ignore", category=SelfcondWarning):
             return load_experts(path)
-    except SelfcondError:  # absent, or not a table
+    except SelfcondError:  # The file is missing or is not a table.
         return None
 
 
-def _best(experts: Experts, k: int) -> set[tuple[str, int]]:
+def _top_units(experts: Experts, k: int) -> set[tuple[str, int]]:
     rows = experts.table.slice(0, k)
     return set(zip(rows["layer"].to_pylist(), rows["unit"].to_pylist(), strict=True))

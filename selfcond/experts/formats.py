@@ -1,4 +1,4 @@
-"""A table of experts as Parquet or CSV. docs/formats.md describes both."""
+"""Reading and writing a table of experts as Parquet or CSV. docs/formats.md describes both formats."""
 
 import json
 import re
@@ -17,31 +17,54 @@ from selfcond.io.files import atomic_write, is_read_only
 from selfcond.io.outputs import EXPERTS, check_version, open_parquet, write_parquet
 from selfcond_kernels.scoring import COLUMNS
 
+VERSION = 1
+_CSV_RECORD = re.compile(rb"version=\d+&[\w%&=.+~-]*")  # a cell of the `selfcond` column
 MAX_BYTES = 2_000_000_000
-COUNTS = ("rows", "ranked", "non_finite")
-FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")  # a spreadsheet would run such a cell
+_COUNTS = ("rows", "ranked", "non_finite")
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")  # A spreadsheet would run such a cell.
 
 
-def write_csv(path: Path, table: pa.Table, version: int, facts: dict[str, Any]) -> None:
-    # The record stands on every row, so that it survives sorting and filtering in other tools.
-    identity = facts["identity"] or {}
+def check_suffix(path: Path) -> str:
+    if (suffix := path.suffix.lower()) not in (".parquet", ".csv"):
+        raise SelfcondError(f"{path} cannot be a table of experts; give a name that ends in .parquet or .csv")
+    return suffix
+
+
+def table_bytes(rows: int, path: Path) -> int:
+    """Estimate how many bytes a table of this many rows takes on disk."""
+    return rows * (320 if path.suffix.lower() == ".csv" else 32)
+
+
+def write_table(path: Path, table: pa.Table, metadata: dict[str, Any]) -> None:
+    suffix = check_suffix(path)
+    EXPERTS.check(path)
+    if suffix == ".csv":
+        _write_csv(path, table, metadata)
+    else:
+        write_parquet(path, table, "experts", VERSION, metadata)
+
+
+def _write_csv(path: Path, table: pa.Table, metadata: dict[str, Any]) -> None:
+    # The metadata is repeated on every row, so that it survives sorting and filtering in other tools.
+    identity = metadata["identity"] or {}
     record = {
-        "version": version,
+        "version": VERSION,
         **{name: identity[name] for name in ("shapes", "signs") if identity},
-        **{name: facts[name] for name in COUNTS if facts[name] is not None},
-        **{f"k_{mode}": k for mode, k in facts["tuned"].items()},
-        "pool": facts["pool"],
+        **{name: metadata[name] for name in _COUNTS if metadata[name] is not None},
+        **{f"k_{mode}": k for mode, k in metadata["tuned"].items()},
+        "pool": metadata["pool"],
     }
-    texts = {"concept": facts["concept"], "group": facts["group"], "model": identity.get("name", "")}
+    texts = {"concept": metadata["concept"], "group": metadata["group"], "model": identity.get("name", "")}
     for name, text in (texts | {"selfcond": urlencode(record)}).items():
-        cell = "'" + text if text.startswith(FORMULA_STARTS) else text
+        cell = "'" + text if text.startswith(_FORMULA_STARTS) else text
         constant = pa.DictionaryArray.from_arrays(np.zeros(len(table), np.int8), [cell])
         table = table.append_column(name, constant)
     with EXPERTS.write(path) as partial:
         pyarrow.csv.write_csv(table, partial)
 
 
-def read_csv(path: Path, version: int) -> tuple[pa.Table, dict[str, Any]]:
+def read_csv(path: Path) -> tuple[pa.Table, dict[str, Any]]:
+    """Return the table and its metadata. The file may come from selfcond, ml-selfcond or a spreadsheet."""
     rows = read_rows(path, ["layer", "unit", "ap"], max_bytes=MAX_BYTES)
     cells = rows.columns
     # ml-selfcond names a layer's first output "layer:0".
@@ -56,27 +79,27 @@ def read_csv(path: Path, version: int) -> tuple[pa.Table, dict[str, Any]]:
                 "save one table whole"
             )
         texts[name] = distinct.pop().removeprefix("'") if distinct else ""
-    facts: dict[str, Any] = {name: texts[name] for name in ("concept", "group") if texts[name]}
+    metadata: dict[str, Any] = {name: texts[name] for name in ("concept", "group") if texts[name]}
     if record := dict(parse_qsl(texts["selfcond"], keep_blank_values=True)):
         try:
-            check_version(path, int(record["version"]), version)
-            facts |= {name: int(record[name]) if name in record else None for name in COUNTS}
-            facts["tuned"] = {name[2:]: int(k) for name, k in record.items() if name.startswith("k_")}
-            facts["pool"] = record["pool"]
+            check_version(path, int(record["version"]), VERSION)
+            metadata |= {name: int(record[name]) if name in record else None for name in _COUNTS}
+            metadata["tuned"] = {name[2:]: int(k) for name, k in record.items() if name.startswith("k_")}
+            metadata["pool"] = record["pool"]
             if "shapes" in record:
-                facts["identity"] = {
+                metadata["identity"] = {
                     "name": texts["model"],
                     "shapes": record["shapes"],
                     "signs": record["signs"],
                 }
         except (KeyError, ValueError) as error:
             raise SelfcondError(f"the selfcond column of {path} is damaged; save the table again") from error
-    return pa.table(columns), facts
+    return pa.table(columns), metadata
 
 
 def _numbers(path: Path, rows: Table, name: str) -> np.ndarray:
     cells = rows.columns[name]
-    # Where the comma is the decimal mark, so it is in ap, which lies between 0 and 1.
+    # Every AP lies between 0 and 1, so that column shows whether the decimal mark is a comma.
     decimal_comma = any("," in cell for cell in rows.columns["ap"][:1000])
     numbers = np.empty(len(cells))
     for i, cell in enumerate(cells):
@@ -91,46 +114,23 @@ def _numbers(path: Path, rows: Table, name: str) -> np.ndarray:
     return numbers
 
 
-VERSION = 1
-CSV_RECORD = re.compile(rb"version=\d+&[\w%&=.+~-]*")  # a cell of the `selfcond` column
-
-
-def check_suffix(path: Path) -> str:
-    if (suffix := path.suffix.lower()) not in (".parquet", ".csv"):
-        raise SelfcondError(f"{path} cannot be a table of experts; give a name that ends in .parquet or .csv")
-    return suffix
-
-
-def table_bytes(rows: int, path: Path) -> int:
-    """About how much disk a table takes."""
-    return rows * (320 if path.suffix.lower() == ".csv" else 32)
-
-
-def write_table(path: Path, table: pa.Table, facts: dict[str, Any]) -> None:
-    suffix = check_suffix(path)
-    EXPERTS.check(path)
-    if suffix == ".csv":
-        write_csv(path, table, VERSION, facts)
-    else:
-        write_parquet(path, table, "experts", VERSION, facts)
-
-
 def write_tuned(path: Path, key: str, k: int) -> bool:
-    """Change one tuned k and nothing else. False where the file is read-only or holds no record of ours."""
+    """Change one tuned k and nothing else. Return False if the file is read-only or lacks our metadata."""
     writable = not (is_read_only(path) or is_read_only(path.resolve().parent))
-    edit = {".csv": _tuned_in_csv, ".parquet": _tuned_in_parquet}.get(path.suffix.lower())  # not .gz or .xlsx
+    # A .gz or .xlsx file is not edited.
+    edit = {".csv": _tuned_in_csv, ".parquet": _tuned_in_parquet}.get(path.suffix.lower())
     return writable and edit is not None and edit(path, key, k)
 
 
 def _tuned_in_parquet(path: Path, key: str, k: int) -> bool:
     with open_parquet(path) as file:
         table, metadata = file.read(), file.metadata.metadata or {}
-    metadata.pop(b"ARROW:schema", None)  # The writer makes this one again.
-    facts = json.loads(metadata.get(b"selfcond", "{}"))
-    if facts.get("kind") != "experts":
+    metadata.pop(b"ARROW:schema", None)  # `write_table` adds this entry again.
+    ours = json.loads(metadata.get(b"selfcond", "{}"))
+    if ours.get("kind") != "experts":
         return False
-    facts["tuned"] = facts.get("tuned", {}) | {key: k}
-    table = table.replace_schema_metadata(metadata | {b"selfcond": json.dumps(facts)})
+    ours["tuned"] = ours.get("tuned", {}) | {key: k}
+    table = table.replace_schema_metadata(metadata | {b"selfcond": json.dumps(ours)})
     with atomic_write(path) as partial:
         pq.write_table(table, partial, write_page_checksum=True)
     return True
@@ -139,13 +139,13 @@ def _tuned_in_parquet(path: Path, key: str, k: int) -> bool:
 def _tuned_in_csv(path: Path, key: str, k: int) -> bool:
     # The record is ASCII and needs no quotes, so every other byte can stay as the user's tools wrote it.
     data = path.read_bytes()
-    cells = set(CSV_RECORD.findall(data))
+    cells = set(_CSV_RECORD.findall(data))
     if len(cells) != 1:
         return False
     old = cells.pop()
-    facts = dict(parse_qsl(old.decode(), keep_blank_values=True))
-    if "pool" not in facts:
+    metadata = dict(parse_qsl(old.decode(), keep_blank_values=True))
+    if "pool" not in metadata:
         return False
     with atomic_write(path) as partial:
-        partial.write_bytes(data.replace(old, urlencode(facts | {f"k_{key}": k}).encode()))
+        partial.write_bytes(data.replace(old, urlencode(metadata | {f"k_{key}": k}).encode()))
     return True

@@ -1,4 +1,4 @@
-"""`selfcond experts`: from concept files and a named model to tables on disk."""
+"""`selfcond experts`: load concepts and a model, find the experts and save their tables."""
 
 from __future__ import annotations
 
@@ -19,21 +19,23 @@ from selfcond.model.checkpoint import Checkpoint
 if TYPE_CHECKING:
     from selfcond.experts.table import Experts
 
-BEST = 10
+_PREVIEW_ROWS = 10
 
 
 class Finder(Protocol):
-    """Finds experts elsewhere than in this process, as `selfcond.distributed.Cluster` does."""
+    """Finds experts outside this process, as `selfcond.distributed.Cluster` does."""
 
     def find(self, checkpoint: Checkpoint, concepts: Sequence[Concept], **settings: Any) -> Iterator[Experts]:
-        """`settings` are the keyword arguments of `find_all_experts`."""
+        """Yield each concept's table. `settings` are the keyword arguments of `find_all_experts`."""
 
 
 @dataclass(frozen=True)
 class SavedTable:
+    """A table that `write_experts` saved."""
+
     concept: str
     path: Path
-    best: list[dict[str, Any]]  # its first rows; whole tables of many concepts would not fit in memory
+    best: list[dict[str, Any]]  # These are its first rows, since many whole tables would not fit in memory.
 
 
 def write_experts(
@@ -76,7 +78,7 @@ def write_experts(
     if cluster:
         found = cluster.find(checkpoint, loaded, **settings)
     else:
-        found = _find_here(checkpoint, loaded, out, to_file, settings)
+        found = _find_locally(checkpoint, loaded, out, to_file, settings)
 
     from selfcond.experts.files import update_experts
 
@@ -84,15 +86,16 @@ def write_experts(
     for experts in found:
         try:
             update_experts(experts, path := target(experts.concept))
-            saved.append(SavedTable(experts.concept, path, experts.table.slice(0, BEST).to_pylist()))
-        except SelfcondError as error:  # such as a file that has appeared there since
+            saved.append(SavedTable(experts.concept, path, experts.table.slice(0, _PREVIEW_ROWS).to_pylist()))
+        except SelfcondError as error:  # For example, another file has appeared at that path.
             given.skip(by_name[experts.concept], error)
     return saved
 
 
-def _find_here(
+def _find_locally(
     checkpoint: Checkpoint, concepts: list[Concept], out: Path, to_file: bool, settings: dict[str, Any]
 ) -> Iterator[Experts]:
+    """Load the model, check that the tables will fit on the disk, and find the experts."""
     from selfcond.experts.finding import count_units, find_all_experts
     from selfcond.experts.formats import table_bytes
 
@@ -103,6 +106,7 @@ def _find_here(
 
 
 def _is_one_file(out: Path, given: ConceptSet) -> bool:
+    """Return whether `out` names one table and not a folder. Refuse an `out` that cannot be used."""
     count = len(given.sources)
     is_table = out.suffix.lower() in EXPERTS.suffixes and not out.is_dir()
     if is_table and count > 1:

@@ -1,4 +1,4 @@
-"""The store on disk: an entry per key, with its locks, sizes and removal. It needs no model."""
+"""The store's folder: one entry for each key, with locking, listing, eviction and removal."""
 
 import json
 import os
@@ -17,10 +17,10 @@ from selfcond.errors import SelfcondError, SelfcondWarning
 from selfcond.io.files import atomic_write, cache_folder, check_writable, clear_partials, format_size
 
 CACHE_LIMIT_GB = 20
-QUIET_SECONDS = 0.5  # of waiting for a lock before the user is told
-MANIFEST = "manifest.json"
+QUIET_SECONDS = 0.5  # The user is told after waiting this long for a lock.
+_MANIFEST = "manifest.json"
 KEY = re.compile(r"[0-9a-f]{32}")
-FIRST_KEY = ".format1"  # the suffix of a file that holds the key which format 1 gave the same responses
+V1_KEY_SUFFIX = ".format1"  # A file with this suffix holds the key that format 1 gave the same responses.
 
 
 @dataclass(frozen=True)
@@ -49,19 +49,19 @@ class Entry:
     def shards(self) -> dict[Path, os.stat_result]:
         found = {}
         for path in sorted(self.folder.glob("*.arrow")):
-            with suppress(FileNotFoundError):  # another process may be removing it
+            with suppress(FileNotFoundError):  # Another process may be removing it.
                 found[path] = path.stat()
         return found
 
-    def describe(self, manifest: dict[str, Any]) -> None:
+    def write_manifest(self, manifest: dict[str, Any]) -> None:
         if manifest != self.manifest():
-            with atomic_write(self.folder / MANIFEST) as partial:
+            with atomic_write(self.folder / _MANIFEST) as partial:
                 partial.write_text(json.dumps(manifest), encoding="utf-8")
 
     def manifest(self) -> dict[str, Any]:
-        """What the entry holds. Nothing depends on it, and the next run writes a damaged one again."""
+        """Return the entry's description, or {} if it is damaged. The next run writes it again."""
         try:
-            return dict(json.loads((self.folder / MANIFEST).read_bytes()))
+            return dict(json.loads((self.folder / _MANIFEST).read_bytes()))
         except (OSError, ValueError, TypeError):
             return {}
 
@@ -73,7 +73,7 @@ class Entry:
 
     @contextmanager
     def locked(self, wait: bool = True) -> Iterator[None]:
-        """Be the entry's only writer. The system frees the lock of a process that dies."""
+        """Hold the lock that allows writing to the entry. The system frees it if the process dies."""
         check_writable(self.folder, folder=True)
         self.folder.parent.mkdir(parents=True, exist_ok=True)
         lock = filelock.FileLock(self.folder.with_suffix(".lock"))
@@ -96,7 +96,7 @@ class Store:
 
     Args:
         root: The folder. It is made when the first responses are written.
-        limit: The most bytes that it may hold; the shards used least recently make room. None sets no cap.
+        limit: The most bytes that it may hold, or None. The least recently used shards are evicted.
 
     Example:
         store = Store("responses", limit=50 * 10**9)
@@ -113,7 +113,7 @@ class Store:
 
     @classmethod
     def cache(cls) -> "Store":
-        """The store in the user's cache folder."""
+        """Return the store in the user's cache folder."""
         text = os.environ.get("SELFCOND_CACHE_GB", str(CACHE_LIMIT_GB))
         if not re.fullmatch(r"\d*\.?\d+", text):
             raise SelfcondError(f"SELFCOND_CACHE_GB is {text!r}; set it to a number of gigabytes")
@@ -128,11 +128,11 @@ class Store:
 
     @property
     def scratch(self) -> Path | None:
-        """Where large temporary files go, unless the store is read-only."""
+        """The folder for large temporary files, or None if the store is read-only."""
         return self.root if os.access(self.root, os.W_OK, effective_ids=os.name == "posix") else None
 
     def contents(self) -> list[Listing]:
-        """An item for each model, dtype, choice of sites and pooling that has responses here."""
+        """List each model, dtype, choice of sites and pooling that has responses here."""
         return [entry.listing() for entry in self.entries()]
 
     def remove(self, *names: str, everything: bool = False) -> list[Listing]:
@@ -159,9 +159,9 @@ class Store:
     def _remove(self, entry: Entry) -> None:
         try:
             with entry.locked(wait=False):
-                for path in [*entry.shards(), entry.folder / MANIFEST]:
+                for path in [*entry.shards(), entry.folder / _MANIFEST]:
                     path.unlink(missing_ok=True)
-                with suppress(OSError):  # files that are not ours stay
+                with suppress(OSError):  # The folder stays if it holds other files.
                     entry.folder.rmdir()
         except filelock.Timeout:
             raise SelfcondError(f"{entry.key[:8]} is being written by another run; try again later") from None
@@ -199,9 +199,6 @@ def _evict(path: Path, held: Entry) -> bool:
     try:
         with nullcontext() if path.parent == held.folder else Entry(path.parent).locked(wait=False):
             path.unlink(missing_ok=True)
-    except (
-        filelock.Timeout,
-        SelfcondError,
-    ):  # that entry is being filled, or is another user's
+    except (filelock.Timeout, SelfcondError):  # That entry is being filled, or is another user's.
         return False
     return True

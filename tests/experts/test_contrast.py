@@ -70,8 +70,8 @@ def test_transport_maps_one_class_onto_the_other_and_serves_where_a_norm_bars_a_
     contrast = find_contrast(model, tokenizer, PETS)
     with pytest.raises(SelfcondError, match="use transport"):
         contrast.shift(0)
-    writer = [model.get_submodule(contrast.writers[1])]
-    on, off = (means(model, tokenizer, texts, writer)[:, 0] for texts in (PETS.positives, PETS.negatives))
+    projection = [model.get_submodule(contrast.writers[1])]
+    on, off = (means(model, tokenizer, texts, projection)[:, 0] for texts in (PETS.positives, PETS.negatives))
     for suppress, source, target in [(False, off, on), (True, on, off)]:
         condition = contrast.transport([1], suppress=suppress)
         np.testing.assert_allclose(

@@ -28,8 +28,8 @@ POOL = [
 def draw_concepts(count, size):
     """Each repeats its first positive."""
     random = np.random.default_rng(0)
-    drawn = [random.choice(POOL, size, replace=False).tolist() for _ in range(count)]
-    return [Concept(f"c{i}", [own[0], *own[:4]], own[4:]) for i, own in enumerate(drawn)]
+    sampled = [random.choice(POOL, size, replace=False).tolist() for _ in range(count)]
+    return [Concept(f"c{i}", [own[0], *own[:4]], own[4:]) for i, own in enumerate(sampled)]
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ import selfcond
 from selfcond import SelfcondError, SelfcondWarning
 from selfcond.engine.runner import fill_batches, plan_batches
 from selfcond.model.anatomy import longest_text
-from selfcond.responses.means import Gatherer
+from selfcond.responses.means import MeanRecorder
 from selfcond.responses.recorder import Recorder
 from selfcond.responses.sentences import tokenise
 from selfcond_kernels.linear import HAS_KERNEL
@@ -58,9 +58,11 @@ def test_only_a_large_job_is_recorded_on_lean_blocks(tokenizer, device, monkeypa
 
 def test_the_streams_means_are_the_same_in_lean_blocks(tokenizer, device):
     def means(model):
-        with Gatherer(model) as gatherer:
-            gatherer.make_lean()
-            rows, parts = zip(*gatherer.means.record(tokenise(model, tokenizer, PETS.sentences)), strict=True)
+        with MeanRecorder(model) as mean_recorder:
+            mean_recorder.make_lean()
+            rows, parts = zip(
+                *mean_recorder.means.record(tokenise(model, tokenizer, PETS.sentences)), strict=True
+            )
         return torch.cat(parts).cpu()[np.concatenate(rows).argsort()]
 
     hooked = tiny_model("llama")

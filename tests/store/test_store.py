@@ -23,7 +23,7 @@ from selfcond.experts.ranking import Ranker
 from selfcond.responses.blocks import BLOCK, stream_blocks
 from selfcond.responses.recorder import Recorder
 from selfcond.responses.sentences import Sentence
-from selfcond.store import shard as writing
+from selfcond.store import shard as shard_module
 from selfcond.store.lookup import StoredResponses
 from selfcond.store.shard import HAS_KERNEL, DamagedShard, Origin, Shard
 from tests.models import PETS, plain_hooks, tiny_model, tiny_tokenizer
@@ -181,13 +181,13 @@ def test_a_damaged_shard_alone_is_computed_again(damage, tokenizer, tmp_path, co
 
 def through_shards(device, folder, monkeypatch):
     """Batches on `device` are written, come back as they were, and are refused once a bit has changed."""
-    monkeypatch.setattr(writing, "TAIL_BYTES", 1 << 20)
+    monkeypatch.setattr(shard_module, "TAIL_BYTES", 1 << 20)
     monkeypatch.setattr("selfcond.store.shard.PINNED_BYTES", 300_000)
     monkeypatch.setattr("selfcond.responses.blocks.JOINED_BYTES", 2 << 20)
     values = torch.randn(40, 19 * BLOCK + 5).bfloat16()
     sentences = [Sentence(np.array([i]), 0) for i in range(len(values))]
     batches = [(rows, values[rows].to(device)) for rows in np.split(np.arange(len(values)), [3, 20, 21])]
-    with writing.writing(folder, Origin(), sentences, batches, device):
+    with shard_module.write_shards(folder, Origin(), sentences, batches, device):
         pass
     paths = sorted(folder.glob("*.arrow"))
     assert len(paths) > 1 or device.type == "cpu"
@@ -257,9 +257,9 @@ def test_the_cap_evicts_what_was_used_least_recently(tokenizer, tmp_path, comput
 def test_fresh_responses_are_scored_from_memory_while_their_shard_is_written(
     tokenizer, tmp_path, monkeypatch
 ):
-    model, scored, write = tiny_model(), threading.Event(), writing.write_shard
+    model, scored, write = tiny_model(), threading.Event(), shard_module.write_shard
     expected = selfcond.find_experts(model, tokenizer, PETS).table
-    monkeypatch.setattr(writing, "write_shard", lambda *shard: scored.wait(60) and write(*shard))
+    monkeypatch.setattr(shard_module, "write_shard", lambda *shard: scored.wait(60) and write(*shard))
     monkeypatch.setattr(Ranker, "add", lambda *block, add=Ranker.add: add(*block) or scored.set())
     monkeypatch.delattr(Shard, "block")
     assert selfcond.find_experts(model, tokenizer, PETS, store=tmp_path).table.equals(expected)
@@ -267,8 +267,8 @@ def test_fresh_responses_are_scored_from_memory_while_their_shard_is_written(
 
 
 def test_a_slow_disk_holds_the_model_back(tokenizer, tmp_path, computed, small_shards, monkeypatch):
-    model, ahead, write = tiny_model(), [], writing.write_shard
-    monkeypatch.setattr(writing, "SHARD_BYTES", 1)
+    model, ahead, write = tiny_model(), [], shard_module.write_shard
+    monkeypatch.setattr(shard_module, "SHARD_BYTES", 1)
     monkeypatch.setattr("selfcond.store.source.HELD_BYTES", 0)
 
     def slowly(*shard):
@@ -276,7 +276,7 @@ def test_a_slow_disk_holds_the_model_back(tokenizer, tmp_path, computed, small_s
         ahead.append(len(computed) - len(ahead))
         write(*shard)
 
-    monkeypatch.setattr(writing, "write_shard", slowly)
+    monkeypatch.setattr(shard_module, "write_shard", slowly)
     found = selfcond.find_experts(model, tokenizer, PETS, store=tmp_path)
     assert len(ahead) == len(PETS.sentences) and max(ahead) <= 2
     assert found.table.equals(selfcond.find_experts(model, tokenizer, PETS).table)
