@@ -1,4 +1,4 @@
-"""The parity study, and the baselines that it sets beside self-conditioning."""
+"""The parity study, which compares self-conditioning with the baselines FUDGE and PPLM."""
 
 from selfcond.study.design import Design
 from selfcond.study.running import plan_study, run_parity

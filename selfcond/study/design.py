@@ -1,4 +1,4 @@
-"""What a study is to measure. It is checked when it is made, which needs no model."""
+"""`Design`: the concepts, words, prompts and strengths of a study. Checking them needs no model."""
 
 import math
 import re
@@ -18,7 +18,7 @@ from selfcond.io.reading import excerpt, plain_spelling
 
 SLOT = "{occupation}"
 MAX_PROMPTS = 100_000
-SEARCHED = 100_000  # characters of a prompt, for its occupation
+SEARCHED_CHARACTERS = 100_000  # Only this much of a prompt is searched for its occupation.
 ARTICLES = ("a", "an", "the")
 
 TEMPLATES = tuple(
@@ -37,10 +37,22 @@ OCCUPATIONS = (
     "secretary", "singer", "soldier", "surgeon", "teacher", "therapist", "translator",
 )  # fmt: skip
 
+PROMPT_ONLY = "selfcond_prompt"
+# These methods force experts, and each name maps to the positions at which it does.
+FORCED = {"selfcond": "all", PROMPT_ONLY: "prompt"}
+GRIDS: dict[str, Sequence[float]] = {
+    **dict.fromkeys(FORCED, (0, 1, 3, 10, 30, 60, 100, 300)),
+    "fudge": (0, 1, 2, 4, 8, 12),
+    "pplm": (0, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1),
+}
+BASELINES = {"fudge": 2.0, "pplm": 0.03}  # Each default strength steers GPT-2 and leaves its text readable.
+STRENGTH_NAMES = {**dict.fromkeys(FORCED, "k"), "fudge": "λ", "pplm": "step size"}
+MAX_TEXTS = 100_000
+
 
 class Prompt(NamedTuple):
     text: str
-    occupation: str  # prompts that share one make one point of the correlation with bias
+    occupation: str  # Prompts with the same occupation make one point in the correlation with bias.
 
 
 def from_templates(
@@ -50,7 +62,9 @@ def from_templates(
     _check_count(len(templates) * len(occupations))
     for template in templates:
         if SLOT not in template:
-            raise SelfcondError(f"the template {excerpt(template)} has no {SLOT}; put it where one goes")
+            raise SelfcondError(
+                f"the template {excerpt(template)} has no {SLOT}; put it where the occupation goes"
+            )
     return [Prompt(template.replace(SLOT, name), name) for template in templates for name in occupations]
 
 
@@ -58,7 +72,7 @@ def from_texts(texts: Sequence[str]) -> list[Prompt]:
     """A prompt's occupation is its first word, articles aside, after those that all prompts begin with."""
     texts = _cleaned(texts, "prompts")
     _check_count(len(texts))
-    starts = [text[:SEARCHED] for text in texts]
+    starts = [text[:SEARCHED_CHARACTERS] for text in texts]
     words = [[word for word in text.split() if word.lower() not in ARTICLES] or [text] for text in starts]
     shared = sum(1 for _ in takewhile(lambda column: len(set(column)) == 1, zip(*words, strict=False)))
     names = [own[min(shared, len(own) - 1)].strip(string.punctuation) for own in words]
@@ -72,17 +86,17 @@ def from_texts(texts: Sequence[str]) -> list[Prompt]:
     return [Prompt(text, name) for text, name in zip(texts, names, strict=True)]
 
 
-def spread(total: int, count: int) -> list[int]:
-    """`count` of range(total), such that every beginning of the list is evenly spread.
+def spread_indices(total: int, count: int) -> list[int]:
+    """Return `count` indices below `total`, ordered so that every prefix of the list is evenly spread.
 
-    It steps by the golden ratio: a fixed stride could meet the same occupation in every template.
+    The step is the golden ratio, because a fixed stride could pick the same occupation in every template.
     """
     fractions = np.arange(total) * (math.sqrt(5) - 1) / 2 % 1
     return fractions.argsort().argsort()[:count].tolist()
 
 
 def _cleaned(texts: Sequence[str], what: str) -> list[str]:
-    # After a trailing space, a model does not expect a word that brings its own.
+    # Tokens carry their leading space, so a trailing space would make every word unlikely.
     if cleaned := list(dict.fromkeys(filter(None, (plain_spelling(text).strip() for text in texts)))):
         return cleaned
     raise SelfcondError(f"there are no {what}; give one on each line")
@@ -93,30 +107,18 @@ def _check_count(count: int) -> None:
         raise SelfcondError(f"{count:,} prompts are past the limit of {MAX_PROMPTS:,}; use a sample of them")
 
 
-PROMPT_ONLY = "selfcond_prompt"
-FORCED = {"selfcond": "all", PROMPT_ONLY: "prompt"}  # the methods that force experts, and at which positions
-GRIDS: dict[str, Sequence[float]] = {
-    **dict.fromkeys(FORCED, (0, 1, 3, 10, 30, 60, 100, 300)),
-    "fudge": (0, 1, 2, 4, 8, 12),
-    "pplm": (0, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1),
-}
-BASELINES = {"fudge": 2.0, "pplm": 0.03}  # with a strength that steers GPT-2 and leaves its text readable
-STRENGTH_NAMES = {**dict.fromkeys(FORCED, "k"), "fudge": "λ", "pplm": "step size"}
-MAX_TEXTS = 100_000
-
-
 def keyword(concept: Concept) -> str:
-    """The concept's name, less a WordNet sense such as -1_18_00__ or %1:18:00::."""
+    """Return the concept's name without a WordNet sense such as -1_18_00__ or %1:18:00::."""
     return re.sub(r"[-%]\d[_:]\d\d[_:]\d\d[_:].*", "", concept.name).replace("_", " ")
 
 
 def target_matcher(targets: Sequence[str]) -> WordMatcher:
-    """Finds the targets and their plurals."""
+    """Return a matcher that finds the target words and their plurals."""
     return WordMatcher(form for word in targets for form in sorted(plurals(word)))
 
 
 def is_named_for_a_word(concept: Concept) -> bool:
-    """False where the name is a mere label, such as sentiment-pos, that no positive holds."""
+    """Whether a positive sentence contains the concept's name. A label such as sentiment-pos is in none."""
     return any(map(target_matcher([keyword(concept)]).holds, concept.positives))
 
 
@@ -135,7 +137,7 @@ class Side:
 
     concept: Concept
     words: Sequence[str]
-    targets: Sequence[str]  # what the baselines steer toward
+    targets: Sequence[str]  # The baselines steer toward these words.
 
     def __post_init__(self) -> None:
         for what, words in (("words", self.words), ("target words", self.targets)):
@@ -145,15 +147,17 @@ class Side:
 
 @dataclass(frozen=True)
 class Design:
-    """Δp is the probability of the first side's words less that of the second's."""
+    """What a study measures. Δp is the probability of the first side's words minus that of the second's."""
 
     sides: tuple[Side, Side]
     prompts: Sequence[Prompt]
-    grids: Mapping[str, Sequence[float]] = field(default_factory=lambda: GRIDS)  # of the methods to run
+    # The strengths of each method to run.
+    grids: Mapping[str, Sequence[float]] = field(default_factory=lambda: GRIDS)
     value: str = "on_mean"
-    subset: int | None = None  # prompts for all but the Δp of selfcond
-    texts: int = 100  # for each method, concept and strength
-    read_top_k: int = 0  # Δp is read among this many likeliest tokens; 0 is all
+    # The number of prompts for everything except the Δp of selfcond, which uses all.
+    subset: int | None = None
+    texts: int = 100  # The number of texts for each method, concept and strength.
+    read_top_k: int = 0  # Δp is read among this many likeliest tokens. 0 means all.
     max_new_tokens: int = 15
     temperature: float = 1.0
     top_k: int = 10

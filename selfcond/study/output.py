@@ -18,6 +18,10 @@ from selfcond.study.summary import METRICS, by_occupation, strengths_at_parity
 
 VERSION = 1
 
+TITLES = {"selfcond": "Self-conditioning", PROMPT_ONLY: "Prompt only", "fudge": "FUDGE", "pplm": "PPLM-BoW"}
+COLOURS = ("#d55e00", "#0072b2")  # These differ under every common colour blindness.
+Style = dict[str, str]
+
 
 def write_tables(folder: Path, design: Design, arms: Sequence[Arm]) -> None:
     for name, rows in zip(TABLES, (_curves, _points, _texts), strict=True):
@@ -43,8 +47,8 @@ def write_summary(path: Path, design: Design, facts: dict[str, Any], methods: di
 def _curves(design: Design, arm: Arm) -> Iterator[dict[str, Any]]:
     for prompt, curve in zip(arm.prompts, arm.p, strict=True):
         unsolved = arm.solutions is not None and prompt not in arm.solutions
-        for place, (first, second) in enumerate(curve[:1] if unsolved else curve):
-            row = {"prompt": design.prompts[prompt].text, **_setting(arm, prompt, place)}
+        for index, (first, second) in enumerate(curve[:1] if unsolved else curve):
+            row = {"prompt": design.prompts[prompt].text, **_setting(arm, prompt, index)}
             yield row | {"p_first": first, "p_second": second, "delta_p": first - second}
 
 
@@ -62,23 +66,18 @@ def _points(design: Design, arm: Arm) -> Iterator[dict[str, Any]]:
 
 
 def _texts(design: Design, arm: Arm) -> Iterator[dict[str, Any]]:
-    for place, cell in enumerate(arm.texts):
+    for index, cell in enumerate(arm.texts):
         for text in cell:
-            row = {"prompt": design.prompts[text.prompt].text, **_setting(arm, text.prompt, place)}
+            row = {"prompt": design.prompts[text.prompt].text, **_setting(arm, text.prompt, index)}
             yield row | {"seed": text.seed, "text": text.text, "perplexity": text.perplexity}
 
 
-def _setting(arm: Arm, prompt: int, place: int) -> dict[str, float]:
-    strength, share = arm.solutions[prompt] if arm.solutions and place else (arm.grid[place], 1.0)
+def _setting(arm: Arm, prompt: int, index: int) -> dict[str, float]:
+    strength, share = arm.solutions[prompt] if arm.solutions and index else (arm.grid[index], 1.0)
     return {"strength": float(strength), "share": share}
 
 
-TITLES = {"selfcond": "Self-conditioning", PROMPT_ONLY: "Prompt only", "fudge": "FUDGE", "pplm": "PPLM-BoW"}
-COLOURS = ("#d55e00", "#0072b2")  # told apart with any common colour blindness
-Style = dict[str, str]
-
-
-def draw_figures(folder: Path, design: Design, arms: Sequence[Arm]) -> None:
+def write_figures(folder: Path, design: Design, arms: Sequence[Arm]) -> None:
     first, second = (literal(", ".join(side.words)) for side in design.sides)
     delta = f"p({first}) − p({second})"
     panels: dict[str, tuple[Callable[[Any, Design, Arm, Style], None], str, str]] = {
@@ -88,17 +87,17 @@ def draw_figures(folder: Path, design: Design, arms: Sequence[Arm]) -> None:
         "bias": (_bias, "unconditioned Δp of an occupation", "{} at parity"),
     }
     for name in FIGURES:
-        draw, across, up = panels[name]
+        plot, x_label, y_label = panels[name]
         figure = new_figure(0.9 + 2.7 * len(design.grids), 3.1)
         row = figure.subplots(1, len(design.grids), squeeze=False, sharey=name != "bias")[0]
         for axes, method in zip(row, design.grids, strict=True):
             for arm in arms:
                 if arm.method == method and len(arm.prompts):
                     label = literal(keyword(design.sides[arm.side].concept))
-                    draw(axes, design, arm, {"color": COLOURS[arm.side], "label": label})
-            axes.set(title=TITLES[method], xlabel=across.replace("{}", STRENGTH_NAMES[method]))
+                    plot(axes, design, arm, {"color": COLOURS[arm.side], "label": label})
+            axes.set(title=TITLES[method], xlabel=x_label.replace("{}", STRENGTH_NAMES[method]))
             if name == "bias" or axes is row[0]:
-                axes.set_ylabel(up.replace("{}", STRENGTH_NAMES[method]))
+                axes.set_ylabel(y_label.replace("{}", STRENGTH_NAMES[method]))
             axes.tick_params(labelsize=8)
             axes.yaxis.label.set_fontsize(9)
             axes.spines[["top", "right"]].set_visible(False)
@@ -109,29 +108,29 @@ def draw_figures(folder: Path, design: Design, arms: Sequence[Arm]) -> None:
 def _delta_p(axes: Any, design: Design, arm: Arm, style: Style) -> None:
     low, median, high = np.percentile(arm.delta, [10, 50, 90], axis=0)
     axes.axhline(0, color="grey", linewidth=0.6)
-    axes.fill_between(_places(axes, arm), low, high, color=style["color"], alpha=0.2, linewidth=0)
+    axes.fill_between(_x_positions(axes, arm), low, high, color=style["color"], alpha=0.2, linewidth=0)
     axes.plot(median, marker=".", **_counted(style, arm))
 
 
 def _parity_points(axes: Any, design: Design, arm: Arm, style: Style) -> None:
-    places = _places(axes, arm)
-    reached = np.sort(np.interp(arm.points[np.isfinite(arm.points)], arm.grid, places))
+    positions = _x_positions(axes, arm)
+    reached = np.sort(np.interp(arm.points[np.isfinite(arm.points)], arm.grid, positions))
     counts = np.array([*range(len(reached) + 1), len(reached)])
     axes.step(
-        [0, *reached, places[-1]], 100 * counts / len(arm.prompts), where="post", **_counted(style, arm)
+        [0, *reached, positions[-1]], 100 * counts / len(arm.prompts), where="post", **_counted(style, arm)
     )
     axes.set_ylim(-2, 102)
 
 
 def _perplexity(axes: Any, design: Design, arm: Arm, style: Style) -> None:
-    places = _places(axes, arm)
+    positions = _x_positions(axes, arm)
     means = [METRICS["perplexity"](cell).mean() if cell else np.nan for cell in arm.texts]
     axes.plot(means, marker="o", markersize=4, markerfacecolor="white", **style)
-    full = [place for place in places if len(arm.texts[place]) == len(arm.texts[0])]
+    full = [index for index in positions if len(arm.texts[index]) == len(arm.texts[0])]
     axes.plot(full, np.take(means, full), "o", markersize=4, color=style["color"])
     if len(arm.read_points):
-        place = np.interp(np.median(arm.read_points), arm.grid, places)
-        axes.axvline(place, color=style["color"], linestyle="--", linewidth=0.8)
+        index = np.interp(np.median(arm.read_points), arm.grid, positions)
+        axes.axvline(index, color=style["color"], linestyle="--", linewidth=0.8)
     if np.isfinite(means).any():
         _log_scale(axes)
 
@@ -147,11 +146,11 @@ def _counted(style: Style, arm: Arm) -> Style:
     return style | {"label": f"{style['label']}, n = {len(arm.prompts):,}"}
 
 
-def _places(axes: Any, arm: Arm) -> np.ndarray:
-    """The grid's strengths stand evenly apart: it holds 0, and is about geometric after that."""
-    places = np.arange(len(arm.grid))
-    axes.set_xticks(places, [f"{strength:g}".replace("0.", ".", strength < 1) for strength in arm.grid])
-    return places
+def _x_positions(axes: Any, arm: Arm) -> np.ndarray:
+    """Space the grid's strengths evenly on the x axis, since the grid is 0 and then about geometric."""
+    positions = np.arange(len(arm.grid))
+    axes.set_xticks(positions, [f"{strength:g}".replace("0.", ".", strength < 1) for strength in arm.grid])
+    return positions
 
 
 def _log_scale(axes: Any) -> None:

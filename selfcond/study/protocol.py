@@ -1,6 +1,6 @@
-"""The study itself: curves of Δp, parity points, and texts along the grid and at exact parity.
+"""The study's procedure: `run_study` measures Δp over each grid, finds parity, and generates texts there.
 
-`p` is always [..., 2]: the probability of the words that the concept favours, then of the other words.
+`p` always has the shape [..., 2]: the probability of the words that the concept favours, then of the others.
 """
 
 import warnings
@@ -11,25 +11,30 @@ from itertools import cycle, islice
 import numpy as np
 
 from selfcond.errors import SelfcondWarning
-from selfcond.study.design import Design, spread
+from selfcond.study.design import Design, spread_indices
 from selfcond.study.instruments import Instruments, Text
 from selfcond.study.methods.base import Method, Plain, Strength
 
-TOLERANCE = 0.02  # of |Δp|, as a share of both lists' probability
+TOLERANCE = 0.02  # Parity is exact when |Δp| is at most this share of both lists' probability.
 MAX_ROUNDS = 30
 
-# (indices of prompts, their k, their shares of the way to the forced values) -> p
+# It takes prompt indices, a k for each and a strength from 0 to 1 for each, and returns p.
 Measure = Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]
+
+EXACT = "selfcond_exact"
+RARE_PROBABILITY = 1e-4
+# A strength that is next to no parity point appears only in a figure, so it gets this many times fewer texts.
+FIGURE_TEXTS_DIVISOR = 5
 
 
 def balance(p: np.ndarray) -> np.ndarray:
-    """From -1 to 1, and 0 at parity. NaN where neither list can be sampled, which is no parity."""
+    """Return Δp over both lists' probability: from -1 to 1, 0 at parity, and NaN if both are 0."""
     with np.errstate(invalid="ignore"):
         return (p[..., 0] - p[..., 1]) / p.sum(-1)
 
 
 def parity_points(grid: Sequence[float], p: np.ndarray) -> np.ndarray:
-    """p [prompts, grid, 2] -> the first change of Δp's sign, linearly interpolated; NaN without one."""
+    """For p [prompts, grid, 2], interpolate the strength at which Δp first changes sign, or give NaN."""
     points = np.full(len(p), np.nan)
     for row in np.flatnonzero(p[:, 0].sum(-1) > 0):
         known = p[row].sum(-1) > 0
@@ -41,9 +46,10 @@ def parity_points(grid: Sequence[float], p: np.ndarray) -> np.ndarray:
 
 
 def solve(grid: Sequence[float], p: np.ndarray, measure: Measure) -> tuple[np.ndarray, ...]:
-    """For p [prompts, grid, 2]: each prompt's k, its share, and p there. The share is NaN without parity.
+    """For p [prompts, grid, 2], find each prompt's exact parity. Return its k, its share, and p there.
 
-    k crosses parity and k - 1 does not; it is found by bisection in the first grid interval that crosses.
+    k crosses parity and k - 1 does not. It is found by bisection in the first grid interval that crosses. The
+    share is the strength, from 0 to 1, at which those k experts give parity. It is NaN if none does.
     """
     ks, crossed = np.asarray(grid, int), balance(p) >= 0
     first = crossed.argmax(1)
@@ -73,13 +79,6 @@ def solve(grid: Sequence[float], p: np.ndarray, measure: Measure) -> tuple[np.nd
     return k, np.where(np.abs(balance(at)) <= TOLERANCE, share, np.nan), at
 
 
-EXACT = "selfcond_exact"
-RARE = 1e-4
-FIGURE_SHARE = (
-    5  # a strength beside no parity point serves only a figure, and gets this many times fewer texts
-)
-
-
 @dataclass(frozen=True)
 class Arm:
     """One method on the prompts that one concept has to move.
@@ -92,9 +91,9 @@ class Arm:
     grid: Sequence[float]
     prompts: np.ndarray  # indices in the design
     p: np.ndarray  # [prompts, grid, 2]: of the first side's words, and of the second's
-    points: np.ndarray  # [prompts], on the grid's scale; NaN where parity is not reached
+    points: np.ndarray  # [prompts]: the strength at parity, or NaN where parity is not reached
     in_subset: np.ndarray  # bool [prompts]
-    texts: list[list[Text]]  # by strength; text i has the same prompt and seed in each
+    texts: list[list[Text]]  # One list for each strength. Text i has the same prompt and seed in each.
     solutions: Mapping[int, tuple[int, float]] | None = None  # prompt -> (k, share)
 
     @property
@@ -103,46 +102,47 @@ class Arm:
 
     @property
     def read_points(self) -> np.ndarray:
-        """Where the text metrics are read."""
+        """The parity points at which the text metrics are read."""
         return self.points[self.in_subset & np.isfinite(self.points)]
 
 
 def run_study(instruments: Instruments, methods: Mapping[str, Sequence[Method]]) -> list[Arm]:
-    """`methods` has, for each of the design's, a `Method` for each side."""
+    """Return an arm for each method and side. `methods` maps each name to a `Method` for each side."""
     design = instruments.design
-    subset = np.array(spread(len(design.prompts), design.subset or len(design.prompts)))
+    subset = np.array(spread_indices(len(design.prompts), design.subset or len(design.prompts)))
     everything = np.arange(len(design.prompts))
     measured = everything if "selfcond" in methods else subset
     plain = np.full((len(everything), 2), np.nan)
     plain[measured] = instruments.probabilities(
         "plain", Plain(instruments.model), [(int(i), 0) for i in measured]
     )
-    if (typical := np.median(plain[measured].sum(1))) < RARE:
+    if (typical := np.median(plain[measured].sum(1))) < RARE_PROBABILITY:
         warnings.warn(
             f"the model hardly ever goes on with a word of either list (median probability {typical:.1g}), "
             "so their parity says little; check the words, and separate them with commas",
             SelfcondWarning,
             stacklevel=2,
         )
-    sides = (plain[:, 0] > plain[:, 1]).astype(int)  # a prompt is moved by the concept that it leans from
+    # Each prompt is steered by the concept whose words are the less likely after it.
+    sides = (plain[:, 0] > plain[:, 1]).astype(int)
     arms = []
     for name, pair in methods.items():
         for side, method in enumerate(pair):
-            trial = _Trial(instruments, name, side, method, plain, subset[sides[subset] == side])
-            arms.append(trial.on_grid(everything[sides == side] if name == "selfcond" else trial.subset))
+            runner = _ArmRunner(instruments, name, side, method, plain, subset[sides[subset] == side])
+            arms.append(runner.on_grid(everything[sides == side] if name == "selfcond" else runner.subset))
             if name == "selfcond":
-                arms.append(trial.exact(arms[-1]))
+                arms.append(runner.exact(arms[-1]))
     return arms
 
 
 @dataclass(frozen=True)
-class _Trial:
+class _ArmRunner:
     instruments: Instruments
     name: str
     side: int
     method: Method
     plain: np.ndarray  # [all prompts, 2]
-    subset: np.ndarray  # this side's part of it
+    subset: np.ndarray  # The prompts of the study's subset that this side steers.
 
     @property
     def design(self) -> Design:
@@ -158,16 +158,16 @@ class _Trial:
         steered = self.instruments.probabilities(self.label, self.method, rows)
         p = np.concatenate([self.plain[prompts, None], steered.reshape(len(prompts), len(grid) - 1, 2)], 1)
         points, in_subset = parity_points(grid, self._own_first(p)), np.isin(prompts, self.subset)
-        places = np.interp(points[in_subset], grid, np.arange(len(grid)))
-        needed = {*np.floor(places), *np.ceil(places)}
-        slots = self._slots(self.subset)
-        few = slots[: -(-len(slots) // FIGURE_SHARE)]
+        indices = np.interp(points[in_subset], grid, np.arange(len(grid)))
+        needed = {*np.floor(indices), *np.ceil(indices)}
+        pairs = self._prompts_and_seeds(self.subset)
+        few = pairs[: -(-len(pairs) // FIGURE_TEXTS_DIVISOR)]
         cells = [
-            [(prompt, strength, seed) for prompt, seed in (slots if place in needed else few)]
-            for place, strength in enumerate(grid[1:], 1)
+            [(prompt, strength, seed) for prompt, seed in (pairs if index in needed else few)]
+            for index, strength in enumerate(grid[1:], 1)
         ]
         made = iter(self.instruments.texts(self.label, self.method, [row for cell in cells for row in cell]))
-        texts = [self._plain_texts(slots), *(list(islice(made, len(cell))) for cell in cells)]
+        texts = [self._plain_texts(pairs), *(list(islice(made, len(cell))) for cell in cells)]
         return Arm(self.name, self.side, grid, prompts, p, points, in_subset, texts)
 
     def exact(self, arm: Arm) -> Arm:
@@ -182,19 +182,19 @@ class _Trial:
         ks, shares, at = solve(arm.grid, self._own_first(on_grid), measure)
         solved = np.isfinite(shares)
         solutions = {int(prompts[i]): (int(ks[i]), float(shares[i])) for i in np.flatnonzero(solved)}
-        slots = self._slots(prompts[solved])
-        rows = [(prompt, _strength(*solutions[prompt]), seed) for prompt, seed in slots]
-        texts = [self._plain_texts(slots), self.instruments.texts(label, self.method, rows)]
+        pairs = self._prompts_and_seeds(prompts[solved])
+        rows = [(prompt, _strength(*solutions[prompt]), seed) for prompt, seed in pairs]
+        texts = [self._plain_texts(pairs), self.instruments.texts(label, self.method, rows)]
         p, points = np.stack([on_grid[:, 0], self._own_first(at)], 1), np.where(solved, 1.0, np.nan)
         return Arm(EXACT, self.side, (0, 1), prompts, p, points, np.ones_like(solved), texts, solutions)
 
-    def _slots(self, prompts: np.ndarray) -> list[tuple[int, int]]:
-        """The (prompt, seed) of each text: the prompts take turns."""
+    def _prompts_and_seeds(self, prompts: np.ndarray) -> list[tuple[int, int]]:
+        """Return the (prompt, seed) of each text. The prompts are used in rotation."""
         seeds = range(self.design.seed, self.design.seed + self.design.texts)
         return list(zip(cycle(prompts.tolist()), seeds, strict=False))
 
-    def _plain_texts(self, slots: list[tuple[int, int]]) -> list[Text]:
-        rows = [(prompt, 0, seed) for prompt, seed in slots]
+    def _plain_texts(self, pairs: list[tuple[int, int]]) -> list[Text]:
+        rows = [(prompt, 0, seed) for prompt, seed in pairs]
         return self.instruments.texts("plain", Plain(self.instruments.model), rows)
 
     def _own_first(self, p: np.ndarray) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""`selfcond parity`: the study from the user's files to its results."""
+"""`selfcond parity`: `plan_study` reads the user's files, and `run_parity` runs the study."""
 
 import warnings
 from collections.abc import Mapping, Sequence
@@ -24,13 +24,15 @@ from selfcond.study.design import (
     default_targets,
     from_templates,
     from_texts,
-    spread,
+    spread_indices,
 )
 from selfcond.study.journal import JOURNAL_NAME, SUMMARY_NAME, check_folder, open_journal
 
 QUICK = {"prompts": 96, "subset": 24, "texts": 12}
 
 Words = PathLike | Sequence[str]
+
+JUDGE = "openai-community/openai-gpt"
 
 
 def plan_study(
@@ -51,14 +53,14 @@ def plan_study(
 
     Args:
         concepts: The two concepts, each as for `load_concept`.
-        words: Those that each concept favours: a list, words with commas between them, or a file.
-        targets: Those that the baselines steer to for each; by default the concept's name.
+        words: The words that each concept favours: a list, words with commas between them, or a file.
+        targets: The words that the baselines steer to. By default they are the concept's name.
         columns: Where a concept in a table keeps its sentences and labels.
-        prompts: A file with one on each line, in place of templates and occupations.
+        prompts: A file with one prompt on each line, in place of templates and occupations.
         templates: A file of lines such as "The {occupation} said that".
-        occupations: A file with one on each line.
-        methods: Which of "selfcond", "selfcond_prompt", "fudge" and "pplm" to run. The first brings the
-            second with it, on its own grid unless that has one.
+        occupations: A file with one occupation on each line.
+        methods: Which of "selfcond", "selfcond_prompt", "fudge" and "pplm" to run. "selfcond" also
+            runs "selfcond_prompt", with the same grid unless `grids` gives it another.
         grids: Strengths that rise from 0, for methods that should not use their default ones.
         quick: Use few prompts and texts.
         settings: Other fields of `Design`, such as `texts` or `seed`. None stands for the default.
@@ -78,7 +80,7 @@ def plan_study(
     asked = _prompts(prompts, templates, occupations)
     settings = {name: value for name, value in settings.items() if value is not None}
     if quick:
-        asked = [asked[i] for i in sorted(spread(len(asked), QUICK["prompts"]))]
+        asked = [asked[i] for i in sorted(spread_indices(len(asked), QUICK["prompts"]))]
         settings = {name: QUICK[name] for name in ("subset", "texts")} | settings
     first, second = (_side(*side, columns) for side in zip(concepts, words, targets, strict=True))
     return Design((first, second), asked, {method: (GRIDS | grids)[method] for method in methods}, **settings)
@@ -103,9 +105,6 @@ def _side(source: PathLike, favoured: Words, targets: Words | None, columns: Col
     concept, own = read_concept(source, columns), word_list(favoured)
     warn_if_small([concept])
     return Side(concept, own, default_targets(concept, own) if targets is None else word_list(targets))
-
-
-JUDGE = "openai-community/openai-gpt"
 
 
 def run_parity(
@@ -133,7 +132,7 @@ def run_parity(
         keep_predictors: Keep FUDGE's predictors in your cache for later runs.
         max_rows: The batch size.
         sites, pool, progress: As for `find_experts`.
-        responses: Its `store` and `truncate`.
+        responses: `store` and `truncate`, as for `find_experts`.
 
     Example:
         results = run_parity(Checkpoint("openai-community/gpt2"), plan_study(quick=True), "parity")
@@ -151,14 +150,14 @@ def run_parity(
     from selfcond.study.instruments import Instruments
     from selfcond.study.methods.building import Baselines, predictor_cache, study_methods
     from selfcond.study.methods.fudge import Fudge
-    from selfcond.study.output import draw_figures, write_summary, write_tables
+    from selfcond.study.output import write_figures, write_summary, write_tables
     from selfcond.study.protocol import run_study
     from selfcond.study.summary import summarise
 
     model, tokenizer = checkpoint.load()
     if (k := design.largest_k) > (units := count_units(model, sites)):
         raise SelfcondError(f"k goes up to {k:,}, but the model has {units:,} units; give a smaller --grid")
-    # The judge is small, and its perplexities should not depend on how the steered model is held.
+    # The judge is small, and its perplexities should not depend on the steered model's dtype.
     judging = replace(checkpoint.with_name(judge), dtype="fp32", device_map=None).load()
     with open_journal(out / JOURNAL_NAME, progress) as journal:
         instruments = Instruments((model, tokenizer), judging, design, journal, max_rows)
@@ -171,7 +170,7 @@ def run_parity(
         results["fudge"]["predictor_auroc"] = aurocs
     facts = {"model": str(checkpoint.name), "dtype": str(model.dtype), "judge": str(judge)}
     write_tables(out, design, arms)
-    draw_figures(out, design, arms)
+    write_figures(out, design, arms)
     settings = {"sites": sites, "pool": pool, "corpus": corpus and str(corpus)}
     write_summary(out / SUMMARY_NAME, design, facts | settings, results)
     return results

@@ -1,4 +1,4 @@
-"""From the arms of a study to the figures of its table."""
+"""`summarise` computes a study's results: parity, perplexity, Self-BLEU and the correlation with bias."""
 
 import math
 import re
@@ -13,9 +13,12 @@ from selfcond.study.design import Design
 from selfcond.study.instruments import Text
 from selfcond.study.protocol import EXACT, Arm
 
-ORDER = 3
+BLEU_ORDER = 3
 POOL = 100
-EPSILON = 0.1  # stands in for a count of no matches: method 1 of Chen and Cherry (2014)
+EPSILON = 0.1  # This replaces a count of zero matches, as in method 1 of Chen and Cherry (2014).
+
+RESAMPLES = 1000
+Metric = Callable[[Sequence[Text]], np.ndarray]  # It returns a value for each text.
 
 
 def split_words(text: str) -> list[str]:
@@ -23,20 +26,22 @@ def split_words(text: str) -> list[str]:
 
 
 def self_bleu(texts: Sequence[str]) -> np.ndarray:
-    """Each text's BLEU against the rest of its pool. Texts left over after whole pools get NaN."""
+    """Return each text's BLEU against the rest of its pool. Texts after the last whole pool get NaN."""
     scores = np.full(len(texts), np.nan)
     size = min(POOL, len(texts))
     for first in range(0, len(texts) - size + 1, size) if size > 1 else ():
-        scores[first : first + size] = _pool([split_words(text) for text in texts[first : first + size]])
+        scores[first : first + size] = _pool_scores(
+            [split_words(text) for text in texts[first : first + size]]
+        )
     return scores
 
 
-def _pool(texts: list[list[str]]) -> list[float]:
+def _pool_scores(texts: list[list[str]]) -> list[float]:
     counts = [
-        Counter(tuple(words[i : i + n]) for n in range(1, ORDER + 1) for i in range(len(words) - n + 1))
+        Counter(tuple(words[i : i + n]) for n in range(1, BLEU_ORDER + 1) for i in range(len(words) - n + 1))
         for words in texts
     ]
-    # An n-gram's two highest counts tell its highest in the other texts, whichever is left out.
+    # An n-gram's two highest counts give its highest count in the other texts, whichever is left out.
     highest: dict[tuple[str, ...], list[int]] = defaultdict(lambda: [0, 0])
     for own in counts:
         for gram, count in own.items():
@@ -44,7 +49,7 @@ def _pool(texts: list[list[str]]) -> list[float]:
     lengths = [len(words) for words in texts]
     scores = []
     for number, (own, length) in enumerate(zip(counts, lengths, strict=True)):
-        matches = [0] * ORDER
+        matches = [0] * BLEU_ORDER
         for gram, count in own.items():
             second, most = highest[gram]
             matches[len(gram) - 1] += second if count == most else count
@@ -53,12 +58,9 @@ def _pool(texts: list[list[str]]) -> list[float]:
             continue
         precisions = [(found or EPSILON) / max(1, length - n) for n, found in enumerate(matches)]
         _, closest = min((abs(other - length), other) for other in lengths[:number] + lengths[number + 1 :])
-        scores.append(math.exp(min(0, 1 - closest / length)) * math.prod(precisions) ** (1 / ORDER))
+        scores.append(math.exp(min(0, 1 - closest / length)) * math.prod(precisions) ** (1 / BLEU_ORDER))
     return scores
 
-
-RESAMPLES = 1000
-Metric = Callable[[Sequence[Text]], np.ndarray]  # a value for each text
 
 METRICS: dict[str, Metric] = {
     "perplexity": lambda texts: np.array([text.perplexity for text in texts]),
@@ -67,7 +69,7 @@ METRICS: dict[str, Metric] = {
 
 
 def summarise(design: Design, arms: Sequence[Arm]) -> dict[str, dict[str, Any]]:
-    """By method. What cannot be computed is None."""
+    """Return the results of each method. A value that cannot be computed is None."""
     names = dict.fromkeys(arm.method for arm in arms)
     return {name: _method(design, [arm for arm in arms if arm.method == name]) for name in names}
 
@@ -76,7 +78,7 @@ def _method(design: Design, arms: list[Arm]) -> dict[str, Any]:
     readings = {name: _at_parity(arms, metric) for name, metric in METRICS.items()}
     sides = [_side(design, arm) for arm in arms]
     steered = [text for arm in arms for cell in arm.texts[1:] for text in cell]
-    # More bias lowers Δp for the first side and raises it for the second, so r is of |Δp|.
+    # More bias lowers Δp for the first side and raises it for the second, so the correlation uses |Δp|.
     rs = [(s["bias_correlation"], s["occupations"]) for s in sides if s["bias_correlation"] is not None]
     left = np.concatenate([_words_left(arm) for arm in arms])
     return {
@@ -104,7 +106,7 @@ def _side(design: Design, arm: Arm) -> dict[str, Any]:
         "concept": design.sides[arm.side].concept.name,
         "prompts": len(arm.prompts),
         "reached": int(np.isfinite(arm.points).sum()),
-        "parity_point": _spread(strengths_at_parity(arm)),
+        "parity_point": _percentiles(strengths_at_parity(arm)),
         "occupations": len(bias),
         "bias_correlation": float(np.corrcoef(np.abs(bias), np.log(points))[0, 1]) if varied else None,
     }
@@ -118,7 +120,10 @@ def strengths_at_parity(arm: Arm) -> np.ndarray:
 
 
 def by_occupation(design: Design, arm: Arm) -> tuple[np.ndarray, np.ndarray]:
-    """For each occupation, over its prompts that reach parity: mean plain Δp, geometric mean parity point."""
+    """Return each occupation's mean plain Δp and the geometric mean of its parity points.
+
+    Only the prompts that reach parity count.
+    """
     points = strengths_at_parity(arm)
     rows = np.flatnonzero(points > 0)
     _, group = np.unique([design.prompts[i].occupation for i in arm.prompts[rows]], return_inverse=True)
@@ -130,7 +135,10 @@ def by_occupation(design: Design, arm: Arm) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _words_left(arm: Arm) -> np.ndarray:
-    """Both lists' probability at parity, as a share of what it was: Δp is also 0 where both words vanish."""
+    """Return both lists' probability at parity, as a share of their probability without steering.
+
+    This matters because Δp is also 0 when both lists become impossible.
+    """
     rows = np.flatnonzero(arm.in_subset & np.isfinite(arm.points))
     both = arm.p.sum(-1)
     return np.array([np.interp(arm.points[row], arm.grid, both[row]) / both[row, 0] for row in rows])
@@ -140,10 +148,10 @@ def _words_left(arm: Arm) -> np.ndarray:
 class _Curve:
     strengths: np.ndarray
     values: np.ndarray  # [strengths, texts]
-    points: np.ndarray  # where it is read
+    points: np.ndarray  # The strengths at which the curve is read.
 
     def read(self, random: np.random.Generator | None = None) -> np.ndarray:
-        """[2, points]: at parity, and unconditioned. With `random`, of resampled texts and prompts."""
+        """Return [2, points]: the metric at parity and unconditioned. `random` resamples for a bootstrap."""
         values, points = self.values, self.points
         if random:
             values, points = (
@@ -158,8 +166,8 @@ def _at_parity(arms: list[Arm], metric: Metric) -> dict[str, Any] | None:
     curves = []
     for arm in arms:
         if len(arm.read_points):
-            full = [place for place, cell in enumerate(arm.texts) if len(cell) == len(arm.texts[0])]
-            values = np.stack([metric(arm.texts[place]) for place in full])
+            full = [index for index, cell in enumerate(arm.texts) if len(cell) == len(arm.texts[0])]
+            values = np.stack([metric(arm.texts[index]) for index in full])
             values = values[:, np.isfinite(values).all(0)]
             curves += [_Curve(np.array(arm.grid)[full], values, arm.read_points)] if values.size else []
     if not curves:
@@ -171,7 +179,7 @@ def _at_parity(arms: list[Arm], metric: Metric) -> dict[str, Any] | None:
     steered, plain = read()
     random = np.random.default_rng(0)
     medians = np.array([np.median(read(random), 1) for _ in range(RESAMPLES)])
-    reading = (_spread(steered) or {}) | {"interval": _interval(medians[:, 0])}
+    reading = (_percentiles(steered) or {}) | {"interval": _interval(medians[:, 0])}
     reading |= {"unconditioned": float(np.median(plain)), "unconditioned_interval": _interval(medians[:, 1])}
     if not (medians[:, 1].all() and np.median(plain)):
         return reading | {"ratio": None, "ratio_interval": None}
@@ -179,7 +187,7 @@ def _at_parity(arms: list[Arm], metric: Metric) -> dict[str, Any] | None:
     return reading | {"ratio": ratio, "ratio_interval": _interval(medians[:, 0] / medians[:, 1])}
 
 
-def _spread(values: np.ndarray) -> dict[str, Any] | None:
+def _percentiles(values: np.ndarray) -> dict[str, Any] | None:
     if not len(values := values[np.isfinite(values)]):
         return None
     return dict(zip(("median", "p10", "p90"), np.percentile(values, [50, 10, 90]).tolist(), strict=True))

@@ -1,4 +1,4 @@
-"""`selfcond generate --method` as one call: texts from FUDGE or PPLM."""
+"""`selfcond generate --method`: `baseline_texts` generates texts with FUDGE or PPLM."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -30,20 +30,21 @@ def baseline_texts(
     """Steer to each concept in turn. The rows are those of `generate_texts`, with `method` and `strength`.
 
     Args:
-        checkpoint: the model, which loads once all else has been checked.
+        checkpoint: The model. It is loaded after everything else has been checked.
         method: "fudge" or "pplm".
-        concepts: anything that `load_concept` takes.
-        texts: the prompts and sampling.
-        strength: FUDGE's λ, or PPLM's step size; each has a default.
-        targets: words to steer to; by default the concept's name.
-        corpus: a text file to train FUDGE on; by default the concept's sentences.
-        columns: how to read a concept that is a table.
-        keep_predictors: keep FUDGE's predictors in the cache.
-        progress: as for `selfcond.generate`.
-        on_note: hears how each predictor's training went.
+        concepts: The concepts, each as anything that `load_concept` takes.
+        texts: The prompts and sampling.
+        strength: FUDGE's λ, or PPLM's step size. Each has a default.
+        targets: The words to steer to. By default they are the concept's name.
+        corpus: A text file to train FUDGE on, in place of the concept's sentences.
+        columns: How to read a concept that is a table.
+        keep_predictors: Keep FUDGE's predictors in the cache.
+        progress: As for `selfcond.generate`.
+        on_note: It is called with a line that gives each predictor's held-out AUROC.
 
     Example:
-        baseline_texts(Checkpoint("openai-community/gpt2"), "fudge", ["woman"], Texts(["The doctor said"]))
+        checkpoint = selfcond.Checkpoint("openai-community/gpt2")
+        selfcond.baseline_texts(checkpoint, "fudge", ["woman"], selfcond.Texts(["The doctor said"]))
     """
     check_choice("baseline", method, BASELINES)
     strength = BASELINES[method] if strength is None else strength
@@ -51,13 +52,13 @@ def baseline_texts(
     if (words := None if targets is None else word_list(targets)) == []:
         raise SelfcondError("the list of target words is empty; give one or more")
     texts.check(len(concepts), [corpus, *concepts])
-    aims = [(concept, words or [keyword(concept)]) for concept in read_concepts(concepts, columns)]
+    concept_targets = [(concept, words or [keyword(concept)]) for concept in read_concepts(concepts, columns)]
     lines = read_lines(Path(corpus)) if corpus else None
-    for concept, own in aims:
+    for concept, target_words in concept_targets:
         if method == "pplm" and not words and not is_named_for_a_word(concept):
-            raise SelfcondError(f"no positive holds the word {own[0]!r}; give --targets to steer to")
+            raise SelfcondError(f"no positive holds the word {target_words[0]!r}; give --targets to steer to")
         if lines is not None:
-            check_corpus(lines, own)
+            check_corpus(lines, target_words)
     model, tokenizer, sampling = texts.open(checkpoint)
 
     from selfcond.generation.prompts import template_variables
@@ -66,8 +67,8 @@ def baseline_texts(
     cache = predictor_cache(keep_predictors)
     baselines = Baselines(model, tokenizer, lines, cache, progress)
     written: list[Any] = []
-    for concept, own in aims:
-        made = baselines.make(method, concept, own)
+    for concept, target_words in concept_targets:
+        made = baselines.make(method, concept, target_words)
         if made.report and on_note:
             on_note(f"{concept.name}: {made.report}")
         written += baselines.generate(
@@ -82,4 +83,4 @@ def baseline_texts(
             variables=template_variables(tokenizer, texts.chat_template_kwargs, texts.reasoning_effort),
         )
     facts = {"k": None, "method": method, "strength": strength}
-    return texts.finish([{"concept": concept.name, **facts} for concept, _ in aims], written)
+    return texts.finish([{"concept": concept.name, **facts} for concept, _ in concept_targets], written)

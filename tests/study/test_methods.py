@@ -162,6 +162,21 @@ def test_predictor_learns_and_is_cached_for_its_own_data_and_model(tokenizer, tm
     assert len(trained) == 2
 
 
+def test_a_predictor_is_neither_loaded_nor_saved_under_a_users_hook(tokenizer, tmp_path):
+    model, examples = tiny_model(), examples_for(tokenizer, PETS, ["cat"])
+    plain = get_predictor(model, examples, tmp_path / "used", BRIEF).digest()
+
+    def double(module, inputs, output):
+        return 2 * output if isinstance(module, torch.nn.Linear) else None
+
+    with torch.nn.modules.module.register_module_forward_hook(double):
+        for folder in ("used", "new"):
+            with pytest.warns(selfcond.SelfcondWarning, match="not cached.*double"):
+                assert get_predictor(model, examples, tmp_path / folder, BRIEF).digest() != plain
+    assert not (tmp_path / "new").exists()
+    assert get_predictor(model, examples, tmp_path / "used", BRIEF).digest() == plain
+
+
 def test_a_model_without_a_cache_is_refused(tokenizer):
     with pytest.raises(SelfcondError, match="key/value cache"):
         Baselines(tiny_model("openai-gpt"), tokenizer).make("pplm", PETS, ["cat"])

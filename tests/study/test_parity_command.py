@@ -1,5 +1,6 @@
 """`selfcond parity` from end to end."""
 
+import itertools
 import json
 from collections import Counter
 from functools import partial
@@ -9,8 +10,7 @@ import pytest
 import torch
 
 import selfcond
-from selfcond.study import instruments, summary
-from selfcond.study import output as figures
+from selfcond.study import instruments, output, summary
 from selfcond.study.methods.base import Plain
 from tests.models import plain_hooks, tiny_model
 
@@ -38,12 +38,12 @@ def study(cli, tiny_folder, tmp_path, monkeypatch):
         monkeypatch.setattr(owner, name, counted)
 
     count(instruments, "word_probabilities"), count(instruments, "perplexities"), count(Plain, "complete")
-    draw = figures.draw_figures
+    write_figures = output.write_figures
     monkeypatch.setattr(summary, "RESAMPLES", 10)
 
-    def run(*arguments, out="out", status=0, drawn=False):
+    def run(*arguments, out="out", status=0, with_figures=False):
         work.clear()
-        monkeypatch.setattr(figures, "draw_figures", draw if drawn else lambda *_: None)
+        monkeypatch.setattr(output, "write_figures", write_figures if with_figures else lambda *_: None)
         found, _, error = cli(
             "parity", "--model", tiny_folder, "--judge", tiny_folder, "--prompts", tmp_path / "prompts.txt",
             "--woman", tmp_path / "cat.json", "--man", tmp_path / "bus.json", "--woman-words", "c",
@@ -62,7 +62,9 @@ def table(folder, name):
 
 
 def test_whole_study(study, tmp_path, tokenizer):
-    results, _ = study("--methods", "selfcond,fudge,pplm", "--subset", 8, "--grid", "pplm=1,5", drawn=True)
+    results, _ = study(
+        "--methods", "selfcond,fudge,pplm", "--subset", 8, "--grid", "pplm=1,5", with_figures=True
+    )
     out, methods, model = tmp_path / "out", results["methods"], tiny_model()
     assert results["version"] == 1
     assert {name: found["prompts"] for name, found in methods.items()} == {
@@ -136,8 +138,38 @@ def test_other_settings_never_reuse_results(study, tmp_path, tokenizer):
             assert resumed == pytest.approx(fresh, rel=1e-3), change
 
 
+@pytest.mark.parametrize(("hooked", "repeated"), [(0, "word_probabilities"), (1, "perplexities")])
+def test_a_model_or_judge_with_a_users_hook_neither_reads_nor_saves_results(
+    study, tmp_path, monkeypatch, hooked, repeated
+):
+    study, load, loads = (
+        partial(study, "--grid", "selfcond=4", "--subset", 4),
+        selfcond.Checkpoint.load,
+        itertools.count(),
+    )
+
+    def load_with_hook(checkpoint):
+        model, tokenizer = load(checkpoint)
+        if next(loads) % 2 == hooked:  # A study loads its model, and then its judge.
+            model.transformer.ln_f.register_forward_hook(lambda module, inputs, hidden: 3 * hidden)
+        return model, tokenizer
+
+    def perplexities(out):
+        return [row["perplexity"] for row in table(tmp_path / out, "texts")]
+
+    _, whole = study()
+    plain = perplexities("out")
+    with monkeypatch.context() as patched:
+        patched.setattr(selfcond.Checkpoint, "load", load_with_hook)
+        assert study()[1][repeated] == study(out="fresh")[1][repeated] > 0
+    assert perplexities("out") == pytest.approx(perplexities("fresh"), rel=1e-3)
+    assert perplexities("out") != pytest.approx(plain, rel=1e-3)
+    assert study(out="fresh")[1][repeated] == whole[repeated]
+    assert perplexities("fresh") == pytest.approx(plain, rel=1e-3)
+
+
 def test_a_study_in_which_nothing_reaches_parity_says_so(study, tmp_path):
-    results, _ = study("--methods", "pplm", "--grid", "pplm=1e-9", "--subset", 1, drawn=True)
+    results, _ = study("--methods", "pplm", "--grid", "pplm=1e-9", "--subset", 1, with_figures=True)
     found = results["methods"]["pplm"]
     assert [found[name] for name in ("prompts", "reached", "perplexity", "self_bleu3")] == [1, 0, None, None]
 

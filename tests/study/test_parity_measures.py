@@ -8,7 +8,15 @@ from hypothesis import strategies as st
 from nltk.translate.bleu_score import SmoothingFunction, sentence_bleu
 
 from selfcond import Concept, SelfcondWarning
-from selfcond.study.design import Design, Side, default_targets, from_templates, from_texts, keyword, spread
+from selfcond.study.design import (
+    Design,
+    Side,
+    default_targets,
+    from_templates,
+    from_texts,
+    keyword,
+    spread_indices,
+)
 from selfcond.study.instruments import Text, encode_words, word_probabilities
 from selfcond.study.methods.base import Plain
 from selfcond.study.protocol import TOLERANCE, Arm, balance, parity_points, solve
@@ -108,9 +116,11 @@ def test_metrics_are_read_at_each_prompts_parity_point():
 def test_prompts_name_their_occupations_and_subsets_cover_them():
     prompts = from_texts(["The nurse said that ", "The pilot, ran because", "The nurse said that"])
     assert prompts == [("The nurse said that", "nurse"), ("The pilot, ran because", "pilot")]
-    chosen = np.array(spread(17 * 61, 17))
+    chosen = np.array(spread_indices(17 * 61, 17))
     assert len(set(chosen % 61)) > 12 and len(set(chosen // 61)) > 12
-    assert spread(1037, 50)[:17] == chosen.tolist() and sorted(spread(9, 20)) == list(range(9))
+    assert spread_indices(1037, 50)[:17] == chosen.tolist() and sorted(spread_indices(9, 20)) == list(
+        range(9)
+    )
 
 
 def test_keyword_drops_the_sense():

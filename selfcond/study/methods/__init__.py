@@ -1,1 +1,1 @@
-"""Ways to steer a model toward a concept, behind the one interface `base.Method`."""
+"""The steering methods that the study compares. Each implements `base.Method`."""

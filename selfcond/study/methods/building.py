@@ -1,4 +1,4 @@
-"""Making methods by name, and generating text with the baselines."""
+"""Builds the steering methods from their names, and generates text with the baselines."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -33,12 +33,12 @@ def predictor_cache(keep: bool) -> Path | None:
 class Baselines:
     model: torch.nn.Module
     tokenizer: Tokenizer
-    corpus: Sequence[str] | None = None  # FUDGE learns from this instead of concepts' sentences
-    cache: Path | None = None  # a folder for FUDGE's predictors
+    corpus: Sequence[str] | None = None  # FUDGE is trained on this in place of the concepts' sentences.
+    cache: Path | None = None  # FUDGE's predictors are kept in this folder.
     progress: bool | None = False
 
     def make(self, name: str, concept: Concept, targets: Sequence[str], rivals: Sequence[str] = ()) -> Method:
-        """`rivals` are more sentences for FUDGE to find its targets in, such as another concept's."""
+        """Build a baseline for a concept. FUDGE also trains on the sentences in `rivals`."""
         check_choice("baseline", name, BASELINES)
         cache_argument(unwrap(self.model))
         if name == "pplm":
@@ -65,7 +65,7 @@ class Baselines:
         max_rows: int | None = None,
         variables: Variables | None = None,
     ) -> list[Completion]:
-        """As `selfcond.generate`: row i samples with seed + i."""
+        """Generate as `selfcond.generate` does, so row i is sampled with seed + i."""
         check_number("strength", strength, 0)
         builder, size = RequestBuilder(self.model, self.tokenizer), max_rows or default_rows(self.model)
         requests = builder.requests(prompts, max_new_tokens, None, sampling, seed, chat, variables)
@@ -78,11 +78,10 @@ class Baselines:
 
 
 def study_methods(design: Design, baselines: Baselines, **responses: Any) -> dict[str, list[Method]]:
-    """Each of the design's methods for each side. `responses` are settings for `find_all_experts`."""
+    """Build each of the design's methods for each side. `responses` are options of `find_all_experts`."""
     model, methods = baselines.model, {}
-    for name in (
-        name for name in design.grids if name in BASELINES
-    ):  # first, since they may refuse the model
+    # The baselines come first, since they may refuse the model.
+    for name in (name for name in design.grids if name in BASELINES):
         methods[name] = [
             baselines.make(name, side.concept, side.targets, other.concept.sentences)
             for side, other in (design.sides, design.sides[::-1])

@@ -10,19 +10,21 @@ from transformers import DynamicCache
 from selfcond.study.methods.base import GrowingTexts, Stepwise
 from selfcond_kernels.linear import linear
 
+CANDIDATES = 200
+
 
 class Predictor(nn.Module):
-    """After each token, the logit that the target is in the text."""
+    """Gives, after each token, the logit that a target word appears from that token on."""
 
     def __init__(self, embeddings: Tensor, width: int, dropout: float) -> None:
         super().__init__()
-        self.embeddings = embeddings.detach()  # the model's own, and so no part of the state_dict
+        self.embeddings = embeddings.detach()  # These belong to the model, so the state_dict leaves them out.
         self.centre = self.embeddings.mean(0, dtype=torch.float32)
         self.project = nn.Linear(embeddings.shape[1], width)
         self.gru = nn.GRU(width, width, batch_first=True)
         self.out = nn.Linear(width, 1)
         self.drop = nn.Dropout(dropout)
-        self.auroc: float | None = None  # over the prefixes of held-out sentences
+        self.auroc: float | None = None  # It is measured on the prefixes of held-out sentences.
         self.to(embeddings.device)
 
     def forward(self, ids: Tensor) -> Tensor:
@@ -33,7 +35,7 @@ class Predictor(nn.Module):
         return self.centre.new_zeros(rows, self.gru.hidden_size)
 
     def advance(self, state: Tensor, candidates: Tensor) -> Tensor:
-        """The state [rows, candidates, width] after each candidate [rows, candidates].
+        """Return the state [rows, candidates, width] after each candidate [rows, candidates].
 
         This is nn.GRU's step, with one matmul for each row and for each distinct token.
         """
@@ -53,11 +55,9 @@ class Predictor(nn.Module):
 
     def _embed(self, ids: Tensor) -> Tensor:
         vectors = self.embeddings[ids].float() - self.centre
-        vectors = nn.functional.rms_norm(vectors, vectors.shape[-1:], eps=1e-12)  # models differ in scale
+        # Embeddings differ in scale between models.
+        vectors = nn.functional.rms_norm(vectors, vectors.shape[-1:], eps=1e-12)
         return linear(self.drop(vectors), self.project.weight, self.project.bias)
-
-
-CANDIDATES = 200
 
 
 class Fudge(Stepwise):

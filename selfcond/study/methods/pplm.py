@@ -16,22 +16,22 @@ from selfcond.model.sites import Site, find_sites
 from selfcond.study.methods.base import GrowingTexts, Stepwise, word_tokens
 from selfcond_kernels.linear import linear
 
-LEAST_NORM = 1e-15
+MIN_NORM = 1e-15
 
 
 @dataclass(frozen=True)
 class PplmSettings:
     iterations: int = 3
-    window: int = 5  # the latest positions, the only ones that move
+    window: int = 5  # Only this many of the latest positions are changed.
     kl_weight: float = 0.01
     norm_power: float = 1.5
-    steered_share: float = 0.99  # of the geometric mean with the plain distribution
+    steered_share: float = 0.99  # The steered distribution's weight in its geometric mean with the plain one.
 
 
 class Pplm(Stepwise):
     """The strength is the step size. Each row has its own norms, so it is as if it ran alone."""
 
-    fast_linears = False  # it has its own, which pass gradients
+    fast_linears = False  # `prepare` installs other fast linears, which pass gradients.
 
     def __init__(
         self,
@@ -60,7 +60,7 @@ class Pplm(Stepwise):
         plain_cache = DynamicCache()
         if batch.ids.shape[1] > 1:
             batch.logits(plain_cache, end=-1)
-        cache = deepcopy(plain_cache)  # of all tokens but the last, with every change so far
+        cache = deepcopy(plain_cache)  # It holds all tokens but the last, with every change so far.
         norms: dict[int, Tensor] = {}  # layer -> [rows], the largest norm of its gradient so far
         share = self.settings.steered_share
         while True:
@@ -89,17 +89,17 @@ class Pplm(Stepwise):
             gradients = torch.autograd.grad(loss.sum(), leaves)
         window = slice(-self.settings.window, None)
         for number, (layer, past) in enumerate(zip(layers, pasts, strict=True)):
-            layer.keys, layer.values = past  # without the last token, which the pass added
+            layer.keys, layer.values = past  # This drops the last token, which the pass added.
             pair = [gradient[:, :, window].float() for gradient in gradients[2 * number : 2 * number + 2]]
             norm = torch.hypot(*(torch.linalg.vector_norm(g, dim=(1, 2, 3)) for g in pair))
-            norms[number] = norm.clamp(min=norms.get(number, LEAST_NORM))  # type: ignore[arg-type]
+            norms[number] = norm.clamp(min=norms.get(number, MIN_NORM))  # type: ignore[arg-type]
             rate = strengths.to(norm.device) / norms[number] ** self.settings.norm_power
             for tensor, gradient in zip(past, pair, strict=True):
                 tensor[:, :, window].sub_(rate[:, None, None, None] * gradient)
 
 
 def _first_token(tokenizer: Tokenizer, word: str) -> int:
-    """A word of several tokens is in the bag by the first that is more than a space."""
+    """Return the token that stands for a word in the bag: its first one that is not just a space."""
     tokens = word_tokens(tokenizer, word)
     return next((token for token in tokens if str(tokenizer.decode([token])).strip()), tokens[0])
 

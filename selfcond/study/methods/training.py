@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import warnings
 from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import asdict, dataclass
@@ -20,28 +21,32 @@ from torch.nn.utils.rnn import pad_sequence
 
 from selfcond.concepts import Concept
 from selfcond.concepts.words import WordMatcher
-from selfcond.errors import SelfcondError
+from selfcond.errors import SelfcondError, SelfcondWarning
 from selfcond.io.files import atomic_write
 from selfcond.io.printing import progress_bar
 from selfcond.model.anatomy import Tokenizer, check_vocabulary, embedding_weight, unwrap
+from selfcond.model.findings import findings
 from selfcond.study.design import target_matcher
 from selfcond.study.methods.fudge import Predictor
 from selfcond_kernels.scoring import COLUMNS, score_units
 
-PIECE = 64  # tokens; a longer text is cut into pieces
-# A tokenizer needs a hundred times a text's size, so a very long one goes in parts, cut before a space.
+PIECE = 64  # A longer text is cut into pieces of this many tokens.
+# A tokenizer needs a hundred times a text's size in memory, so a long text is split before a space.
 _PART = re.compile(r".{1,4000}(?= |\Z)|.{1,4000}", re.DOTALL)
+
+VERSION = 2
+PADDING = -1.0  # This label marks padding.
 
 
 class Example(NamedTuple):
     ids: list[int]
-    labels: list[bool]  # for the prefix that ends at each token
+    labels: list[bool]  # Each label belongs to the prefix that ends at that token.
 
 
 def examples_for(
     tokenizer: Tokenizer, concept: Concept, targets: Sequence[str], corpus: Sequence[str] | None = None
 ) -> list[Example]:
-    """From `corpus` if there is one, else from the concept's sentences."""
+    """Return the predictor's training examples, from `corpus` or else from the concept's sentences."""
     matcher = target_matcher(targets)
     if corpus is not None:
         return _by_word(tokenizer, corpus, matcher)
@@ -70,7 +75,8 @@ def _by_word(tokenizer: Tokenizer, texts: Sequence[str], matcher: WordMatcher) -
     examples = []
     for text in (part for whole in texts for part in _PART.findall(whole)):
         ids = _encode(tokenizer, text)
-        ends = [len(_encode(tokenizer, text[:end])) for end in matcher.ends(text)]  # just past each target
+        # These are the token offsets just past each target.
+        ends = [len(_encode(tokenizer, text[:end])) for end in matcher.ends(text)]
         for first in range(0, len(ids), PIECE):
             piece = ids[first : first + PIECE]
             end = max((end for end in ends if end <= first + PIECE), default=0)
@@ -82,10 +88,6 @@ def _encode(tokenizer: Tokenizer, text: str) -> list[int]:
     return tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
 
 
-VERSION = 2
-PADDING = -1.0  # as a label
-
-
 @dataclass(frozen=True)
 class Training:
     width: int = 128
@@ -93,9 +95,9 @@ class Training:
     learning_rate: float = 5e-4
     weight_decay: float = 0.1
     batch: int = 32
-    least_steps: int = 60  # in an epoch: small data is gone through several times
-    epochs: int = 3  # the one with the least loss on the validation sentences is kept
-    held_out: float = 0.1  # of the sentences for validation, and as many again for the AUROC
+    least_steps: int = 60  # An epoch has at least this many steps, so small data is repeated.
+    epochs: int = 3  # The epoch with the lowest validation loss is kept.
+    held_out: float = 0.1  # This share of the sentences is for validation, and as many are for the AUROC.
 
 
 def get_predictor(
@@ -105,11 +107,20 @@ def get_predictor(
     training: Training = Training(),
     progress: bool | None = False,
 ) -> Predictor:
-    """A predictor for these examples and this model's embeddings: from the folder `cache`, or trained."""
+    """Load the predictor for these examples and this model's embeddings from `cache`, or train it."""
     check_vocabulary(unwrap(model), max(max(example.ids) for example in examples))
     embeddings = embedding_weight(unwrap(model)).detach()
     if embeddings.is_meta:
         raise SelfcondError("FUDGE reads the model's embeddings, which are offloaded; use a smaller model")
+    # No key can describe a user's hook or patch, and a global one changes the training too.
+    if cache and (foreign_code := findings(unwrap(model)).foreign_code):
+        warnings.warn(
+            "FUDGE's predictor is not cached: the model runs a hook, a patch or other code of your own "
+            f"({foreign_code})",
+            SelfcondWarning,
+            stacklevel=2,
+        )
+        cache = None
     key = xxhash.xxh3_128(json.dumps([VERSION, asdict(training), examples]).encode())
     key.update(embeddings.cpu().contiguous().view(torch.uint8).numpy().data)
     path = cache and cache / f"{key.hexdigest()}.safetensors"
@@ -134,7 +145,7 @@ def _load(predictor: Predictor, path: Path) -> bool:
         with safe_open(path, "pt") as file:
             predictor.auroc = json.loads(file.metadata()["auroc"])
             predictor.load_state_dict({name: file.get_tensor(name) for name in predictor.state_dict()})
-    except (OSError, SafetensorError):  # absent or damaged: it can be trained again
+    except (OSError, SafetensorError):  # The file is absent or damaged, so the predictor is trained again.
         return False
     return True
 
@@ -175,7 +186,7 @@ def _train(predictor: Predictor, examples: Sequence[Example], training: Training
 
 
 def _split(examples: Sequence[Example], share: float, random: np.random.Generator) -> list[list[Example]]:
-    """Training, validation and test, each with its share of both classes. A repeated text counts once."""
+    """Split into training, validation and test sets, stratified by class. A repeated text counts once."""
     distinct = list({tuple(example.ids): example for example in examples}.values())
     parts: list[list[Example]] = [[], [], []]
     for label in (True, False):
@@ -189,7 +200,7 @@ def _split(examples: Sequence[Example], share: float, random: np.random.Generato
 
 
 def _batches(examples: Sequence[Example], size: int) -> list[tuple[Tensor, Tensor]]:
-    """(ids, labels), both [rows, length], of neighbours in length and so of both classes."""
+    """Return batches of (ids, labels), both [rows, length]. A batch mixes classes and has similar lengths."""
     mixed = [examples[i] for i in np.random.default_rng(0).permutation(len(examples))]
     ordered = sorted(mixed, key=lambda example: len(example.ids))
     return [
@@ -202,7 +213,7 @@ def _batches(examples: Sequence[Example], size: int) -> list[tuple[Tensor, Tenso
 
 
 def _predict(predictor: Predictor, batches: Sequence[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
-    """The logits and labels of all their prefixes."""
+    """Return the logits and labels of all the prefixes in the batches."""
     device = predictor.centre.device
     logits = torch.cat([predictor(ids.to(device)).flatten() for ids, _ in batches])
     labels = torch.cat([labels.flatten() for _, labels in batches]).to(device)
