@@ -1,4 +1,4 @@
-"""Units scored per second, against the usual ways to compute an average precision.
+"""Units scored per second, against the usual methods of computing an average precision.
 
 python -m bench.average_precision [--device cuda]
 """
@@ -25,7 +25,8 @@ CASES = [
     ("normal", torch.bfloat16, SENTENCES),
     *((name, torch.float32, SENTENCES) for name in ("few_values", "huge")),
 ]
-UNITS_MULTIPLE = 16  # as in a real model; Triton would compile once more for other counts
+# Real models have a multiple of 16 units, and Triton would compile again for other counts.
+UNITS_MULTIPLE = 16
 Work = tuple[Callable[[], object], int]  # a call, and how many units it scores
 
 

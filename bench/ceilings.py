@@ -1,4 +1,4 @@
-"""What this machine can do at best, measured and not read off a data sheet."""
+"""Measures this machine's peak matmul rate and bandwidths, which the benchmarks use as their ceilings."""
 
 from collections.abc import Callable
 from functools import partial

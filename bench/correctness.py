@@ -36,7 +36,7 @@ def scoring(name: str, dtype: torch.dtype, sentences: int, share: bool, device: 
 
 
 def linear(features: int, width: int, token_counts: tuple[int, ...], device: torch.device) -> None:
-    """Small integers sum exactly in fp32, in any order."""
+    """Check the fused linear on small integers, whose sums are exact in fp32 in any order."""
     weight = torch.randint(-2, 3, (width, features), device=device).bfloat16()
     for tokens in token_counts:
         x = torch.randint(-2, 3, (tokens, features), device=device).bfloat16()
@@ -46,7 +46,7 @@ def linear(features: int, width: int, token_counts: tuple[int, ...], device: tor
 
 
 def whole_run(shape: str, device: torch.device) -> None:
-    """Experts, then greedy text while rows with different conditions come and go, in fp32."""
+    """Check a table of experts, and then greedy text while rows with different conditions come and go."""
     import selfcond
     from bench.models import open_model
     from bench.random_text import number_tokenizer, random_concept, random_texts
@@ -70,7 +70,7 @@ def whole_run(shape: str, device: torch.device) -> None:
 
 
 def checks(on_gpu: bool) -> dict[str, Check]:
-    """The slowest to compile come first."""
+    """Return the checks, with those that are slowest to compile first."""
     found: dict[str, Check] = {s: partial(whole_run, s) for s in ("random:tiny-llama", "random:tiny")}
     cases = [(*case, False) for case in average_precision.CASES]
     cases += [("few_values", torch.float32, 3000, share) for share in (False, True)]

@@ -24,7 +24,7 @@ RECIPE_LENGTH, RECIPE_BATCH, RECIPE_UNITS = 128, 8, 1000
 
 @torch.inference_mode()
 def recipe_seconds(model: Any, tokenizer: Any, concept: selfcond.Concept, units: int, sample: int) -> float:
-    """Pad to 128 tokens, pool in hooks, scikit-learn on each unit.
+    """Time the paper's recipe: pad to 128 tokens, pool in hooks, and run scikit-learn on each unit.
 
     Every batch and every unit costs the same, so samples are timed and scaled. scikit-learn is credited
     with a perfect speed-up over the threads.
@@ -95,12 +95,12 @@ def main(argv: list[str] | None = None) -> None:
     print_table(
         [
             {
-                "way": way,
+                "method": method,
                 "seconds": t,
                 "% of ceiling": 100 * flops / t / ceiling,
                 "× ours": t / min(times.values()),
             }
-            for way, t in times.items()
+            for method, t in times.items()
         ],
         f"{args.model}, {concept.name}: {tokens:,} tokens, {len(experts):,} units; {machine(model.device)}; "
         f"ceiling {ceiling / 1e9:,.0f} GFLOP/s; from a full store {warm:.2f} s",

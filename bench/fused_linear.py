@@ -25,7 +25,8 @@ LLAMA = {"q, o": (4096, 4096), "k, v": (4096, 1024), "gate, up": (4096, 14336), 
 GPT2_XL = {"c_attn": (1600, 4800), "c_proj": (1600, 1600), "c_fc": (1600, 6400), "mlp.c_proj": (6400, 1600)}
 TINY = {"tiny": (32, 16)}
 TOKENS = (1, 32, 256, 4096)
-ROTATED_BYTES = 400 << 20  # of weights, several times any L2 cache
+# The benchmark cycles through this many bytes of weights, several times any L2 cache.
+ROTATED_BYTES = 400 << 20
 MAX_CONDITIONS = 256
 
 Layer = Callable[[Tensor], Tensor]  # from a weight to the layer's output

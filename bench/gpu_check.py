@@ -19,9 +19,9 @@ from selfcond.io.printing import print_table
 
 class Stage(NamedTuple):
     command: str  # what follows `python -m`
-    real: str  # more arguments, on a GPU
-    toy: str  # and for --toy
-    seconds: int  # its share of the time; what it leaves passes on
+    real: str  # These arguments are added on a GPU.
+    toy: str  # These are added with --toy.
+    seconds: int  # The stage's time budget. What it does not use goes to later stages.
     needs: tuple[str, ...] = ()  # packages without which it is skipped
 
 
@@ -65,8 +65,9 @@ STAGES = {
         ("pytest", "hypothesis", "sklearn"),
     ),
 }
-SPARE = ("responses", "gpt2", "tests")  # unless named, these start only if the others leave them their share
-TOTAL = 470  # seconds; the stage `vllm` brings its own on top, where it can run
+# Unless they are named, these stages run only if enough time is left for them.
+SPARE = ("responses", "gpt2", "tests")
+TOTAL = 470  # In seconds. The stage `vllm` adds its own budget, where it can run.
 GRACE = 5  # seconds for a stage that is out of time to print what it has
 
 
@@ -90,8 +91,8 @@ def run(arguments: str, limit: float, toy: bool) -> str:
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("stages", nargs="*", help=f"of {', '.join(STAGES)}; they then share all the time")
-    parser.add_argument("--toy", action="store_true", help="on the CPU, at sizes that measure nothing")
+    parser.add_argument("stages", nargs="*", help=f"run only these stages: {', '.join(STAGES)}")
+    parser.add_argument("--toy", action="store_true", help="run on the CPU at tiny sizes, to test the script")
     args = parser.parse_args(argv)
     names = list(dict.fromkeys(args.stages or STAGES))
     if unknown := set(names) - STAGES.keys():

@@ -14,7 +14,7 @@ def number_tokenizer(vocabulary: int) -> PreTrainedTokenizerFast:
 
 
 def sentence_lengths(count: int, seed: int = 0) -> np.ndarray:
-    """Like those of an encyclopedia: 34 tokens on average."""
+    """Return sentence lengths like those of an encyclopedia, with 34 tokens on average."""
     return (np.random.default_rng(seed).gamma(4, 8, count) + 2).astype(int)
 
 
@@ -24,6 +24,6 @@ def random_texts(vocabulary: int, lengths: np.ndarray, seed: int = 0) -> list[st
 
 
 def random_concept(vocabulary: int, sentences: int, seed: int = 0) -> Concept:
-    """With the share of positives that the paper's concepts have."""
+    """Return a concept of random sentences, with the same share of positives as the paper's concepts."""
     texts, positives = random_texts(vocabulary, sentence_lengths(sentences, seed), seed), sentences * 7 // 17
     return Concept("random", tuple(texts[:positives]), tuple(texts[positives:]))

@@ -1,8 +1,7 @@
 """How far rounding moves real models' responses in 16 bits, which sets the store's tolerance.
 
-Each sentence is computed in three right ways: in a padded batch, alone with eager attention, and in fp32 from
-the same rounded weights.
-The first concept sets the tolerance, and the second only checks it.
+Each sentence is computed by three valid methods: in a padded batch, alone with eager attention, and in
+fp32 from the same rounded weights. The first concept sets the tolerance, and the second only checks it.
 """
 
 from itertools import combinations

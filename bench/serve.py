@@ -44,8 +44,8 @@ from selfcond.io.printing import print_table
 from selfcond.serve.settings import key_from_environment
 
 HOST = "127.0.0.1"
-PATIENCE = 600  # seconds for one load
-LONGEST_READ = 1 << 20  # bytes; parsing a longer reply would hold up the other clients
+TIMEOUT_SECONDS = 600  # One load test may take this long.
+LONGEST_READ = 1 << 20  # In bytes. Parsing a longer reply would hold up the other clients.
 SAMPLING: dict[str, Any] = {"temperature": 0.8, "top_k": 10}
 SUBJECTS = ["The teacher", "My neighbour", "A young doctor", "The old man", "Her sister", "Our guide"]
 VERBS = ["said that", "wrote that", "knew that", "went to", "looked at", "asked for", "dreamed of"]
@@ -127,7 +127,7 @@ def load(
         connection.close()
 
     async def run() -> None:
-        await asyncio.wait_for(asyncio.gather(*(client() for _ in range(clients))), PATIENCE)
+        await asyncio.wait_for(asyncio.gather(*(client() for _ in range(clients))), TIMEOUT_SECONDS)
 
     asyncio.run(run())
     return [answers[number] for number in range(total)]
@@ -137,7 +137,7 @@ def load(
 def server(
     model: str, experts: selfcond.Experts, *options: str, program: Sequence[str] = ("-m", "selfcond")
 ) -> Iterator[tuple[int, psutil.Process]]:
-    """The command, in a process of its own. `program` tells Python how to start it."""
+    """Run `selfcond serve` in a process of its own. `program` tells Python how to start it."""
     with tempfile.TemporaryDirectory() as folder:
         experts.save(Path(folder) / "football.parquet")
         command = [sys.executable, *program, "serve", "--model", model, "--experts", folder, "--port", "0"]
@@ -205,16 +205,18 @@ def speed(
     rows = [
         {
             "": name,
-            "tokens": tokens[bool(way)],
-            "tokens/s": round(statistics.median(rates[way])),
-            "of the library": ratio(way, None),
-            "of no conditions": ratio(way, False) if way else "",
+            "tokens": tokens[bool(conditioned)],
+            "tokens/s": round(statistics.median(rates[conditioned])),
+            "of the library": ratio(conditioned, None),
+            "of no conditions": ratio(conditioned, False) if conditioned else "",
             **{
-                f"first token p{p}, ms": "" if way is None else round(np.percentile(waits[way], p))
+                f"first token p{p}, ms": ""
+                if conditioned is None
+                else round(np.percentile(waits[conditioned], p))
                 for p in (50, 99)
             },
         }
-        for way, name in names.items()
+        for conditioned, name in names.items()
     ]
     print_table(
         rows, f"{args.clients} clients, {total} requests of {args.tokens} tokens, {args.rounds} rounds"
@@ -281,7 +283,7 @@ def read_streams(sockets: list[socket.socket], posts: list[bytes]) -> tuple[list
 
 
 def host(args: argparse.Namespace) -> bool:
-    """The server against an open engine and `generate`, on a model so small that only the host counts."""
+    """Compare the server with an open engine and `generate`, on a model too small to take any time."""
     os.environ["OMP_NUM_THREADS"] = "1"  # idle threads that spin would count as CPU time
     torch.set_num_threads(1)
     wait_in_each_step(args.step_ms)
@@ -306,7 +308,7 @@ def host(args: argparse.Namespace) -> bool:
         stack.callback(gc.unfreeze)
 
         def timed(work: Callable[[], Any], worker: psutil.Process) -> tuple[Any, list[float]]:
-            """Its result, with the seconds that passed and the CPU seconds that the worker used."""
+            """Return the result of the work, the wall time, and the CPU time that the worker used."""
             start, used = time.perf_counter(), sum(worker.cpu_times()[:2])
             return work(), [time.perf_counter() - start, sum(worker.cpu_times()[:2]) - used]
 
@@ -360,8 +362,8 @@ def host(args: argparse.Namespace) -> bool:
 
 def fair(args: argparse.Namespace, port: int) -> bool:
     """One-token requests, one after another, while a large request runs for `args.seconds` or to its end."""
-    draw = random.Random(0)
-    long = [draw.choices(range(1000), k=1000) for _ in range(128)]
+    rng = random.Random(0)
+    long = [rng.choices(range(1000), k=1000) for _ in range(128)]
     large: dict[str, dict[str, Any] | None] = {
         "nothing": None,
         "a prompt of 1,000 tokens, n = 8": {"prompt": long[0], "n": 8},
@@ -408,10 +410,10 @@ def soak(
     experts: selfcond.Experts,
     process: psutil.Process,
 ) -> bool:
-    draw, numbers = random.Random(0), range(args.requests)
+    rng, numbers = random.Random(0), range(args.requests)
     kinds = ["good" if number % 10 else ("malformed", "dropped")[number // 10 % 2] for number in numbers]
-    lengths = [draw.randint(1, 4) for _ in numbers]
-    forced = [(draw.randrange(200), draw.randint(1, 10) / 10) for _ in numbers]  # more than the server keeps
+    lengths = [rng.randint(1, 4) for _ in numbers]
+    forced = [(rng.randrange(200), rng.randint(1, 10) / 10) for _ in numbers]  # more than the server keeps
     memory = {}
 
     async def ask(connection: Connection, number: int) -> Answer:
@@ -460,13 +462,17 @@ def main() -> None:
     parser.add_argument("what", choices=["speed", "host", "fair", "soak"])
     parser.add_argument("--model", default="openai-community/gpt2")
     parser.add_argument("--experts", type=Path, help="a table (default: find the bundled football's)")
-    parser.add_argument("--clients", type=int, default=32, help="(default: 32, or 256 for host)")
-    parser.add_argument("--tokens", type=int, default=32, help="of a request (default: 32, or 128 for host)")
-    parser.add_argument("--each", type=int, default=1, help="requests of a client in a round")
-    parser.add_argument("--rounds", type=int, default=15, help="(default: 15, or 3 for host)")
-    parser.add_argument("--step-ms", type=float, default=10, help="that each step waits, for host")
-    parser.add_argument("--seconds", type=float, default=5, help="behind each large request, for fair")
-    parser.add_argument("--requests", type=int, default=5000, help="for soak")
+    parser.add_argument(
+        "--clients", type=int, default=32, help="concurrent clients (default: 32, or 256 for host)"
+    )
+    parser.add_argument(
+        "--tokens", type=int, default=32, help="new tokens in a request (default: 32, or 128 for host)"
+    )
+    parser.add_argument("--each", type=int, default=1, help="requests that each client sends in a round")
+    parser.add_argument("--rounds", type=int, default=15, help="timed rounds (default: 15, or 3 for host)")
+    parser.add_argument("--step-ms", type=float, default=10, help="host: the wait that is added to each step")
+    parser.add_argument("--seconds", type=float, default=5, help="fair: how long each large request runs")
+    parser.add_argument("--requests", type=int, default=5000, help="soak: the number of requests")
     if parser.parse_args().what == "host":
         parser.set_defaults(clients=256, tokens=128, rounds=3)
         sys.exit(not host(parser.parse_args()))

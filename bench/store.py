@@ -23,7 +23,7 @@ from selfcond_kernels.scoring import score_units
 
 
 def fill(folder: Path, digests: list[bytes], units: int, dtype: torch.dtype) -> None:
-    """Shards of the size that a real run writes."""
+    """Fill the store with shards of the size that a real run writes."""
     rows = min(len(digests), -(-SHARD_BYTES // (units * dtype.itemsize)))
     responses = torch.randn(rows, units).to(dtype)
     for first in range(0, len(digests), rows):
@@ -39,7 +39,7 @@ def rank(
     dtype: torch.dtype,
     device: torch.device,
 ) -> None:
-    """Everything from opening the files to the sorted scores, checksums included."""
+    """Rank from the store, from opening the files to the sorted scores, checksums included."""
     responses = StoredResponses(map(Shard, sorted(folder.iterdir())), digests, units, dtype)
     ranker = Ranker(1, units, None)
     for first, scores in score_blocks(responses, [Labelled(np.arange(len(digests)), labels)], device):

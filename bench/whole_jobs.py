@@ -75,7 +75,7 @@ def stream_all(port: int, bodies: list[dict[str, Any]]) -> tuple[float, list[Ans
 
 
 def server(args: argparse.Namespace, model: Any, tokenizer: Any) -> Rows:
-    """Every request streams and has a condition of its own. Each way is timed on its second run."""
+    """Every request streams and has a condition of its own. The second run of each is timed."""
     from selfcond.serve.app import Server
     from selfcond.serve.running import bind
     from selfcond.serve.service import Service
@@ -122,10 +122,12 @@ JOBS = {"experts": experts, "prefill": prefill, "server": server}
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("job", choices=list(JOBS))
-    parser.add_argument("--sentences", type=int, default=1700, help="for experts")
-    parser.add_argument("--prompt-tokens", type=int, default=8000, help="for prefill")
-    parser.add_argument("--clients", type=int, default=256, help="for server")
-    parser.add_argument("--new-tokens", type=int, default=96, help="for server")
+    parser.add_argument("--sentences", type=int, default=1700, help="the concept's size, for the job experts")
+    parser.add_argument(
+        "--prompt-tokens", type=int, default=8000, help="the prompt's length, for the job prefill"
+    )
+    parser.add_argument("--clients", type=int, default=256, help="concurrent clients, for the job server")
+    parser.add_argument("--new-tokens", type=int, default=96, help="tokens in a reply, for the job server")
     add_model_arguments(parser)
     args = parser.parse_args(argv)
     model, _ = open_model(args)

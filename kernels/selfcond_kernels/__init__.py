@@ -1,1 +1,1 @@
-"""Tensor kernels of selfcond: tensors in, tensors out. Each op stands beside its plain reference."""
+"""selfcond's kernels, which take and return plain tensors. Each op has a reference in plain torch."""

@@ -1,4 +1,4 @@
-"""Choice of a backend, and the checks that stand between a caller and a kernel's raw addresses."""
+"""Chooses an op's backend, and checks its arguments before a kernel gets their raw addresses."""
 
 import functools
 import importlib
@@ -12,10 +12,10 @@ from torch import Tensor
 
 # The kernels' float types, with the code by which the CPU kernels know them.
 FLOATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
-BACKENDS = ("numba", "triton", "reference")  # every op has these; scoring has "cpp" too
+BACKENDS = ("numba", "triton", "reference")  # Every op has these, and scoring also has "cpp".
 ON_CPU = ("cpp", "numba")
 _MODULES = {"cpp": "cpp_backend", "numba": "cpu", "triton": "gpu", "reference": "reference"}
-# What a backend may lack, and the message for it.
+# These are the modules that a backend may be missing, each with its error message.
 _NEEDS = {
     "cpp": ("selfcond_kernels._scoring", "the C++ extension is not built; reinstall with a C++ compiler"),
     "triton": ("triton", "the triton package is not installed; install it"),
@@ -29,13 +29,13 @@ def _installed(backend: str) -> bool:
 
 @functools.cache
 def fastest(device_type: str, offered: tuple[str, ...] = BACKENDS) -> str:
-    """The backend for a kind of device, of those that an op offers and that are installed."""
+    """Return the fastest installed backend that an op offers for a kind of device."""
     native = {"cpu": ON_CPU, "cuda": ("triton",)}.get(device_type, ())
     return next((backend for backend in native if backend in offered and _installed(backend)), "reference")
 
 
 def choose(backend: str | None, tensor: Tensor, offered: tuple[str, ...] = BACKENDS) -> str:
-    """The fastest backend for a tensor, or the named one if it can take the tensor."""
+    """Return the named backend if it can take the tensor, or the fastest one if none is named."""
     if backend is None:
         return fastest("cpu" if tensor.is_cpu else tensor.device.type, offered)
     if backend not in offered:
@@ -53,12 +53,12 @@ def choose(backend: str | None, tensor: Tensor, offered: tuple[str, ...] = BACKE
 
 @functools.cache
 def load(op: str, backend: str) -> ModuleType:
-    """An op's module for a backend, imported on first use because Triton and Numba are slow to import."""
+    """Import an op's module for a backend. This waits for first use, since Triton and Numba load slowly."""
     return importlib.import_module(f"selfcond_kernels.{op}.{_MODULES[backend]}")
 
 
 def check_floats(name: str, tensor: Tensor, dims: int, like: Tensor | None = None) -> None:
-    """Values of a supported type, adjacent along the last dimension, with the type and device of `like`."""
+    """Require a supported float type, a contiguous last dimension, and the dtype and device of `like`."""
     if tensor.ndim != dims or tensor.dtype not in FLOATS:
         raise ValueError(f"{name} must be {dims}-D fp32, fp16 or bf16, not {describe(tensor)}")
     if tensor.stride()[-1] != 1 and tensor.shape[-1] > 1 and tensor.numel():
@@ -70,7 +70,7 @@ def check_floats(name: str, tensor: Tensor, dims: int, like: Tensor | None = Non
 def check_table(
     name: str, tensor: Tensor, dtype: torch.dtype, shape: tuple[int, ...], device: torch.device
 ) -> None:
-    """A contiguous tensor of exactly this type, shape and device."""
+    """Require a contiguous tensor of exactly this dtype, shape and device."""
     if (
         tensor.dtype != dtype
         or tensor.shape != shape
@@ -87,7 +87,7 @@ def describe(tensor: Tensor) -> str:
 
 
 def check_alike(name: str, tensor: Tensor, like: Tensor, shape: tuple[int, ...] | None = None) -> None:
-    """`check_floats`, with the shape of `like` too unless another is given."""
+    """Do `check_floats`, and require the given shape or else that of `like`."""
     shape = like.shape if shape is None else shape
     check_floats(name, tensor, len(shape), like)
     if tensor.shape != shape:
@@ -95,7 +95,7 @@ def check_alike(name: str, tensor: Tensor, like: Tensor, shape: tuple[int, ...] 
 
 
 def address(tensor: Tensor | None) -> int:
-    """An optional tensor as an argument of a CPU kernel: 0 if it is absent."""
+    """Return an optional tensor's address for a CPU kernel, or 0 for None."""
     return 0 if tensor is None else tensor.data_ptr()
 
 
@@ -105,5 +105,5 @@ def rows_of(tensor: Tensor | None) -> tuple[int, int]:
 
 
 def float_bits(value: float) -> int:
-    """An fp32 argument of a CPU kernel, which reads it with `from_bits`."""
+    """Return the bits of an fp32 argument, which a CPU kernel reads with `from_bits`."""
     return struct.unpack("i", struct.pack("f", value))[0]

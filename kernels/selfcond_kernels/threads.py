@@ -70,7 +70,7 @@ class Launcher:
 
 
 class Tape:
-    """Launches to run again in one call. Their tensors must outlive it; torch's own ops are not recorded."""
+    """Records launches, to replay them in one call. Their tensors must outlive it. It omits torch's ops."""
 
     def __init__(self) -> None:
         from selfcond_kernels._linear import replay
@@ -78,7 +78,7 @@ class Tape:
         self.launches = array("q")  # kernel, frame, threads and scratch of each
         self.frames: list[object] = []
         self.scratch_bytes = 0
-        self._scratch: torch.Tensor | None = None  # that the launches point to
+        self._scratch: torch.Tensor | None = None  # The recorded launches point into this.
         self._replay, self._fork = replay, ctypes.cast(_fork or 0, ctypes.c_void_p).value or 0
 
     def __len__(self) -> int:
@@ -86,7 +86,7 @@ class Tape:
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        """This thread's launches run as ever, and are recorded too."""
+        """Record this thread's launches during the block. They also run as usual."""
         _caller.tape, self._scratch = self, None
         try:
             yield

@@ -10,7 +10,7 @@ import triton.language as tl
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
-# A launch's `maxnreg`. Given no limit, ptxas aims at an occupancy of its own and spills to reach it.
+# This is a launch's `maxnreg`. Without a limit, ptxas picks its own occupancy and spills registers for it.
 ALL_REGISTERS = 255
 
 
@@ -50,7 +50,7 @@ bound = (lambda value: value.handle.data.item()) if INTERPRETED else _itself
 
 @functools.cache
 def limits(device: torch.device) -> tuple[int, int]:
-    """Multiprocessors, and bytes of shared memory for one program. The interpreter takes an H100's."""
+    """Return the multiprocessor count and a program's bytes of shared memory (an H100's if interpreted)."""
     if device.type != "cuda":
         return 132, 227 * 1024
     properties: Any = torch.cuda.get_device_properties(device)  # torch's stubs lack the opt-in size

@@ -12,7 +12,7 @@ __all__ = ["MAX_DIM", "PAGE", "append", "attend", "rotate_append", "tile_tokens"
 
 
 class Queries(NamedTuple):
-    """The tokens that attend, and how they score."""
+    """The tokens that attend, and the settings of their attention scores."""
 
     q: Tensor
     starts: Tensor
@@ -52,7 +52,7 @@ def attend(
 
     `tiles`, int32 [n, 2] of (first token, count), covers the tokens with runs that read their keys together.
     A run has up to `tile_tokens` tokens of one sequence, whose ranges leave no gap between them, and a count
-    of 0 is padding. A value that is not finite may reach every token of a tile in which one token sees it.
+    of 0 is padding. A value that is not finite may spread to every token of a tile in which one sees it.
     """
     check_floats("q", q, 3)
     cache = checked_cache(keys, values, pages, q)

@@ -1,4 +1,4 @@
-"""Attention in plain torch, a token at a time, so that tiles mean nothing to it."""
+"""Attention in plain torch. It works one token at a time, so it ignores tiles."""
 
 import torch
 from torch import Tensor

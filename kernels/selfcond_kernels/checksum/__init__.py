@@ -1,4 +1,4 @@
-"""Checksums of memory where it lies, the same on every device."""
+"""Checksums that are computed on a tensor's own device, and are the same on every device."""
 
 from collections.abc import Sequence
 
@@ -8,15 +8,16 @@ from torch import Tensor
 
 from selfcond_kernels.dispatch import choose, describe, load
 
-TILE = 1 << 15  # words of 8 bytes under one checksum
+TILE = 1 << 15  # One checksum covers this many words of 8 bytes.
 # SplitMix64's constants as int64. Its mixing is one-to-one, so a change of one word always changes the sum.
 STEP, FIRST, SECOND = -0x61C8864680B583EB, -0x40A7B892E31B1A47, -0x6B2FB644ECCEEE15
 
 
 def checksum(tensors: Sequence[Tensor], *, backend: str | None = None) -> Tensor:
-    """int64 [tiles]: for each tile of each tensor in turn, the sum of mix(word + STEP * its place).
+    """int64 [tiles]: for each tile of each tensor in turn, the sum of mix(word + STEP * its index).
 
-    The tensors are contiguous, on one device, and a whole number of words long. CUDA's start at a word.
+    The tensors are contiguous, on one device, and a whole number of words long. On CUDA they must be aligned
+    to a word.
     """
     device = tensors[0].device
     for tensor in tensors:

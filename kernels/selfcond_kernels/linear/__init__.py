@@ -29,7 +29,7 @@ def suits_weight(weight: Tensor) -> bool:
 
 
 class PackingLinear:
-    """`linear` on one weight, which it reads where it lies until `packed` is set to a copy from `pack`."""
+    """Calls `linear` with one weight, which is read in place until `packed` is set to a copy from `pack`."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
         self.weight, self.bias = weight, None if bias is None else bias.contiguous()
@@ -66,7 +66,7 @@ def merged_linear(x: Tensor, layers: Sequence[PackingLinear], out: Tensor) -> No
 
 
 def pack(weights: Sequence[Tensor], room: int, int8: bool = False) -> list[Packed | None]:
-    """Copies of weights that are faster to read, or None for those past `room` bytes.
+    """Return a copy of each weight that is faster to read, or None for those that exceed `room` bytes.
 
     A copy is in bf16 or fp16 where that holds every value exactly, and gives the same bits as its weight.
     With `int8` it is rounded, with a scale for every 128 inputs of a unit, and a product with it rounds each

@@ -1,4 +1,4 @@
-"""Frames for the C++ matmul, in the order of the structs in csrc/linear.h."""
+"""Builds the arguments of the C++ matmul, in the order of the structs in csrc/linear.h."""
 
 import functools
 from collections.abc import Sequence
@@ -9,8 +9,10 @@ from torch import Tensor
 
 from selfcond_kernels.threads import Launcher, threads_for
 
-FORMATS = {"fp32": (1, 4), "bf16": (2, 2), "fp16": (3, 2), "int8": (4, 1)}  # its code, and bytes per weight
-# A thread rounds so many bytes of x at a time for int8 weights, which leaves them room in its level 2 cache.
+# Each format has a code and a number of bytes per weight.
+FORMATS = {"fp32": (1, 4), "bf16": (2, 2), "fp16": (3, 2), "int8": (4, 1)}
+# For int8 weights, a thread quantises this many bytes of x at a time, which leaves room for the weights in
+# its L2 cache.
 ROUNDED_BYTES = 1 << 19
 
 
@@ -25,13 +27,13 @@ class Build(NamedTuple):
     multiply_int8: Launcher
     measure: Launcher
     pack: Launcher
-    panel: int  # units
+    panel: int  # The number of units in a panel.
     scratch_words: int
 
 
 @functools.cache
 def build(isa: str | None = None) -> Build:
-    """By default the fastest that this processor runs."""
+    """Return a build of the kernel, by default the fastest that this processor can run."""
     from selfcond_kernels._linear import builds
 
     (multiply, multiply_int8, measure, pack), *sizes = builds()[isa] if isa else next(iter(builds().values()))
@@ -73,14 +75,15 @@ def pack(weights: Sequence[Tensor], room: int, int8: bool) -> list[Packed | None
     kernel = build()
 
     def sizes(weight: Tensor, name: str) -> tuple[int, int]:
-        """Bytes of the panels, and of the whole copy, in whole cache lines."""
+        """Return the bytes of the panels and of the whole copy, rounded up to cache lines."""
         units, inputs = -(-len(weight) // kernel.panel) * kernel.panel, weight.shape[1]
         padded, scale_bytes = (inputs + -inputs % PADDING, 4 * -(-inputs // GROUP)) if int8 else (inputs, 0)
         panels = (units * (padded * FORMATS[name][1] + scale_bytes) + 63) & -64
         return panels, panels + (8 * padded if int8 else 0)
 
     formats = ["int8"] if int8 else ["bf16", "fp16", "fp32"]
-    # One block, for which NumPy asks for huge pages. What narrow formats leave untouched takes no memory.
+    # This is one allocation, so that NumPy asks for huge pages. Pages that a narrow format never touches take
+    # no memory.
     free = np.empty(min(room, sum(sizes(weight, formats[-1])[1] for weight in weights)) + 64, np.uint8)
     free = free[-free.ctypes.data % 64 :][: len(free) - 64]
 

@@ -1,4 +1,4 @@
-"""A linear layer in Triton with the overwrite as its epilogue: the general kernel, and the choice of one."""
+"""A linear layer in Triton with the overwrite as its epilogue. A TMA tile runs in `fused_tma` instead."""
 
 import torch
 import triton.language as tl
@@ -53,7 +53,7 @@ def linear_kernel(
 
 
 def tile_for(x: Tensor, weight: Tensor) -> Tile:
-    """The tile, and with it the kernel, for a product of these two."""
+    """Choose the tile for this input and weight. The tile also decides which kernel runs."""
     tma = fused_tma.takes(x, weight)
     return choose_tile(len(x), *weight.shape, x.element_size(), limits(x.device)[0], tma)
 

@@ -16,7 +16,7 @@ from selfcond_kernels.overwrite.gpu import _jit
 from selfcond_kernels.overwrite.tiles import Tile
 from selfcond_kernels.triton_support import ALL_REGISTERS, bound, dot, is_hopper, limits
 
-SUM_TILE = Tile(4, 256, 1, 4, 1)  # of the kernel that adds up the splits
+SUM_TILE = Tile(4, 256, 1, 4, 1)  # This is the tile of the kernel that adds up the splits.
 
 
 @_jit
@@ -112,7 +112,7 @@ def _addressable(matrix: Tensor) -> bool:
 
 
 def takes(x: Tensor, weight: Tensor) -> bool:
-    """Whether these kernels can multiply the two. fp32 has no exact form on the tensor cores."""
+    """Whether these kernels can multiply this input and weight. Tensor cores have no exact fp32."""
     if x.element_size() != 2 or not is_hopper(x.device):
         return False
     return _addressable(x) and (_addressable(weight) or _addressable(weight.T))

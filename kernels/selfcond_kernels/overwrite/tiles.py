@@ -11,19 +11,19 @@ class Tile(NamedTuple):
     depth: int
     warps: int
     stages: int
-    tma: bool = False  # for the persistent kernel
-    splits: int = 1  # parts of the input features, each summed by a program of its own
+    tma: bool = False  # The persistent TMA kernel runs this tile.
+    splits: int = 1  # The input features are split in this many parts, each with its own program.
 
     def needed(self, tokens: int, width: int) -> int:
         """How many such tiles cover the output."""
         return -(-tokens // self.rows) * -(-width // self.columns)
 
     def steps(self, features: int) -> int:
-        """Of one split."""
+        """Return the number of steps along the input features in one split."""
         return -(-features // (self.depth * self.splits))
 
     def fitted(self, element_size: int, shared_memory: int) -> "Tile":
-        """Made shallower until its pipeline fits a device's shared memory."""
+        """Return this tile, made shallower until its pipeline fits a device's shared memory."""
         depth = self.depth
         while self.stages * (self.rows + self.columns) * depth * element_size >= shared_memory:
             depth //= 2

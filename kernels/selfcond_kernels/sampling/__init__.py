@@ -1,6 +1,6 @@
 """Sampling of one token per row by the Gumbel-max trick.
 
-A row draws the token, among those that top-k, top-p and min-p keep, with the largest
+A row takes the token, among those that top-k, top-p and min-p keep, with the largest
 logit / temperature + noise. The noise is a function of (seed, step, token) alone, so no state is kept and
 rows cannot affect each other.
 """
@@ -22,10 +22,10 @@ def sample(
     min_p: Tensor | None = None,
     backend: str | None = None,
 ) -> Tensor:
-    """Draw int64 [rows] from logits [rows, vocab]: -1 for a row with NaN, +inf or nothing finite.
+    """Sample int64 [rows] from logits [rows, vocab]. A row with NaN, +inf or nothing finite gets -1.
 
     The settings are [rows]. temperature fp32: 0 is greedy. top_k int32: 0 is off; tokens that tie with the
-    k-th stay. top_p fp32: 1 is off; it acts after top-k and keeps the fewest best tokens that reach p.
+    k-th stay. top_p fp32: 1 is off; it acts after top-k and keeps the fewest best tokens that sum to p.
     min_p fp32: 0 is off; it acts last, and keeps the tokens with that share of the best one's probability.
     Among equal logits, greedy and top-p take the lowest index first. seeds is int64 and steps int32.
     """

@@ -87,7 +87,7 @@ def _run(backend: str | None, responses: torch.Tensor, classes: Classes) -> torc
 
 
 def _placed(backend: str | None, responses: torch.Tensor) -> tuple[ModuleType, torch.Tensor]:
-    """The backend's module, and the responses on its device with each row contiguous."""
+    """Return the backend's module, and the responses on its device with each row contiguous."""
     backend = default_backend(responses.device) if backend is None else backend
     if backend in dispatch.ON_CPU:
         responses = responses.cpu()
@@ -103,7 +103,7 @@ def _in_kernel_dtype(scores: torch.Tensor) -> torch.Tensor:
     narrow = scores.float()
     if scores.element_size() <= 2 or torch.equal(narrow.to(scores.dtype), scores):
         return narrow
-    # float32 would merge neighbours, so each score gives way to its dense rank.
+    # float32 would merge close scores, so each score is replaced by its dense rank.
     ascending, sentence = scores.sort(dim=0)
     rises = ascending != ascending.roll(1, dims=0)
     ranks = torch.empty_like(rises, dtype=torch.int32).scatter_(

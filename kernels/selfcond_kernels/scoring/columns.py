@@ -13,7 +13,7 @@ COLUMNS = ("ap", "auroc", "on_mean", "on_p50", "on_p90", "off_mean")
 
 
 class Classes(NamedTuple):
-    """Sentence numbers by class, on the host."""
+    """The indices of the sentences, ordered by class, on the host."""
 
     order: np.ndarray  # int64 [sentences], the positives first
     positives: int

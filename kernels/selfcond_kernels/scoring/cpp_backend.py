@@ -82,7 +82,7 @@ def _score(
 def _score_declined(
     pieces: Sequence[np.ndarray], dtype: torch.dtype, concepts: Iterable[Classes], out: np.ndarray
 ) -> None:
-    """The concept is too long, or these units hold a magnitude that leaves no bit for the label."""
+    """Score what the C++ declined: a concept that is too long, or magnitudes that leave no label bit."""
     from selfcond_kernels.scoring import cpu
 
     declined = out[:, 0] == _scoring.DECLINED

@@ -15,7 +15,7 @@ def score(responses: torch.Tensor, classes: Classes) -> torch.Tensor:
 
 
 def score_concepts(responses: torch.Tensor, concepts: Concepts, share: bool | None) -> torch.Tensor:
-    """Each concept alone, which is what a shared sort has to equal."""
+    """Score each concept alone. A shared sort must give the same results."""
     return torch.stack([score(responses, classes) for classes in concepts])
 
 

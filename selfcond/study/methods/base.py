@@ -27,14 +27,14 @@ from selfcond.model.patching import inference
 from selfcond.model.private_api import is_stateful
 
 Tokens = Sequence[int]
-# k, λ or a step size. Self-conditioning also takes (k, the share of the way to the forced values).
+# A strength is k, λ or a step size. Self-conditioning also takes (k, a blending strength from 0 to 1).
 Strength = float | tuple[int, float]
 
 
 class Method(ABC):
     """Steers one model toward one concept, with a strength for each row. Strength 0 is the plain model."""
 
-    report = ""  # what a user should know of how it was made
+    report = ""  # A note for the user on how the method was built.
 
     def __init__(self, model: torch.nn.Module) -> None:
         self.model = unwrap(model)
@@ -42,13 +42,13 @@ class Method(ABC):
     @property
     @abstractmethod
     def fingerprint(self) -> object:
-        """JSON that holds whatever decides its results, besides the model and a call's arguments."""
+        """A JSON value that holds whatever decides the results, besides the model and a call's arguments."""
 
     @abstractmethod
     def logits(self, prompts: Sequence[Tokens], strengths: Sequence[Strength], tail: Tokens = ()) -> Tensor:
-        """What it would sample from after each prompt and then after each token of `tail`.
+        """Return the steered logits after each prompt and then after each token of `tail`.
 
-        [rows, 1 + len(tail), vocabulary]
+        The shape is [rows, 1 + len(tail), vocabulary].
         """
 
     @abstractmethod
@@ -57,22 +57,22 @@ class Method(ABC):
 
 
 def last_logits(model: PreTrainedModel, count: int, **inputs: Any) -> Tensor:
-    """fp32 [rows, count, vocabulary]. Only those positions go through the head, where the model allows."""
-    if "logits_to_keep" in arguments(model):
+    """Return the logits of the last `count` positions, as fp32 [rows, count, vocabulary]."""
+    if "logits_to_keep" in _forward_arguments(model):
         inputs["logits_to_keep"] = count
     return model(**inputs, return_dict=True).logits[:, -count:].float()
 
 
-def arguments(model: PreTrainedModel) -> set[str]:
+def _forward_arguments(model: PreTrainedModel) -> set[str]:
     return set(inspect.signature(type(model).forward).parameters)
 
 
 def word_tokens(tokenizer: Tokenizer, word: str) -> tuple[int, ...]:
-    """The tokens of `word` after a space inside a text; alone, some tokenizers would split it otherwise."""
+    """Return the tokens that `word` has after a space inside a text, which can differ from those alone."""
     before, whole = (tokenizer(text, add_special_tokens=False)["input_ids"] for text in ("a", f"a {word}"))
     tokens = tuple(whole[len(before) :])
     if not tokens or (tokenizer.unk_token_id in tokens and tokenizer.unk_token not in word):
-        raise SelfcondError(f"the model's tokenizer cannot spell {word!r}; use another word")
+        raise SelfcondError(f"the model's tokenizer has no tokens for {word!r}; use another word")
     return tokens
 
 
@@ -81,6 +81,8 @@ def not_finite() -> SelfcondError:
 
 
 class Plain(Method):
+    """The model with no steering. Subclasses override `condition`."""
+
     @property
     def fingerprint(self) -> object:
         return "plain"
@@ -91,7 +93,7 @@ class Plain(Method):
     def logits(self, prompts: Sequence[Tokens], strengths: Sequence[Strength], tail: Tokens = ()) -> Tensor:
         conditions, parts = self._conditions(strengths), []
         with Runner(self.model, "parity") as runner:
-            # Neighbours of one length share a pass, so no model meets padding.
+            # Adjacent prompts of the same length share a pass, so no model sees padding.
             for _, group in groupby(range(len(prompts)), lambda row: len(prompts[row])):
                 rows = list(group)
                 ids = torch.tensor([[*prompts[row], *tail] for row in rows], device=runner.device)
@@ -112,7 +114,7 @@ class Plain(Method):
 
 
 class SelfConditioning(Plain):
-    """do(c, k), for k up to `largest_k`, at `positions`."""
+    """Forces the top k experts at `positions`, for any k up to `largest_k`."""
 
     def __init__(
         self, model: torch.nn.Module, experts: Experts, value: str, largest_k: int, positions: str = "all"
@@ -132,8 +134,8 @@ class SelfConditioning(Plain):
 
 
 def cache_argument(model: PreTrainedModel) -> str:
-    """The name under which the model takes a key/value cache, which depends on transformers' version."""
-    names = sorted(arguments(model) & {"cache", "past_key_values"})
+    """Return the name of the model's key/value cache argument, which depends on transformers' version."""
+    names = sorted(_forward_arguments(model) & {"cache", "past_key_values"})
     kinds = set(getattr(text_config(model), "layer_types", None) or ())
     if not names or is_stateful(model) or kinds - {"full_attention", "sliding_attention"}:
         raise SelfcondError(
@@ -157,16 +159,18 @@ class GrowingTexts:
         self.mask = torch.nn.functional.pad(self.mask, (0, 1), value=1)
 
     def logits(self, cache: DynamicCache, end: int | None = None) -> Tensor:
-        """Add to `cache` the columns before `end` that it lacks; [rows, vocabulary] after the last."""
+        """Run the uncached columns before `end`, and return the logits [rows, vocabulary] after the last."""
         first, mask = cache.get_seq_length(), self.mask[:, :end]
         inputs = {"input_ids": self.ids[:, first:end], "attention_mask": mask, self._cache_argument: cache}
-        if "position_ids" in arguments(self.model):
+        if "position_ids" in _forward_arguments(self.model):
             inputs["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)[:, first:]
         return last_logits(self.model, 1, use_cache=True, **inputs)[:, 0]
 
 
 class Stepwise(Method):
-    fast_linears = True  # those for inference alone
+    """A method that computes each step's logits itself, as both baselines do."""
+
+    fast_linears = True  # Use the runner's fast linears, which pass no gradients.
 
     @abstractmethod
     def steps(self, batch: GrowingTexts, strengths: Tensor) -> Iterator[Tensor]:
@@ -185,7 +189,7 @@ class Stepwise(Method):
 
     def complete(self, requests: Sequence[Request], strengths: Sequence[Strength]) -> None:
         sampler, longest = Sampler(self.model), max(request.max_new_tokens for request in requests)
-        for request in requests:  # a row that has finished is carried along until the last has
+        for request in requests:  # A finished row stays in the batch until the last row ends.
             check_prompt(self.model, Request(request.prompt, longest))
         with self._running([request.prompt for request in requests], strengths) as (batch, steps):
             while not all(request.finish for request in requests):
