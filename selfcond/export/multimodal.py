@@ -1,4 +1,4 @@
-"""The parts of a multimodal checkpoint that its language model does not hold."""
+"""Exporting the rest of a multimodal checkpoint, such as its vision tower and its processor's files."""
 
 import copy
 import shutil
@@ -20,7 +20,7 @@ from selfcond.model.loading import ModelFiles, loaded_from
 from selfcond.model.private_api import optional_file
 from selfcond.model.skeleton import Skeleton
 
-COMPARED_ROWS = 8  # of each matrix, to tell one revision from another
+COMPARED_ROWS = 8  # This many rows of each matrix are compared to tell revisions apart.
 PROCESSOR_FILES = (
     "processor_config.json",
     "preprocessor_config.json",
@@ -31,7 +31,7 @@ PROCESSOR_FILES = (
 
 
 def multimodal_source(model: PreTrainedModel) -> Path | None:
-    """The folder of the multimodal checkpoint that the model came from, or None if it came from none."""
+    """Return the folder of the multimodal checkpoint that the model came from, if there is one."""
     if not (name := str(model.name_or_path)):
         return None
     if known := loaded_from(model) or (Path(name) if Path(name).is_dir() else None):
@@ -72,7 +72,7 @@ def _holds_as_part(folder: Path, model: PreTrainedModel) -> bool:
 
 
 def _with_same_weights(model: PreTrainedModel, folders: list[Path]) -> list[Path]:
-    """The folders that share the most matrices with the model, which may have been trained since."""
+    """Return the folders that share the most matrices with the model, which may have been trained since."""
     own, counts = dict(model.named_parameters()), {}
     for folder in folders:
         stored = Skeleton(str(folder), list(map(str, folder.glob("*.safetensors")))).model
@@ -85,7 +85,7 @@ def _with_same_weights(model: PreTrainedModel, folders: list[Path]) -> list[Path
 
 
 def _contents(name: str, folder: Path) -> object:
-    """Equal for revisions that give the same export. The hub's cache links equal files to one place."""
+    """Return a key that is equal for revisions with the same files, which the hub's cache stores once."""
     files = [folder / "config.json", *folder.glob("*.safetensors"), *_processor_files(name, folder)]
     return frozenset((file.name, file.resolve()) for file in files)
 
@@ -93,7 +93,7 @@ def _contents(name: str, folder: Path) -> object:
 def whole_model(
     model: PreTrainedModel, biases: dict[str, Tensor], source: Path | None
 ) -> tuple[PreTrainedModel, dict[str, Tensor]]:
-    """The model inside the rest of its checkpoint, if it was loaded without that; and `biases` renamed."""
+    """Put a language model back inside its multimodal checkpoint, and rename `biases` to match."""
     if source is None or _is_whole(model):
         return model, biases
     with ModelFiles(str(source)).loading("weights"):
@@ -116,7 +116,7 @@ def whole_model(
 
 
 def copy_processor(name: str, source: Path, folder: Path) -> None:
-    """The files are copied, since loading a processor needs packages that text does not."""
+    """Copy the processor's files. Loading the processor would need packages for images and audio."""
     for file in _processor_files(name, source):
         shutil.copyfile(file, folder / file.name)
 

@@ -9,8 +9,7 @@ from dataclasses import replace
 import pytest
 
 import selfcond
-from selfcond.catalog import catalog
-from selfcond.catalog import catalog as saved
+from selfcond.catalog import catalog, resolving
 from selfcond.conditions.fit import Fit
 from tests.models import PETS, tiny_model
 from tests.serve.harness import PATIENCE, answer, wait_until
@@ -119,7 +118,7 @@ def test_a_slow_table_holds_up_nobody_else(serve, monkeypatch, expected):
             release.wait(PATIENCE)
         return selfcond.load_experts(path)
 
-    monkeypatch.setattr(saved, "load_experts", slow)
+    monkeypatch.setattr(resolving, "load_experts", slow)
     with serve() as server:
         waiting = [server.send(PATH, body("rain")) for _ in range(40)]
         wait_until(lambda: reading.is_set() and len(server.service._jobs) == 40)
@@ -130,7 +129,7 @@ def test_a_slow_table_holds_up_nobody_else(serve, monkeypatch, expected):
 
 
 def test_equal_conditions_are_one_object_in_a_bounded_cache(folder, monkeypatch):
-    monkeypatch.setattr(catalog, "MOST_CONDITIONS", 4)
+    monkeypatch.setattr(catalog, "MAX_CACHED_CONDITIONS", 4)
     tables = catalog.Catalog(folder, Fit(tiny_model()))
 
     def made(k):
