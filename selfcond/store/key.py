@@ -10,11 +10,12 @@ from transformers import PreTrainedModel
 
 from selfcond.model.findings import by_value, settings
 from selfcond.model.identity import fingerprint
+from selfcond.model.private_api import NAME_ATTRIBUTE, is_compile_wrapper, uncompiled_name
 from selfcond.responses.recorder import Recorder
 from selfcond.store.shard import VERSION
 
 # These settings do not change what a layer computes.
-_IGNORED_SETTINGS = {"_name_or_path", "architectures", "dtype", "transformers_version", "use_cache"}
+_IGNORED_SETTINGS = {NAME_ATTRIBUTE, "architectures", "dtype", "transformers_version", "use_cache"}
 _IGNORED_SETTINGS |= {"bos_token_id", "eos_token_id", "pad_token_id"}
 # PEFT layers keep these attributes outside their state_dict.
 _ADAPTER_STATE = ("active_adapters", "disable_adapters", "merged", "scaling")
@@ -25,7 +26,7 @@ def response_key(recorder: Recorder) -> str:
     modules = [
         [type(module).__name__, {k: v for k, v in vars(module).items() if type(v) is float}]
         for module in recorder.model.modules()
-        if not hasattr(module, "_orig_mod")
+        if not is_compile_wrapper(module)
     ]
     digest = _hash_settings(recorder, version=VERSION, modules=modules)
 
@@ -53,7 +54,7 @@ def settings_digest(model: PreTrainedModel) -> str:
     layers = [
         {k: v for k, v in settings(module).items() if not k.startswith("_") and k != "gradient_checkpointing"}
         for module in model.modules()
-        if not (isinstance(module, PreTrainedModel) or hasattr(module, "_orig_mod"))
+        if not (isinstance(module, PreTrainedModel) or is_compile_wrapper(module))
     ]
     described = [{name: by_value(value) for name, value in config.items()}, layers]
     return xxhash.xxh3_128_hexdigest(json.dumps(described, sort_keys=True).encode())
@@ -98,7 +99,7 @@ def _named_state(model: PreTrainedModel) -> Iterator[tuple[str, Any]]:
             owner, _, attribute = name.rpartition(".")
             with align_module_device(module := model.get_submodule(owner), "cpu"):
                 value = getattr(module, attribute)
-        yield name.replace("_orig_mod.", ""), value
+        yield uncompiled_name(name), value
 
 
 def _hash_value(digest: xxhash.xxh3_128, value: Any) -> None:

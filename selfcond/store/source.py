@@ -62,6 +62,7 @@ class ResponseSource:
             advice = (
                 "take fewer --sites (sites=)" if self.store else "keep them on disk with --store (store=)"
             )
+            sizes = f"take {format_size(size)} and {format_size(free)} of memory is free"
             raise SelfcondError(f"these responses {sizes}; {advice}")
         deque(_with_progress(batches, sentences, self.progress), maxlen=0)
         return held

@@ -366,3 +366,9 @@ def test_two_processes_share_one_store(tokenizer, tmp_path):
     first, second = (selfcond.load_experts(out).table for out in outs)
     assert first.equals(second)
     assert sum(len(pa.ipc.open_file(path).get_batch(0)) for path in shards(tmp_path / "store")) == 13
+
+
+def test_responses_that_do_not_fit_in_memory_are_refused_with_both_sizes(tokenizer, monkeypatch):
+    monkeypatch.setattr("selfcond.store.source.free_memory", lambda on=None: 10)
+    with pytest.raises(SelfcondError, match=r"take .*B and 10 B of memory is free; .*--store"):
+        selfcond.find_experts(tiny_model(), tokenizer, PETS)
