@@ -13,7 +13,7 @@ import pytest
 
 import selfcond
 from selfcond import Request, Sampling, SelfcondError
-from selfcond.steering.detector.scoring import text_score
+from selfcond.steering.detector.scoring import _sentence_spans, text_score
 from tests.models import PETS, snapshot, tiny_model, tiny_tokenizer
 
 TEXTS = ["The cat is here.", "H", " naïve 足球 <b>", "7 of them, and a dog"]
@@ -234,3 +234,16 @@ def test_plain_text_scores_alike_at_any_length_and_one_sentence_is_found():
     assert mean_score([re.sub(r"[^\w ]", "", text) for text in long]) < 0.35
     hidden = sea.positives[1::2]
     assert mean_score([" ".join([*own[:8], hidden[i], *own[8:]]) for i, own in enumerate(groups)]) > 0.6
+
+
+@pytest.mark.parametrize("marks", ['""', "''", "“”", "‘’", "«»", "()", "[]"])
+def test_a_long_text_in_quotes_or_brackets_is_still_split_into_sentences(marks):
+    def split(text):
+        return [text[start:end] for start, end in _sentence_spans(text)]
+
+    opening, closing = marks
+    first, middle, last = "We didn't go out that day.", ["The rain fell for hours."] * 5, "Then it stopped."
+    whole = [opening + first, *middle, last + closing]
+    assert split(" ".join(whole)) == whole
+    short = f"He said {opening}Stop. Go home.{closing} and left."
+    assert split(short) == [short]

@@ -36,21 +36,39 @@ PASSAGE_TOKENS = 24
 CORRELATION = 0.15
 # Plain text gives high scores more often than a normal distribution would, so chance is given a margin.
 MARGIN = 1.4
+LONG_SPAN = 120  # A span of more characters than this is also split inside its quotes and brackets.
+# These are quotation marks and brackets, except for an apostrophe inside a word.
+_ENCLOSING = re.compile(r"""["`“”„‟‚‛«»‹›()\[\]{}（）「」『』《》〈〉【】]|(?<!\w)['‘’]|['‘’](?!\w)""")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def _sentence_spans(text: str) -> list[tuple[int, int]]:
     """Where each sentence starts and ends. Only the white space between two sentences is left out."""
+    spans = []
+    for start, end in _segment(text, text):
+        span = text[start:end]
+        # The segmenter never splits inside quotes or brackets, which may enclose a whole page.
+        parts = _segment(span, _ENCLOSING.sub(" ", span)) if len(span) > LONG_SPAN else [(0, len(span))]
+        spans += [(start + first, start + last) for first, last in parts]
+    return spans
+
+
+def _segment(text: str, masked: str) -> list[tuple[int, int]]:
+    """Split `text` where the segmenter splits `masked`, a copy in which some characters may be spaces."""
     spans: list[tuple[int, int]] = []
     start = done = 0
     has_word = False
-    for sentence in map(str.strip, segment("en", text)):
-        if not any(map(str.isalnum, sentence)) or (found := text.find(sentence, done)) < 0:
-            continue  # bare punctuation stays with the sentence before it
+    for sentence in map(str.strip, segment("en", masked)):
+        if not any(map(str.isalnum, sentence)) or (found := masked.find(sentence, done)) < 0:
+            continue  # Bare punctuation stays with the sentence before it.
+        end = found + len(sentence)
         if has_word:
+            # A masked opening mark belongs to the sentence that follows it.
+            while found > done and masked[found - 1] != text[found - 1]:
+                found -= 1
             spans.append((start, start + len(text[start:found].rstrip())))
             start = found
-        has_word, done = True, found + len(sentence)
+        has_word, done = True, end
     return [*spans, (start, len(text))]
 
 
