@@ -97,7 +97,7 @@ def _makers(
 
     On a model with few blocks, two plans may land on the same blocks. Only the later one is then kept.
     """
-    count, placed = len(contrast.writers), {}
+    count, placed = len(contrast.gains), {}
     usable = {i for i in range(count) if contrast.gains[i] is not None and contrast.difference(i).any()}
     for method, depths, tokens, strengths in plans:
         blocks = tuple(sorted(usable & {min(round(depth * count), count - 1) for depth in depths}))
