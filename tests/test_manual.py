@@ -7,13 +7,13 @@ import shutil
 import socket
 import subprocess
 import sys
-from importlib import import_module
 from pathlib import Path
 
 import pytest
 
 import selfcond
-from tests.test_public_names import PUBLIC
+from selfcond.cli import COMMANDS
+from tests.test_public_names import DOTTED, PUBLIC
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -61,8 +61,16 @@ def test_the_tutorial(tmp_path):
 def test_the_api_page_has_every_public_name_and_its_calls_exist():
     page = prose(ROOT / "docs" / "api.md")
     assert not set(PUBLIC) - set(re.findall(r"`(\w+)[(`]", page))
-    for module, name in re.findall(r"\| `(selfcond\.[\w.]+)\.(\w+)`", page):
-        assert callable(getattr(import_module(module), name))
+    calls = re.findall(r"^\| `\w+` \| `(\w+)[`.]", page.split("## A whole command")[1], re.M)
+    assert len(calls) == len(COMMANDS)
+    assert all(callable(getattr(selfcond, name)) for name in calls)
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if page.name != "CHANGELOG.md"], ids=lambda page: page.name
+)
+def test_the_docs_show_only_flat_names(page):
+    assert not re.search(DOTTED, read(page))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
