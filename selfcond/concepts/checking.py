@@ -1,4 +1,4 @@
-"""Faults in a concept that would let something other than the concept pick its experts."""
+"""Checking a concept for confounds, such as length or case, that could decide its experts."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -11,17 +11,19 @@ from selfcond.concepts.tables import DEFAULT_COLUMNS, Columns
 from selfcond.concepts.words import LONG_TEXT, words
 from selfcond.io.reading import PathLike
 
-LENGTH_MARGIN = 0.1  # from an AUROC of 0.5
-CASE_MARGIN = 0.5  # between the classes' shares of sentences with a capital
-BALANCE = (1 / 21, 2 / 3)  # the share of positives: from 20 negatives for each to 2 for each negative
+LENGTH_MARGIN = 0.1  # Length is a confound if its AUROC is further than this from 0.5.
+CASE_MARGIN = 0.5  # Case is one if the classes' shares of sentences with a capital differ by more.
+BALANCE = (1 / 21, 2 / 3)  # The share of positives should lie in this range.
 
 
 @dataclass(frozen=True)
 class Check:
+    """A concept's sizes and possible confounds. Sentences are compared without case and punctuation."""
+
     positives: int
     negatives: int
-    duplicates: int  # sentences that repeat one of their class, but for case, spacing and punctuation
-    overlap: int  # sentences in both classes, likewise
+    duplicates: int  # sentences that repeat another in their class
+    overlap: int  # sentences that are in both classes
     length_auroc: float  # in characters or in words, whichever predicts the label better
     capitals: tuple[float, float]  # the share of positives, and of negatives, that hold a capital
 
@@ -66,7 +68,7 @@ class Check:
 def check_concepts(
     given: PathLike | Iterable[PathLike], columns: Columns = DEFAULT_COLUMNS, on_error: OnSkip | None = None
 ) -> list[tuple[Concept, Check]]:
-    """Each concept in some files and folders, with what is found in it. Arguments are `ConceptSet`'s.
+    """Return each concept in some files and folders with its check. The arguments are `ConceptSet`'s.
 
     Example:
         >>> [check.findings() for concept, check in check_concepts("football")]
@@ -77,7 +79,7 @@ def check_concepts(
 
 def check_concept(concept: Concept) -> Check:
     classes = concept.positives, concept.negatives
-    positive, negative = (set(map(_wording, part)) for part in classes)
+    positive, negative = (set(map(_normalised, part)) for part in classes)
     capitals = [
         sum(text[:LONG_TEXT] != text[:LONG_TEXT].lower() for text in part) / len(part) for part in classes
     ]
@@ -94,13 +96,13 @@ def check_concept(concept: Concept) -> Check:
 
 
 def length_ranks(positives: np.ndarray, others: np.ndarray) -> np.ndarray:
-    """For each of the other lengths, the share of positives that are shorter, with ties as a half."""
+    """Return, for each of the other lengths, the share of positives that are shorter. A tie counts half."""
     ordered = np.sort(positives)
     return (ordered.searchsorted(others, "left") + ordered.searchsorted(others, "right")) / (2 * len(ordered))
 
 
-def _wording(text: str) -> str:
-    """The text less its case, spacing and punctuation."""
+def _normalised(text: str) -> str:
+    """Return the text without its case, spacing and punctuation."""
     return text if len(text) > LONG_TEXT else " ".join(words(text)) or text.strip()
 
 

@@ -1,4 +1,4 @@
-"""A concept: sentences that hold it and sentences that do not."""
+"""A concept: sentences that contain it and sentences that do not."""
 
 import os
 import re
@@ -8,7 +8,7 @@ from selfcond.errors import SelfcondError
 from selfcond.io.reading import as_list, excerpt
 
 MAX_SENTENCES = 1_000_000
-MAX_NAME_BYTES = 200  # file systems allow 255, and a suffix follows
+MAX_NAME_BYTES = 200  # File systems allow 255 bytes, and a suffix follows.
 
 # Separators, control characters and lone surrogates. WordNet keys hold colons, which only Windows forbids.
 _UNSAFE = re.compile(
@@ -21,10 +21,10 @@ class Concept:
     """Positive and negative sentences, kept verbatim and in order.
 
     Args:
-        name: One that can name a file.
-        positives: Sentences that hold the concept.
+        name: The concept's name, which must be usable as a file name.
+        positives: Sentences that contain the concept.
         negatives: Sentences that do not.
-        group: Its kind, such as "sense" or "abstract".
+        group: The kind of concept, such as "sense" or "abstract".
         source: Where the sentences come from.
 
     Example:
@@ -71,20 +71,20 @@ class Concept:
 def check_name(name: object) -> None:
     """Refuse a name that, used as a file's name, would be a path, a hidden file or too long."""
     if not isinstance(name, str) or not name.strip():
-        fault = "it is blank or not text"
+        problem = "it is blank or not text"
     elif found := _UNSAFE.search(name):
-        fault = f"it holds {found.group()!r}"
+        problem = f"it holds {found.group()!r}"
     elif name.startswith("."):
-        fault = "it starts with a dot"
+        problem = "it starts with a dot"
     elif len(name.encode()) > MAX_NAME_BYTES:
-        fault = f"it is longer than {MAX_NAME_BYTES} bytes"
+        problem = f"it is longer than {MAX_NAME_BYTES} bytes"
     else:
         return
-    raise SelfcondError(f"{excerpt(name)} cannot name a concept, since {fault}; use a plain file name")
+    raise SelfcondError(f"{excerpt(name)} cannot name a concept, since {problem}; use a plain file name")
 
 
 def safe_name(text: str) -> str:
-    """A name as near to `text`, which is not blank, as `check_name` allows."""
+    """Turn `text`, which must not be blank, into a name that `check_name` accepts."""
     name = re.sub(r"^\.", "_", _UNSAFE.sub("_", text.strip()))
     return name.encode()[:MAX_NAME_BYTES].decode(errors="ignore")
 
@@ -104,14 +104,14 @@ def _checked(given: object, kind: str) -> tuple[str, ...]:
     for number, sentence in enumerate(sentences, 1):
         if not isinstance(sentence, str):
             raise SelfcondError(
-                f"{kind} sentence {number} is {excerpt(sentence)}, not text; mend or remove it"
+                f"{kind} sentence {number} is {excerpt(sentence)}, not text; fix or remove it"
             )
         if not sentence.strip():
             raise SelfcondError(f"{kind} sentence {number} is blank; remove it")
         if not _encodes(sentence):
             raise SelfcondError(
                 f"{kind} sentence {number}, {excerpt(sentence)}, cannot be encoded as UTF-8, since it holds "
-                "half of a surrogate pair; mend or remove it"
+                "half of a surrogate pair; fix or remove it"
             )
     return sentences
 

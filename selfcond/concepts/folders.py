@@ -1,4 +1,4 @@
-"""What a folder holds of concepts, and what is passed over in it."""
+"""Finding the concepts in a folder, and warning of the files that are skipped."""
 
 import os
 import warnings
@@ -15,12 +15,12 @@ from selfcond.io.reading import some, suffix_of
 CONCEPT_LIST = "concept_list.csv"
 NOTICES = ("licence", "license", "readme", "copying", "notice")
 CLASS_FILES = ("negative.txt", "negatives.txt", "positive.txt", "positives.txt")
-# What people may keep a concept in, though it is not read from a folder.
+# People may keep a concept in such a file, though it is not read from a folder.
 DOCUMENT_SUFFIXES = (".txt", ".pos", ".neg", ".rtf", ".doc", ".docx", ".odt", ".xls", ".ods", ".numbers")
 
 
 def folder_sources(folder: Path) -> list[str]:
-    """The concepts of a folder that is not itself a pair of files."""
+    """Return the concepts in a folder that is not itself a pair of files."""
     entries = folder_entries(folder)
     if listing := [entry for entry in entries if entry.name.lower() == CONCEPT_LIST]:
         sources = listed_sources(listing[0])
@@ -41,14 +41,14 @@ def folder_sources(folder: Path) -> list[str]:
 
 
 def listed_sources(listing: Path) -> list[str]:
-    """ml-selfcond's layout: each row names the file GROUP/CONCEPT.json beside the list."""
+    """Return the files that ml-selfcond's concept list names. Each row is GROUP/CONCEPT.json beside it."""
     table = read_rows(listing, ["group", "concept"])
     sources = []
     for line, group, name in zip(table.lines, table.columns["group"], table.columns["concept"], strict=True):
         group, name = group.strip(), name.strip()
         try:
             for part in (group, name) if group else (name,):
-                check_name(part)  # so that a list cannot point outside its folder
+                check_name(part)  # A list must not point outside its folder.
         except SelfcondError as error:
             raise SelfcondError(f"{listing}, line {line}: {error}") from None
         sources.append(str(listing.parent / group / f"{name}.json"))
@@ -56,12 +56,12 @@ def listed_sources(listing: Path) -> list[str]:
 
 
 def is_concept(entry: Path) -> bool:
-    """By names alone."""
+    """Return whether a file or folder looks like a concept, judging only by file names."""
     return bool(_class_files(entry)) if os.path.isdir(entry) else suffix_of(entry) in READERS
 
 
 def may_hold_concepts(folder: Path) -> bool:
-    """False for a folder that is plainly something else: a model, tables of units, pictures, or empty."""
+    """Return False if a folder is clearly something else: a model, tables of units, pictures, or empty."""
     if _class_files(folder):
         return True
     if not os.access(folder, os.R_OK):
@@ -73,6 +73,7 @@ def may_hold_concepts(folder: Path) -> bool:
 
 
 def pair_in(folder: Path) -> tuple[Path, Path] | None:
+    """Return the folder's files of positives and negatives, or None if it has neither."""
     files = _class_files(folder)
     if not files:
         return None
@@ -85,7 +86,7 @@ def pair_in(folder: Path) -> tuple[Path, Path] | None:
 
 
 def folder_entries(folder: Path) -> list[Path]:
-    """What a folder holds, less hidden files and Excel's lock files."""
+    """Return a folder's sorted entries, without hidden files and Excel's lock files."""
     try:
         names = [name for name in os.listdir(folder) if not name.startswith((".", "~$"))]
     except OSError as error:
@@ -98,13 +99,13 @@ def is_notice(path: Path) -> bool:
 
 
 def warn_skipped(where: Path | str, entries: Iterable[Path], why: str) -> None:
-    """`why` completes "skipping what ...". Licences and READMEs go without saying."""
+    """Warn of skipped files, except licences and READMEs. `why` completes "skipping what ..."."""
     if names := [entry.name for entry in entries if not is_notice(entry)]:
         warnings.warn(f"{where}: skipping what {why}: {some(names, 20)}", SelfcondWarning, stacklevel=2)
 
 
 def _class_files(folder: Path) -> list[Path]:
-    """The folder's negative.txt and positive.txt, in that order, however they are spelled."""
+    """Return the folder's negative.txt and positive.txt, in that order, in any accepted spelling."""
     if not (os.path.isdir(folder) and os.access(folder, os.R_OK)):
         return []
     return [e for e in folder_entries(folder) if e.name.lower().removesuffix(".gz") in CLASS_FILES]

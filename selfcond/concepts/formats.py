@@ -22,121 +22,18 @@ _FALSE = "false f no n negative neg - falsch faux falso onwaar"
 _WORDS = dict.fromkeys(_TRUE.split(), 1) | dict.fromkeys(_FALSE.split(), 0)
 _NUMBER = re.compile(r"([+-]?[01])(?:[.,]0+)?(?:e[+-]?0+)?")
 _NUMERIC = re.compile(r"[+-]?[\d.,]+")
-_MISSING = re.compile(r"n/?a|nan|null|none|[-?]")  # how other programs write a blank
+_MISSING = re.compile(r"n/?a|nan|null|none|[-?]")  # Other programs write a missing value like this.
 _SPREADSHEET_ERROR = re.compile(r"#(n/a|[a-z/0]+[!?])")
 MAX_LABEL = 1000  # characters
-_NAME_IT = "name the positives' label with --positive-label (in Python, positive_label)"
+_POSITIVE_LABEL_HINT = "name the positives' label with --positive-label (in Python, positive_label)"
 
-Rows = Iterable[tuple[int, object, object]]  # number, text, label
-
-
-def split_classes(path: PathLike, rows: Rows, unit: str = "line") -> tuple[list[str], list[str]]:
-    """The positives and negatives, by labels such as 1 and 0. `unit` is what the rows' numbers count."""
-    positives: list[str] = []
-    negatives: list[str] = []
-    first: dict[int, int] = {}  # where each of 1, 0 and -1 is first seen
-    signs: dict[int, int] = {}  # and each of + and -
-    for number, text, label in _labelled(path, rows, unit):
-        if (value := _label_value(label)) is None:
-            raise SelfcondError(
-                f"{path}, {unit} {number}: unknown label {excerpt(label)}; use 1 and 0, true and false, yes "
-                f"and no, or positive and negative, or {_NAME_IT}"
-            )
-        first.setdefault(value, number)
-        if label.strip() in ("+", "-"):
-            signs.setdefault(value, number)
-        (positives if value == 1 else negatives).append(text)
-    if signs.keys() == {0} and positives:  # with no +, a dash stands for a blank
-        raise SelfcondError(
-            f"{path}, {unit} {signs[0]}: the label is missing ('-'); fill it in or remove the row"
-        )
-    if 0 in first and -1 in first:
-        # Beside -1, a 0 may be neutral; beside 0, a -1 may be unlabelled.
-        raise SelfcondError(
-            f"{path} has both the label 0 ({unit} {first[0]}) and the label -1 ({unit} {first[-1]}); "
-            "a concept has two classes, so label the negatives one way and remove the other rows, "
-            f"or {_NAME_IT}"
-        )
-    return positives, negatives
-
-
-def pick_class(path: PathLike, rows: Rows, unit: str, positive: object) -> tuple[list[str], list[str], int]:
-    """The texts with the label `positive`, those with any other, and the number of classes."""
-    labelled = [(text, plain_label(label)) for _, text, label in _labelled(path, rows, unit)]
-    labels, wanted = {label for _, label in labelled}, plain_label(str(positive))
-    try:
-        check_not_missing(labels)
-    except SelfcondError as error:
-        raise SelfcondError(f"{path}: {error}") from None
-    chosen = labels & {wanted}
-    if (value := _label_value(wanted)) is not None and all(_label_value(x) is not None for x in labels):
-        chosen = {label for label in labels if _label_value(label) == value}  # 1 is also TRUE and yes
-    if not chosen:
-        raise SelfcondError(
-            f"{path} has no label {excerpt(positive)} (found {some(sorted(labels), 20)}); give one of those "
-            "as --positive-label, or another --label-column (in Python, positive_label and label_column)"
-        )
-    positives = [text for text, label in labelled if label in chosen]
-    return positives, [text for text, label in labelled if label not in chosen], len(labels)
-
-
-@lru_cache(maxsize=1024)
-def plain_label(written: str) -> str:
-    """One spelling for a class, lemma or sense: case, spacing, a full stop or 1.0 for 1 make no new one."""
-    label = "_".join(unicodedata.normalize("NFKC", written).lower().split())
-    return re.sub(r"^(-?\d+)(?:[.,]0{1,2}|\.0+)$|(?<=\w)\.$", r"\1", label)
-
-
-def check_not_missing(labels: Collection[str]) -> None:
-    """Unlabelled rows would become every class's negatives. Among names, "NA" or "none" may be a class."""
-    blanks = {label for label in labels if _MISSING.fullmatch(label)}
-    numbered = all(
-        label in blanks or label in ("true", "false") or _NUMERIC.fullmatch(label) for label in labels
-    )
-    for label in labels:
-        if _SPREADSHEET_ERROR.fullmatch(label) or (numbered and label in blanks):
-            raise SelfcondError(
-                f"the label {excerpt(label.upper())} marks a missing value; label those rows or remove them"
-            )
-
-
-def _labelled(path: PathLike, rows: Rows, unit: str) -> Iterator[tuple[int, str, str]]:
-    """The rows that are not blank, each of which must have a text and a label."""
-    for number, text, label in rows:
-        if _is_blank(text) and _is_blank(label):
-            continue
-        if _is_blank(text):
-            fault = "the text is blank; fill it in or remove the row"
-        elif not isinstance(text, str):
-            fault = f"the text is {excerpt(text)}; give it as a string"
-        elif _is_blank(label):
-            fault = "the label is missing; fill it in or remove the row"
-        elif not isinstance(label, str | int | float | Decimal) or len(str(label)) > MAX_LABEL:
-            fault = f"unknown label {excerpt(label)}; give one word or number, or another --label-column"
-        else:
-            yield number, text, str(label)
-            continue
-        raise SelfcondError(f"{path}, {unit} {number}: {fault}")
-
-
-@lru_cache(maxsize=64)
-def _label_value(label: str) -> int | None:
-    word = unicodedata.normalize("NFKC", label).strip().lower().replace("\N{MINUS SIGN}", "-")
-    number = _NUMBER.fullmatch(word)
-    return int(number.group(1)) if number else _WORDS.get(word)
-
-
-def _is_blank(value: object) -> bool:
-    return value is None or value != value or (isinstance(value, str) and not value.strip())  # NaN too
-
-
+_LabelledRows = Iterable[tuple[int, object, object]]  # number, text, label
 VERSION_KEY, VERSION = "selfcond_format", 1
-
 _CLASS_SUFFIX = re.compile(r"(?i)(?:^|[ ._-])pos(?:itives?)?$")
 
 
 def read_json(path: Path, columns: Columns) -> Concept:
-    """ml-selfcond's object, or a table of objects with `text` and `label`."""
+    """Read a concept in ml-selfcond's format, or a table of objects with `text` and `label`."""
     data = load_json(path, [columns.text, columns.label])
     if isinstance(data, Records):
         return _from_records(path, data, columns)
@@ -162,14 +59,14 @@ def read_json(path: Path, columns: Columns) -> Concept:
 
 
 def warn_if_label_unused(source: object, columns: Columns) -> None:
-    """A concept that is no table has its classes already. No error: the label may suit other sources."""
+    """Warn that a source that is not a table ignores the positive label, which may be meant for others."""
     if columns.positive is not None:
         message = f"{source} is not a table, so it keeps its own positives whatever --positive-label says"
         warnings.warn(message, SelfcondWarning, stacklevel=1)
 
 
 def to_json(concept: Concept) -> str:
-    """ml-selfcond's object, in ASCII so that no reader has to guess its encoding."""
+    """Return the concept in ml-selfcond's format, in ASCII so that no reader has to guess its encoding."""
     about = {VERSION_KEY: VERSION, "concept": concept.name, "group": concept.group, "source": concept.source}
     sentences = {"positive": concept.positives, "negative": concept.negatives}
     return json.dumps(about | {"sentences": sentences}, indent=1) + "\n"
@@ -180,7 +77,7 @@ def read_table(path: Path, columns: Columns) -> Concept:
 
 
 def read_pair(positives: Path, negatives: Path) -> Concept:
-    """Two text files, named after the first less any "positive", or else after its folder."""
+    """Read two text files. The concept is named after the first without "positive", or after its folder."""
     for path in (positives, negatives):
         if suffix_of(path) in READERS:
             raise SelfcondError(
@@ -216,12 +113,117 @@ def _concept(origin: Path | str, *fields: Any) -> Concept:
 def _from_records(path: Path, records: Records, columns: Columns) -> Concept:
     name = unpacked_name(path).stem
     if columns.positive is None:
-        return _concept(path, name, *split_classes(path, records.rows, records.unit))
+        return _concept(path, name, *_split_classes(path, records.rows, records.unit))
     # Where the file names its classes, a class may be given by its name or by its number.
     names, positive = records.class_names.get(normalise_header(columns.label), []), columns.positive
     if (wanted := plain_label(str(positive))) not in map(plain_label, names):
         positive = {str(number): own for number, own in enumerate(names)}.get(wanted, positive)
-    positives, negatives, classes = pick_class(path, records.rows, records.unit, positive)
-    if classes > 2:  # the file holds a concept for each, and their tables should not share a name
+    positives, negatives, classes = _pick_class(path, records.rows, records.unit, positive)
+    if classes > 2:  # Each class is a concept, and their tables need different names.
         name = safe_name(f"{name}-{plain_label(str(columns.positive))}")
     return _concept(path, name, positives, negatives)
+
+
+def _split_classes(path: PathLike, rows: _LabelledRows, unit: str = "line") -> tuple[list[str], list[str]]:
+    """Split rows into positives and negatives by labels such as 1 and 0. `unit` is "line" or the like."""
+    positives: list[str] = []
+    negatives: list[str] = []
+    first: dict[int, int] = {}  # where each of 1, 0 and -1 is first seen
+    signs: dict[int, int] = {}  # where each of + and - is first seen
+    for number, text, label in _labelled(path, rows, unit):
+        if (value := _label_value(label)) is None:
+            raise SelfcondError(
+                f"{path}, {unit} {number}: unknown label {excerpt(label)}; use 1 and 0, true and false, yes "
+                f"and no, or positive and negative, or {_POSITIVE_LABEL_HINT}"
+            )
+        first.setdefault(value, number)
+        if label.strip() in ("+", "-"):
+            signs.setdefault(value, number)
+        (positives if value == 1 else negatives).append(text)
+    if signs.keys() == {0} and positives:  # Without any +, a dash means a missing label.
+        raise SelfcondError(
+            f"{path}, {unit} {signs[0]}: the label is missing ('-'); fill it in or remove the row"
+        )
+    if 0 in first and -1 in first:
+        # Beside -1, a 0 may be neutral; beside 0, a -1 may be unlabelled.
+        raise SelfcondError(
+            f"{path} has both the label 0 ({unit} {first[0]}) and the label -1 ({unit} {first[-1]}); "
+            "a concept has two classes, so label the negatives one way and remove the other rows, "
+            f"or {_POSITIVE_LABEL_HINT}"
+        )
+    return positives, negatives
+
+
+def _pick_class(
+    path: PathLike, rows: _LabelledRows, unit: str, positive: object
+) -> tuple[list[str], list[str], int]:
+    """Return the texts with the label `positive`, the other texts, and the number of classes."""
+    labelled = [(text, plain_label(label)) for _, text, label in _labelled(path, rows, unit)]
+    labels, wanted = {label for _, label in labelled}, plain_label(str(positive))
+    try:
+        check_not_missing(labels)
+    except SelfcondError as error:
+        raise SelfcondError(f"{path}: {error}") from None
+    chosen = labels & {wanted}
+    if (value := _label_value(wanted)) is not None and all(_label_value(x) is not None for x in labels):
+        chosen = {label for label in labels if _label_value(label) == value}  # 1 is also TRUE and yes
+    if not chosen:
+        raise SelfcondError(
+            f"{path} has no label {excerpt(positive)} (found {some(sorted(labels), 20)}); give one of those "
+            "as --positive-label, or another --label-column (in Python, positive_label and label_column)"
+        )
+    positives = [text for text, label in labelled if label in chosen]
+    return positives, [text for text, label in labelled if label not in chosen], len(labels)
+
+
+@lru_cache(maxsize=1024)
+def plain_label(written: str) -> str:
+    """Normalise a class, lemma or sense, so that case, spacing, a full stop and 1.0 for 1 do not matter."""
+    label = "_".join(unicodedata.normalize("NFKC", written).lower().split())
+    return re.sub(r"^(-?\d+)(?:[.,]0{1,2}|\.0+)$|(?<=\w)\.$", r"\1", label)
+
+
+def check_not_missing(labels: Collection[str]) -> None:
+    """Refuse labels that mark missing values, since those rows would become every class's negatives.
+
+    Among labels that are words, "NA" or "none" may be a real class.
+    """
+    blanks = {label for label in labels if _MISSING.fullmatch(label)}
+    numbered = all(
+        label in blanks or label in ("true", "false") or _NUMERIC.fullmatch(label) for label in labels
+    )
+    for label in labels:
+        if _SPREADSHEET_ERROR.fullmatch(label) or (numbered and label in blanks):
+            raise SelfcondError(
+                f"the label {excerpt(label.upper())} marks a missing value; label those rows or remove them"
+            )
+
+
+def _labelled(path: PathLike, rows: _LabelledRows, unit: str) -> Iterator[tuple[int, str, str]]:
+    """Yield the rows that are not blank. Each must have a text and a label."""
+    for number, text, label in rows:
+        if _is_blank(text) and _is_blank(label):
+            continue
+        if _is_blank(text):
+            problem = "the text is blank; fill it in or remove the row"
+        elif not isinstance(text, str):
+            problem = f"the text is {excerpt(text)}; give it as a string"
+        elif _is_blank(label):
+            problem = "the label is missing; fill it in or remove the row"
+        elif not isinstance(label, str | int | float | Decimal) or len(str(label)) > MAX_LABEL:
+            problem = f"unknown label {excerpt(label)}; give one word or number, or another --label-column"
+        else:
+            yield number, text, str(label)
+            continue
+        raise SelfcondError(f"{path}, {unit} {number}: {problem}")
+
+
+@lru_cache(maxsize=64)
+def _label_value(label: str) -> int | None:
+    word = unicodedata.normalize("NFKC", label).strip().lower().replace("\N{MINUS SIGN}", "-")
+    number = _NUMBER.fullmatch(word)
+    return int(number.group(1)) if number else _WORDS.get(word)
+
+
+def _is_blank(value: object) -> bool:
+    return value is None or value != value or (isinstance(value, str) and not value.strip())  # NaN too

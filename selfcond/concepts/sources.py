@@ -1,4 +1,4 @@
-"""From what the user names (files, a folder or a bundled name) to one concept or a set of them."""
+"""Loading one concept or a set of them from what the user names: files, folders or bundled names."""
 
 import os
 import warnings
@@ -24,6 +24,8 @@ from selfcond.io.reading import PathLike, excerpt, suffix_of
 SMALL_CLASS = 50
 
 PAIR_HINT = "two text files go together, as POSITIVES.txt,NEGATIVES.txt"
+# This is called with a failed concept's source or name, and its error.
+OnSkip = Callable[[str, SelfcondError], None]
 
 
 def load_concept(
@@ -58,14 +60,106 @@ def load_concept(
     return concept
 
 
+class ConceptSet:
+    """The concepts that some files, folders and bundled names stand for. None is read before `load`.
+
+    Args:
+        given: one source or several, each as for `load_concept`, or a folder of concepts.
+        columns: where the tables among them keep their sentences and labels.
+        on_error: called for each concept that fails, while the rest go on. Without it, or if there is only
+            one concept, the error is raised.
+
+    Example:
+        >>> given = ConceptSet(["football", "senses/"], on_error=print)
+        >>> concepts = given.load()
+        >>> given.finish("the rest are loaded")
+    """
+
+    def __init__(
+        self,
+        given: PathLike | Iterable[PathLike],
+        columns: Columns = DEFAULT_COLUMNS,
+        on_error: OnSkip | None = None,
+    ) -> None:
+        self.given = [given] if isinstance(given, str | os.PathLike) else list(given)
+        self.sources = list(dict.fromkeys(source for one in self.given for source in concept_sources(one)))
+        self.columns, self.on_error = columns, on_error
+        self.failures = 0
+
+    @classmethod
+    def of(cls, given: "ConceptSet | PathLike | Iterable[PathLike]") -> "ConceptSet":
+        return given if isinstance(given, ConceptSet) else cls(given)
+
+    def load(self, check: Callable[[Concept, str], None] | None = None) -> list[Concept]:
+        """Read the concepts, and refuse duplicate names. `check(concept, source)` may refuse others."""
+        names: set[str] = set()  # Names are casefolded, since some file systems ignore case.
+
+        def admit(concept: Concept, source: str) -> None:
+            if concept.name.casefold() in names:
+                raise SelfcondError(f"another concept is also named {concept.name}; rename one")
+            if check:
+                check(concept, source)
+            names.add(concept.name.casefold())
+
+        concepts = self.read(admit)
+        if not concepts:
+            raise SelfcondError("none of the concepts could be read; fix the errors above")
+        warn_if_small(concepts)
+        return concepts
+
+    def read(self, check: Callable[[Concept, str], None] | None = None) -> list[Concept]:
+        """Do what `load` does, without checking the concepts' names, sizes or number."""
+        concepts = []
+        for source in self.sources:
+            try:
+                concept = read_concept(source, self.columns)
+                if check:
+                    check(concept, source)
+                concepts.append(concept)
+            except SelfcondError as error:
+                self._fail(source, error)
+        return concepts
+
+    def skip(self, concept: Concept, error: SelfcondError) -> None:
+        """Report a concept that failed in later work. Pass this as `on_error` to `find_all_experts`."""
+        self._fail(concept.name, error)
+
+    def finish(self, the_rest: str) -> None:
+        """Raise an error if any concept failed. `the_rest` says what happened to the others."""
+        if self.failures:
+            raise SelfcondError(
+                f"{self.failures} of {len(self.sources)} concepts failed, as said above; {the_rest}"
+            )
+
+    def _fail(self, what: str, error: SelfcondError) -> None:
+        if self.on_error is None or len(self.sources) == 1:
+            raise error
+        self.failures += 1
+        self.on_error(what, error)
+
+
+def list_concepts(
+    given: PathLike | Iterable[PathLike] = (),
+    columns: Columns = DEFAULT_COLUMNS,
+    on_error: OnSkip | None = None,
+) -> list[Concept]:
+    """Return the concepts in some files and folders, or the bundled ones. The arguments are `ConceptSet`'s.
+
+    Example:
+        >>> [concept.name for concept in list_concepts()]
+        ['football', 'man', 'woman']
+    """
+    return ConceptSet(given or bundled_names(), columns, on_error).read()
+
+
 def read_concept(source: PathLike, columns: Columns = DEFAULT_COLUMNS) -> Concept:
-    """`load_concept` without its warning about size."""
+    """Do what `load_concept` does, without its warning about size."""
     with naming_options("text", "label"):
         return _load(_text(source), columns)
 
 
 def warn_if_small(concepts: Sequence[Concept]) -> None:
-    """One warning, however many of them are small."""
+    """Give one warning if any of the concepts are small."""
     small = [c for c in concepts if min(len(c.positives), len(c.negatives)) < SMALL_CLASS]
     if small:
         others = f", like {len(small) - 1:,} more" if small[1:] else ""
@@ -79,7 +173,14 @@ def warn_if_small(concepts: Sequence[Concept]) -> None:
 
 
 def concept_sources(source: PathLike) -> list[str]:
-    """What to give `load_concept` for each concept that `source` stands for. No concept is read yet."""
+    """Return what to pass to `load_concept` for each concept in `source`, without reading any.
+
+    Args:
+        source: a concept file, a folder of concepts, or a bundled name.
+
+    Example:
+        >>> concepts = [load_concept(source) for source in concept_sources("senses/")]
+    """
     text = _text(source)
     path = _path(text)
     if _is_bundled(text):
@@ -115,7 +216,7 @@ def _load(source: str, columns: Columns) -> Concept:
             f"{path} is not a kind of concept file; save it as one of {', '.join(READERS)} ({PAIR_HINT})"
         )
     try:
-        return read_table(path, columns)  # spreadsheets save tab-delimited tables as .txt
+        return read_table(path, columns)  # Spreadsheets save tab-delimited tables as .txt.
     except SelfcondError as error:
         raise type(error)(f"{error} ({PAIR_HINT})") from None
 
@@ -126,17 +227,17 @@ def _read_pair(pair: tuple[Path, Path], columns: Columns) -> Concept:
 
 
 def _is_bundled(source: str) -> bool:
-    """The user's own file or folder comes first, unless it is a folder that is plainly something else."""
+    """Return whether `source` is a bundled name. The user's own file or folder of concepts comes first."""
     if source not in bundled_names():
         return False
     return not (may_hold_concepts(Path(source)) if os.path.isdir(source) else os.path.lexists(source))
 
 
 def _comma_pair(source: str) -> tuple[Path, Path]:
-    """The two files of "POSITIVES,NEGATIVES", whose own names may hold commas."""
+    """Split "POSITIVES,NEGATIVES" into its two paths, which may contain commas themselves."""
     splits = [(source[:i], source[i + 1 :].lstrip()) for i, char in enumerate(source) if char == ","]
     pairs = [(_path(left), _path(right)) for left, right in splits if left.strip() and right]
-    for wanted in (all, any):  # with one file of the two, reading names the other as missing
+    for wanted in (all, any):  # If only one file exists, reading reports the other as missing.
         for pair in pairs:
             if wanted(os.path.exists(path) for path in pair):
                 return pair
@@ -156,99 +257,4 @@ def _text(source: PathLike) -> str:
 
 
 def _path(source: PathLike) -> Path:
-    return Path(os.path.expanduser(_text(source)))  # a shell leaves the ~ after a comma as it is
-
-
-OnSkip = Callable[[str, SelfcondError], None]  # the concept's source or name, and what is wrong with it
-
-
-class ConceptSet:
-    """The concepts that some files, folders and bundled names stand for. None is read before `load`.
-
-    Args:
-        given: one source or several, each as for `load_concept`, or a folder of concepts.
-        columns: where the tables among them keep their sentences and labels.
-        on_error: hears of each concept that fails while the rest go on. Without it, or if there is only one
-            concept, the error is raised.
-
-    Example:
-        >>> given = ConceptSet(["football", "senses/"], on_error=print)
-        >>> concepts = given.load()
-        >>> given.finish("the rest are loaded")
-    """
-
-    def __init__(
-        self,
-        given: PathLike | Iterable[PathLike],
-        columns: Columns = DEFAULT_COLUMNS,
-        on_error: OnSkip | None = None,
-    ) -> None:
-        self.given = [given] if isinstance(given, str | os.PathLike) else list(given)
-        self.sources = list(dict.fromkeys(source for one in self.given for source in concept_sources(one)))
-        self.columns, self.on_error = columns, on_error
-        self.failures = 0
-
-    @classmethod
-    def of(cls, given: "ConceptSet | PathLike | Iterable[PathLike]") -> "ConceptSet":
-        return given if isinstance(given, ConceptSet) else cls(given)
-
-    def load(self, check: Callable[[Concept, str], None] | None = None) -> list[Concept]:
-        """Those that can be read, under distinct names. `check` may refuse each, given it and its source."""
-        names: set[str] = set()  # in one case: some file systems see no other difference
-
-        def admit(concept: Concept, source: str) -> None:
-            if concept.name.casefold() in names:
-                raise SelfcondError(f"another concept is also named {concept.name}; rename one")
-            if check:
-                check(concept, source)
-            names.add(concept.name.casefold())
-
-        concepts = self.read(admit)
-        if not concepts:
-            raise SelfcondError("none of the concepts could be read; mend the faults above")
-        warn_if_small(concepts)
-        return concepts
-
-    def read(self, check: Callable[[Concept, str], None] | None = None) -> list[Concept]:
-        """`load`, whatever their names, sizes and number."""
-        concepts = []
-        for source in self.sources:
-            try:
-                concept = read_concept(source, self.columns)
-                if check:
-                    check(concept, source)
-                concepts.append(concept)
-            except SelfcondError as error:
-                self._fail(source, error)
-        return concepts
-
-    def skip(self, concept: Concept, error: SelfcondError) -> None:
-        """Count a concept that failed in later work. This suits `on_error` of `find_all_experts`."""
-        self._fail(concept.name, error)
-
-    def finish(self, the_rest: str) -> None:
-        """End with an error if any concept failed. `the_rest` says what became of the others."""
-        if self.failures:
-            raise SelfcondError(
-                f"{self.failures} of {len(self.sources)} concepts failed, as said above; {the_rest}"
-            )
-
-    def _fail(self, what: str, error: SelfcondError) -> None:
-        if self.on_error is None or len(self.sources) == 1:
-            raise error
-        self.failures += 1
-        self.on_error(what, error)
-
-
-def list_concepts(
-    given: PathLike | Iterable[PathLike] = (),
-    columns: Columns = DEFAULT_COLUMNS,
-    on_error: OnSkip | None = None,
-) -> list[Concept]:
-    """The concepts in some files and folders, or by default the bundled ones. Arguments are `ConceptSet`'s.
-
-    Example:
-        >>> [concept.name for concept in list_concepts()]
-        ['football', 'man', 'woman']
-    """
-    return ConceptSet(given or bundled_names(), columns, on_error).read()
+    return Path(os.path.expanduser(_text(source)))  # A shell does not expand a ~ after a comma.

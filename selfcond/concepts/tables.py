@@ -1,4 +1,4 @@
-"""Named columns of a table in CSV, TSV, .xlsx, JSON Lines, a JSON list or Parquet."""
+"""Reading named columns from CSV, TSV, .xlsx, JSON Lines, a JSON list or Parquet."""
 
 import json
 import re
@@ -7,6 +7,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+import pyarrow as pa
 
 from selfcond.concepts.concept import MAX_SENTENCES
 from selfcond.errors import SelfcondError
@@ -24,12 +26,19 @@ from selfcond.io.reading import (
     suffix_of,
 )
 
+MAX_FILE_BYTES = 250_000_000
+# In JSON Lines, one object ends a line and another starts the next.
+_JSON_LINES = re.compile(r"\s*+\{.*\}[^\S\n]*+\n\s*+\{")
+
 
 @dataclass(frozen=True)
 class Columns:
     """The names of the columns of sentences and of labels, and the label of the positives.
 
     With `positive`, every other label is negative. Without it, labels are 1 and 0, or the like.
+
+    Example:
+        >>> given = ConceptSet("news.csv", Columns(label="topic", positive="sport"))
     """
 
     text: str = "text"
@@ -52,20 +61,15 @@ class Columns:
 DEFAULT_COLUMNS = Columns()
 
 
-MAX_FILE_BYTES = 250_000_000
-
-_JSON_LINES = re.compile(r"\s*+\{.*\}[^\S\n]*+\n\s*+\{")  # one object ends a line and another starts the next
-
-
 @dataclass(frozen=True)
 class Records:
     rows: Iterable[tuple[Any, ...]]  # (number, a cell for each column asked for)
-    unit: str  # what the numbers count
+    unit: str  # "line", "item" or "row"
     class_names: dict[str, list[str]] = field(default_factory=dict)  # of columns that store class numbers
 
 
 def read_records(path: Path, columns: Sequence[str]) -> Records:
-    """A file whose suffix is not JSON's or Parquet's is taken for delimited text."""
+    """Read some columns of a table. Any file that is not JSON or Parquet goes to `read_rows`."""
     columns = [normalise_header(name) for name in columns]
     if suffix_of(path) == ".parquet":
         return _read_parquet(path, columns)
@@ -90,7 +94,7 @@ def naming_options(*roles: str) -> Iterator[None]:
 
 
 def load_json(path: Path, columns: Sequence[str]) -> Any:
-    """Records if the file holds objects in a list or one a line, and otherwise its one value.
+    """Return `Records` if the file holds objects in a list or one per line, and otherwise its one value.
 
     The content decides, since tools write JSON Lines to .json files and lists to .jsonl files.
     """
@@ -110,9 +114,7 @@ def load_json(path: Path, columns: Sequence[str]) -> Any:
 
 
 def parquet_columns(path: Path) -> list[str]:
-    """Empty if the file is not Parquet."""
-    import pyarrow as pa
-
+    """Return the names of a file's columns, or an empty list if it is not Parquet."""
     try:
         with open_parquet(path) as file:
             return list(file.schema_arrow.names)
@@ -121,8 +123,6 @@ def parquet_columns(path: Path) -> list[str]:
 
 
 def _read_parquet(path: Path, columns: Sequence[str]) -> Records:
-    import pyarrow as pa  # slow to import, and no other format needs it
-
     cells: list[list[object]] = [[] for _ in columns]
     try:
         with open_parquet(read_bytes(path, max_bytes=MAX_FILE_BYTES)) as file:
@@ -176,18 +176,18 @@ def _parse_json(text: str, path: Path, line: int | None = None) -> Any:
         elif error.pos >= len(text.rstrip()) or error.msg.startswith("Unterminated"):
             cause = "the JSON is cut short; complete it or save the file again"
         else:
-            cause = f"invalid JSON at column {error.colno} ({error.msg.removesuffix(' at')}); mend it there"
+            cause = f"invalid JSON at column {error.colno} ({error.msg.removesuffix(' at')}); fix it there"
         raise SelfcondError(f"{path}, line {line or error.lineno}: {cause}") from error
     except SelfcondError as error:
         raise SelfcondError(f"{where}: {error}") from None
     except (RecursionError, ValueError) as error:
         raise SelfcondError(
-            f"{where}: the JSON nests too deeply or holds too long a number; mend it"
+            f"{where}: the JSON nests too deeply or holds too long a number; fix it"
         ) from error
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """A repeated key would silently replace the sentences or label before it."""
+    """Build a JSON object, and refuse a repeated key, which would silently replace sentences or a label."""
     fields: dict[str, Any] = {}
     for written, value in pairs:
         key = normalise_header(written)

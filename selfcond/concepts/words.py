@@ -19,18 +19,18 @@ def words(text: str) -> list[str]:
 
 
 def plurals(word: str) -> set[str]:
-    """The word, and its plurals in -s and -men."""
+    """Return the word and its plurals in -s and -men."""
     return {word, f"{word}s", re.sub("man$", "men", word)}
 
 
 def inflections(word: str) -> set[str]:
-    """The word with every regular English ending. Most are no words, and so match nothing."""
+    """Return the word with every regular English ending. Most results are not words, and match nothing."""
     stems = {word, word.removesuffix("e"), word + word[-1:], re.sub("y$", "i", word)}
     return {word, word + "s"} | {stem + end for stem in stems if len(stem) > 2 for end in ("es", "ed", "ing")}
 
 
 class WordMatcher:
-    """Finds any of some words or phrases. A * at either end of one leaves that end open."""
+    """Finds any of some words or phrases. A * at either end of one is a wildcard."""
 
     def __init__(self, phrases: Iterable[str]) -> None:
         phrases = as_list(phrases, "words", ordered=False)
@@ -42,7 +42,7 @@ class WordMatcher:
         return bool(self._pattern.search(_fold(text)))
 
     def ends(self, text: str) -> list[int]:
-        """The index in `text` just past each match. Folding may change a text's length, as ß to ss does."""
+        """Return the index in `text` just past each match. Casefolding may change a text's length."""
         cuts = range(len(text) + 1)
         return [
             bisect_right(cuts, found.end(), key=lambda cut: len(_fold(text[:cut]))) - 1
@@ -51,7 +51,7 @@ class WordMatcher:
 
 
 class WordIndex:
-    """For many searches of the same texts, by their `words` alone: punctuation counts as a space."""
+    """An inverted index for many searches of the same texts. Punctuation counts as a space."""
 
     def __init__(self, texts: Sequence[str]) -> None:
         self._texts = texts
@@ -61,7 +61,7 @@ class WordIndex:
                 self._holding[word].append(i)
 
     def holding(self, phrases: Iterable[str]) -> set[int]:
-        """The indices of the texts that hold any of `phrases`."""
+        """Return the indices of the texts that contain any of `phrases`."""
         found: set[int] = set()
         for first, *rest in filter(None, map(words, phrases)):
             if not rest:

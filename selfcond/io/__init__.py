@@ -1,1 +1,1 @@
-"""Text, tables, Parquet, atomic files, plots and progress. Nothing here knows of models or concepts."""
+"""Reading and writing files, and output for terminals and notebooks. It knows nothing of models."""

@@ -1,4 +1,4 @@
-"""CSV, TSV and .xlsx files, as people and spreadsheets save them."""
+"""Reading CSV, TSV and .xlsx files as people and spreadsheets save them."""
 
 import csv
 import io
@@ -26,58 +26,16 @@ from selfcond.io.reading import (
     suffix_of,
 )
 
-Sheet = list[list[str]]  # from row 1, each up to its last filled cell
-
-
-def read_sheets(path: PathLike, max_bytes: int, max_rows: int) -> dict[str, Sheet]:
-    """The sheets that are not hidden, by name. A formula gives the value that was saved with it."""
-    import openpyxl  # slow to import, and no other format needs it
-
-    data = io.BytesIO(read_bytes(path, max_bytes=max_bytes))
-    try:
-        unpacked = sum(part.file_size for part in zipfile.ZipFile(data).infolist())
-        check_unpacked_size(path, unpacked, max_bytes)
-        with warnings.catch_warnings(action="ignore"):  # of styles and extensions that it would not save
-            book = openpyxl.load_workbook(data, read_only=True, data_only=True, keep_links=False)
-            visible = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
-            return _cells(path, visible, max_bytes, max_rows)
-    except (SelfcondError, MemoryError):
-        raise
-    except Exception as error:  # the library passes on whatever its zip and XML readers raise
-        raise SelfcondError(
-            f"{path} is cut short, locked by a password or not a workbook; save it again as .xlsx or .csv"
-        ) from error
-
-
-def _cells(path: PathLike, sheets: list[Any], max_bytes: int, max_rows: int) -> dict[str, Sheet]:
-    from openpyxl.utils.escape import unescape
-
-    found: dict[str, Sheet] = {}
-    size = 0  # a workbook stores a repeated text once, and an empty cell not at all
-    for sheet in sheets:
-        sheet.reset_dimensions()  # some programs state too few rows
-        rows = found[sheet.title] = []
-        for values in sheet.iter_rows(values_only=True):
-            row = ["" if value is None else plain_newlines(unescape(str(value))) for value in values]
-            while row and not row[-1]:
-                row.pop()
-            rows.append(row)
-            size += len(row) + sum(map(len, row))
-            check_unpacked_size(path, size, max_bytes)
-            if row:
-                check_row_count(path, len(rows) - 1, max_rows)
-    return found
-
-
+_Sheet = list[list[str]]  # These are the rows from row 1 on, each up to its last filled cell.
 MAX_TITLE_LINES = 50
 DELIMITERS = ",\t;|"
-_LINE = re.compile(r".*\n|.+")  # as in reading.py, only a line feed ends one
-_DECLARED = re.compile(r'(?i)"?sep=(.)')  # Excel's hint at the delimiter
+_LINE = re.compile(r".*\n|.+")  # As in reading.py, only a line feed ends a line.
+_DECLARED = re.compile(r'(?i)"?sep=(.)')  # Excel declares a delimiter with this line.
 _QUOTED_CELL = re.compile(r'(?<![^\t\n])"(?:[^"]++|"")*+"(?![^\t\n])')
 
 
 class MissingColumnError(SelfcondError):
-    """A caller that has options for the columns' names may add them to the message."""
+    """A required column is missing. A caller may add its options for column names to the message."""
 
 
 @dataclass(frozen=True)
@@ -98,9 +56,9 @@ def read_rows(
     max_rows: int = MAX_ROWS,
     text: str | None = None,
 ) -> Table:
-    """The table under the first line that names every column in `required`, less its blank rows.
+    """Read the table under the first line that names every `required` column. Blank rows are skipped.
 
-    A caller that has read the file already gives its `text`, because a pipe can be read only once.
+    A caller that has already read the file passes its `text`, because a pipe can be read only once.
     """
     if suffix_of(path) == ".xlsx":
         header, preamble, rows = _open_workbook(path, required, max_bytes, max_rows)
@@ -184,7 +142,7 @@ class _Header:
 
     @cached_property
     def names(self) -> list[str]:
-        """Normalised, up to the last column that has a name."""
+        """The normalised names, up to the last column that has one."""
         names = [normalise_header(cell) for cell in self.cells]
         while names and not names[-1]:
             names.pop()
@@ -197,7 +155,7 @@ class _Header:
 
 
 def _find_header(path: PathLike, candidates: Iterable[_Header], required: Sequence[str]) -> _Header:
-    """The first that has every column. Failing that, the message shows the one most like a header."""
+    """Return the first candidate that has every column. If none has, the error shows the closest one."""
     missing, nearest, best = list(required), "", (0, 0)
     for header in candidates:
         names = header.names
@@ -213,7 +171,10 @@ def _find_header(path: PathLike, candidates: Iterable[_Header], required: Sequen
 
 
 def _text_headers(text: str) -> Iterator[_Header]:
-    """The header settles the delimiter, since rows of sentences are full of commas and semicolons."""
+    """Yield each of the first lines split by each delimiter.
+
+    The header decides the delimiter, since rows of sentences are full of commas and semicolons.
+    """
     declared = _DECLARED.match(text)
     delimiters = (declared.group(1).strip('"') if declared else "") + DELIMITERS
     for number, found in enumerate(islice(_LINE.finditer(text), MAX_TITLE_LINES + 1), 1):
@@ -226,8 +187,8 @@ def _text_headers(text: str) -> Iterator[_Header]:
 def _open_workbook(
     path: PathLike, required: Sequence[str], max_bytes: int, max_rows: int
 ) -> tuple[_Header, list[str], Iterator[tuple[int, list[str]]]]:
-    """The header, the lines above it and the numbered rows below it, of the one sheet with the columns."""
-    sheets = read_sheets(path, max_bytes, max_rows + MAX_TITLE_LINES)
+    """Find the one sheet with the columns. Return its header, the lines above it and its numbered rows."""
+    sheets = _read_sheets(path, max_bytes, max_rows + MAX_TITLE_LINES)
     tables = {
         name: sheet
         for name, sheet in sheets.items()
@@ -240,19 +201,59 @@ def _open_workbook(
         )
     header = _find_header(path, (h for s in (tables or sheets).values() for h in _sheet_headers(s)), required)
     (sheet,) = tables.values()
-    width = len(header.cells)  # a note beside the table is no part of it
+    width = len(header.cells)  # A note beside the table is ignored.
     rows = ((row + [""] * width)[:width] for row in sheet[header.number :])
     return header, [",".join(row) for row in sheet[: header.number - 1]], enumerate(rows, header.number + 1)
 
 
-def _sheet_headers(sheet: Sheet) -> Iterator[_Header]:
+def _read_sheets(path: PathLike, max_bytes: int, max_rows: int) -> dict[str, _Sheet]:
+    """Return the visible sheets by name. A formula gives the value that was saved with it."""
+    import openpyxl  # It is slow to import, and no other format needs it.
+
+    data = io.BytesIO(read_bytes(path, max_bytes=max_bytes))
+    try:
+        unpacked = sum(part.file_size for part in zipfile.ZipFile(data).infolist())
+        check_unpacked_size(path, unpacked, max_bytes)
+        with warnings.catch_warnings(action="ignore"):  # openpyxl warns of styles that it cannot save.
+            book = openpyxl.load_workbook(data, read_only=True, data_only=True, keep_links=False)
+            visible = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
+            return _cells(path, visible, max_bytes, max_rows)
+    except (SelfcondError, MemoryError):
+        raise
+    except Exception as error:  # openpyxl passes on whatever its zip and XML readers raise.
+        raise SelfcondError(
+            f"{path} is cut short, locked by a password or not a workbook; save it again as .xlsx or .csv"
+        ) from error
+
+
+def _cells(path: PathLike, sheets: list[Any], max_bytes: int, max_rows: int) -> dict[str, _Sheet]:
+    from openpyxl.utils.escape import unescape
+
+    found: dict[str, _Sheet] = {}
+    size = 0  # The file's size is no guide, since a workbook stores a repeated text only once.
+    for sheet in sheets:
+        sheet.reset_dimensions()  # Some programs state too few rows.
+        rows = found[sheet.title] = []
+        for values in sheet.iter_rows(values_only=True):
+            row = ["" if value is None else plain_newlines(unescape(str(value))) for value in values]
+            while row and not row[-1]:
+                row.pop()
+            rows.append(row)
+            size += len(row) + sum(map(len, row))
+            check_unpacked_size(path, size, max_bytes)
+            if row:
+                check_row_count(path, len(rows) - 1, max_rows)
+    return found
+
+
+def _sheet_headers(sheet: _Sheet) -> Iterator[_Header]:
     for number, row in enumerate(sheet[: MAX_TITLE_LINES + 1], 1):
         if len(line := ",".join(row)) <= csv.field_size_limit():
             yield _Header(line, number, 0, ",", row)
 
 
 def _rows(path: PathLike, body: str, header: _Header) -> Iterator[tuple[int, list[str]]]:
-    """Each row with the line it starts on."""
+    """Yield each row with the number of the line that it starts on."""
     literal = header.delimiter == "\t" and '"' not in header.line and _quotes_are_literal(body)
     reader = csv.reader(
         (found.group() for found in _LINE.finditer(body)),

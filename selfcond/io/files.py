@@ -1,4 +1,4 @@
-"""Writing files so that a reader finds the old content or the new, never a part."""
+"""Atomic writes, so that a reader finds the old file or the new one, and checks before writing."""
 
 import os
 import re
@@ -16,28 +16,28 @@ import filelock
 from selfcond.errors import SelfcondError
 
 PARTIAL, LOCK = ".partial", ".lock"
-LOCKING_SECONDS = 60  # far longer than a writer takes from making its lock file to holding it
+_STALE_LOCK_SECONDS = 60  # A process locks its new lock file far sooner than this.
 _PARTIAL_OR_LOCK = re.compile(rf"(\.[0-9a-f]{{32}}\{PARTIAL})(?:\{LOCK})?")
 
 
 def cache_folder() -> Path:
-    """Where the command line keeps what it can compute again."""
+    """Return the folder where the command line keeps what it can compute again."""
     if chosen := os.environ.get("SELFCOND_CACHE"):
         return Path(chosen).expanduser()
-    from platformdirs import user_cache_path  # here, so that `make gpu-check` runs without it
+    from platformdirs import user_cache_path  # `make gpu-check` must run without this package.
 
     return user_cache_path("selfcond")
 
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[Path]:
-    """Yield a path to fill with a file or a folder; it takes the place of `path` if the block succeeds."""
-    target = path.resolve()  # write through a symbolic link, not over it
+    """Yield a path to fill with a file or a folder. It replaces `path` if the block succeeds."""
+    target = path.resolve()  # Write through a symbolic link, not over it.
     partial = target.with_name(f".{uuid.uuid4().hex}{PARTIAL}")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         clear_partials(target.parent)
-        with _owning(partial, wait=True):
+        with _lock_partial(partial, wait=True):
             yield partial
             if partial.is_file() and target.is_file():
                 shutil.copymode(target, partial)
@@ -47,18 +47,21 @@ def atomic_write(path: Path) -> Iterator[Path]:
 
 
 def clear_partials(folder: Path) -> None:
-    """Remove what killed writers left in `folder`. A live writer holds its lock, and is left alone."""
+    """Remove the partial files that killed processes left. A running process's files are locked and stay."""
     with suppress(OSError):
         for found in filter(None, map(_PARTIAL_OR_LOCK.fullmatch, os.listdir(folder))):
             partial = folder / found[1]
-            with suppress(OSError):  # in use, gone since, or another user's
-                if partial.exists() or time.time() - (folder / found[0]).stat().st_mtime > LOCKING_SECONDS:
-                    with _owning(partial, wait=False):
+            with suppress(OSError):  # It is in use, already gone, or another user's.
+                if (
+                    partial.exists()
+                    or time.time() - (folder / found[0]).stat().st_mtime > _STALE_LOCK_SECONDS
+                ):
+                    with _lock_partial(partial, wait=False):
                         pass
 
 
 @contextmanager
-def _owning(partial: Path, wait: bool) -> Iterator[None]:
+def _lock_partial(partial: Path, wait: bool) -> Iterator[None]:
     """Hold the lock of `partial`, which the system frees if the process dies, and remove both at the end."""
     lock = partial.with_name(partial.name + LOCK)
     with filelock.FileLock(lock, blocking=wait):
@@ -82,7 +85,7 @@ def check_writable(path: Path, size: int = 0, *, folder: bool = False) -> None:
         target = path.resolve()
         existing = next(p for p in ([target] if folder else []) + list(target.parents) if p.exists())
         tempfile.TemporaryFile(dir=existing).close()
-        if size:  # a killed run's remains may hold the room that this one needs
+        if size:  # A killed run's partial files may take up the space that this one needs.
             clear_partials(existing)
         free = shutil.disk_usage(existing).free
     except OSError as error:
@@ -95,7 +98,7 @@ def check_writable(path: Path, size: int = 0, *, folder: bool = False) -> None:
 
 
 def is_read_only(path: Path) -> bool:
-    """By its mode as well, since root may write anything."""
+    """Return whether a path is read-only. Its mode counts too, since root may write anything."""
     return not (path.stat().st_mode & stat.S_IWUSR and os.access(path, os.W_OK))
 
 
@@ -109,4 +112,4 @@ def format_size(size: float) -> str:
 
 def _cannot_write(path: Path, error: OSError) -> SelfcondError:
     cause = os.strerror(error.errno) if error.errno else str(error)
-    return SelfcondError(f"cannot write {path}: {cause}; mend that or choose another path")
+    return SelfcondError(f"cannot write {path}: {cause}; fix that or choose another path")

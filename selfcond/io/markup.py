@@ -1,4 +1,4 @@
-"""HTML for notebooks. Whatever text goes in stays text."""
+"""HTML for notebooks. All text is escaped."""
 
 import html
 import math
@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from selfcond.io.printing import cell, printable
 
-COLOUR = "230,120,20"  # shows on light and dark themes
+COLOUR = "230,120,20"  # This shows on light and dark themes.
 
 
 def escape(text: str) -> str:
@@ -14,7 +14,7 @@ def escape(text: str) -> str:
 
 
 def figure(*parts: str) -> str:
-    """The classes keep MathJax from reading what lies between two dollar signs."""
+    """Wrap HTML parts in a div whose classes stop MathJax from reading dollar signs as formulas."""
     return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
 
 
@@ -23,7 +23,7 @@ def paragraph(text: str) -> str:
 
 
 def table(header: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
-    """The header is text, and the cells are HTML."""
+    """Return a table. The header is plain text, and the cells are HTML."""
     lines = [[f'<th style="text-align:left">{escape(name)}</th>' for name in header]]
     lines += [[f'<td style="text-align:left">{part}</td>' for part in row] for row in rows]
     return "<table>" + "".join(f"<tr>{''.join(line)}</tr>" for line in lines) + "</table>"
@@ -34,7 +34,7 @@ def records(rows: Sequence[Mapping[str, object]]) -> str:
 
 
 def shaded(pieces: Iterable[str], values: Iterable[float]) -> str:
-    """Clear at 0, and darkest from 1 on."""
+    """Return the pieces with a background that is clear at a value of 0 and darkest at 1 or more."""
     spans = []
     for piece, value in zip(pieces, values, strict=True):
         shade = 0.0 if math.isnan(value) else 0.8 * min(max(value, 0.0), 1.0)
@@ -44,7 +44,7 @@ def shaded(pieces: Iterable[str], values: Iterable[float]) -> str:
 
 
 def bars(heights: Mapping[str, float], ticks: Sequence[str]) -> str:
-    """A bar from 0 to 1 for each name, which shows on hovering, above its tick."""
+    """Return an SVG bar chart of heights from 0 to 1. A bar's name shows when the pointer is over it."""
     left, width, top, tall = 28, 600, 8, 100
     step, parts = width / len(heights), []
     for level in (0, 0.5, 1):

@@ -20,7 +20,7 @@ from selfcond.errors import SelfcondError
 from selfcond.io.files import atomic_write, check_writable, is_read_only
 from selfcond.io.reading import PathLike
 
-HEAD_BYTES = 100_000
+_HEAD_BYTES = 100_000
 MAX_JSON_BYTES = 500_000_000
 # A file with any other column or key holds somebody's additions, such as labels.
 PARQUET_COLUMNS = {
@@ -38,11 +38,11 @@ OPTIONAL_TEXT_KEYS |= {"reasoning", "logprobs"}
 
 @dataclass(frozen=True)
 class Output:
-    """A kind of file, known by its content."""
+    """A kind of output file, which is recognised by its content."""
 
     about: str
-    recognises: Callable[[Path], bool]  # may raise on a file that is not of the format at all
-    suffixes: tuple[str, ...] = ()  # that the name may end in; any, if there are none
+    recognises: Callable[[Path], bool]  # It may raise on a file of another format.
+    suffixes: tuple[str, ...] = ()  # These are the allowed suffixes. If there are none, any is allowed.
     additions: Callable[[Path], list[str]] = lambda path: []  # It names what a user added to such a file.
 
     def check(self, path: PathLike, inputs: Iterable[PathLike | None] = (), size: int = 0) -> Path:
@@ -79,17 +79,17 @@ class Output:
         """Yield a path to fill. It takes the place of `path` if the block succeeds and that is allowed."""
         with atomic_write(self.check(path)) as partial:
             yield partial
-            self.check(path)  # a large file takes a while
+            self.check(path)  # Another file may have appeared during a long write.
 
     def holds(self, path: Path) -> bool:
         try:
             return self.recognises(path)
-        except Exception:  # each format's reader has errors of its own, and all mean "not ours"
+        except Exception:  # Each reader has its own errors, and all mean that the file is not ours.
             return False
 
 
 def parquet_output(kind: str, about: str = "") -> Output:
-    """The files of `write_parquet` with this `kind`."""
+    """Return the `Output` for the files that `write_parquet` writes with this `kind`."""
 
     def recognises(path: Path) -> bool:
         with open_parquet(path) as file:
@@ -114,9 +114,6 @@ def open_parquet(source: Path | bytes) -> Iterator[Any]:
     Arrow's threads may release their source after the read has returned. Releasing a Python file or buffer
     takes the GIL, which aborts the process if Python is exiting.
     """
-    import pyarrow as pa  # It is slow to import, and most refusals do not need it.
-    import pyarrow.parquet as pq
-
     if isinstance(source, bytes):
         (copy := pa.BufferOutputStream()).write(source)
         file = pa.BufferReader(copy.getvalue())
@@ -127,8 +124,37 @@ def open_parquet(source: Path | bytes) -> Iterator[Any]:
         yield pq.ParquetFile(file, page_checksum_verification=True)
 
 
+def write_parquet(path: Path, table: pa.Table, kind: str, version: int, metadata: dict[str, Any]) -> None:
+    header = json.dumps({"kind": kind, "version": version, **metadata})
+    with parquet_output(kind).write(path) as partial:
+        pq.write_table(table.replace_schema_metadata({"selfcond": header}), partial, write_page_checksum=True)
+
+
+def read_parquet(path: Path, kind: str, version: int) -> tuple[pa.Table, dict[str, Any] | None]:
+    """Return the table and its metadata, which is None if another program wrote the file."""
+    try:
+        with open_parquet(path) as file:
+            table = file.read()
+        header = (table.schema.metadata or {}).get(b"selfcond")
+        metadata = header and dict(json.loads(header))
+    except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
+        raise SelfcondError(f"cannot read {path}: {error.strerror}; check the path") from error
+    except (pa.ArrowException, OSError, ValueError, TypeError) as error:
+        raise SelfcondError(f"{path} is empty, cut short, damaged or not Parquet; save it again") from error
+    if metadata is not None:
+        if (found := metadata.pop("kind", None)) != kind:
+            raise SelfcondError(f"{path} is a file of kind {found!r}; give one of kind {kind!r}")
+        check_version(path, metadata.pop("version", None), version)
+    return table.replace_schema_metadata(), metadata
+
+
+def check_version(path: Path, found: object, known: int) -> None:
+    if found not in range(1, known + 1):
+        raise SelfcondError(f"{path} has format version {found}, and this selfcond reads {known}; upgrade it")
+
+
 def json_output(about: str, recognises: Callable[[Any], bool], suffixes: tuple[str, ...] = ()) -> Output:
-    """JSON files whose parsed content `recognises` accepts."""
+    """Return the `Output` for JSON files whose parsed content `recognises` accepts."""
     return Output(
         about,
         lambda path: path.stat().st_size <= MAX_JSON_BYTES and recognises(json.loads(path.read_bytes())),
@@ -137,12 +163,12 @@ def json_output(about: str, recognises: Callable[[Any], bool], suffixes: tuple[s
 
 
 def results_output(kind: str) -> Output:
-    """The files of `write_results` with this `kind`, such as "bench"."""
+    """Return the `Output` for the files that `write_results` writes with this `kind`, such as "bench"."""
     return json_output(f"a file of {kind} results", lambda data: data["selfcond"] == kind, (".json",))
 
 
 def write_results(path: PathLike, kind: str, version: int, results: Mapping[str, Any]) -> None:
-    """Write a JSON object that says what it is."""
+    """Write results as a JSON object that records its kind and version."""
     text = json.dumps({"selfcond": kind, "version": version, **results}, indent=2, allow_nan=False)
     with results_output(kind).write(path) as partial:
         partial.write_text(text + "\n", encoding="utf-8")
@@ -158,7 +184,7 @@ def write_texts(path: PathLike, rows: Iterable[Mapping[str, Any]]) -> None:
 
 def head(path: Path) -> bytes:
     with path.open("rb") as file:
-        return file.read(HEAD_BYTES)
+        return file.read(_HEAD_BYTES)
 
 
 def _added_columns(names: Iterable[str], ours: str) -> list[str]:
@@ -193,32 +219,3 @@ _PARQUET_EXPERTS = parquet_output("experts")
 EXPERTS = Output("a table of experts", _is_experts, (".parquet", ".csv"), _added_to_experts)
 CONDITION = parquet_output("condition", "a condition")
 TEXTS = Output("JSON Lines of texts", _is_texts, (".jsonl", ".ndjson", ".json"))
-
-
-def write_parquet(path: Path, table: pa.Table, kind: str, version: int, facts: dict[str, Any]) -> None:
-    header = json.dumps({"kind": kind, "version": version, **facts})
-    with parquet_output(kind).write(path) as partial:
-        pq.write_table(table.replace_schema_metadata({"selfcond": header}), partial, write_page_checksum=True)
-
-
-def read_parquet(path: Path, kind: str, version: int) -> tuple[pa.Table, dict[str, Any] | None]:
-    """The table and its facts, which are None in a file that another program wrote."""
-    try:
-        with open_parquet(path) as file:
-            table = file.read()
-        header = (table.schema.metadata or {}).get(b"selfcond")
-        facts = header and dict(json.loads(header))
-    except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
-        raise SelfcondError(f"cannot read {path}: {error.strerror}; check the path") from error
-    except (pa.ArrowException, OSError, ValueError, TypeError) as error:
-        raise SelfcondError(f"{path} is empty, cut short, damaged or not Parquet; save it again") from error
-    if facts is not None:
-        if (found := facts.pop("kind", None)) != kind:
-            raise SelfcondError(f"{path} is a file of kind {found!r}; give one of kind {kind!r}")
-        check_version(path, facts.pop("version", None), version)
-    return table.replace_schema_metadata(), facts
-
-
-def check_version(path: Path, found: object, known: int) -> None:
-    if found not in range(1, known + 1):
-        raise SelfcondError(f"{path} has format version {found}, and this selfcond reads {known}; upgrade it")

@@ -11,12 +11,12 @@ from tqdm import tqdm
 
 
 def printable(text: str) -> str:
-    """Spell out control characters, which a terminal would obey."""
+    """Escape control characters, which a terminal would act on."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found.group())[1:-1], text)
 
 
 def print_table(rows: Sequence[Mapping[str, object]], title: str = "", digits: int = 4) -> None:
-    """Rows with the same keys, under a header. Text is set left and numbers right, with `digits` decimals."""
+    """Print rows that have the same keys under a header. Numbers have `digits` decimals."""
     if title:
         print(f"\n{printable(title)}\n")
     columns = []
@@ -36,7 +36,7 @@ def cell(value: object, digits: int) -> str:
 
 
 def print_columns(columns: Sequence[tuple[str, Sequence[str]]]) -> None:
-    """Each column's title and texts, side by side."""
+    """Print each column's title and texts side by side."""
     width = max(20, (shutil.get_terminal_size((110, 0)).columns + 3) // len(columns) - 3)
     for texts in zip(*([title, *texts] for title, texts in columns), strict=True):
         for line in zip_longest(*(textwrap.wrap(printable(text), width) for text in texts), fillvalue=""):
@@ -45,7 +45,7 @@ def print_columns(columns: Sequence[tuple[str, Sequence[str]]]) -> None:
 
 
 def progress_bar(label: str, total: int, unit: str, show: bool | None) -> tqdm:
-    """`show=None` draws the bar only on a terminal. In a log it is redrawn seldom."""
+    """Return a progress bar. With `show=None` it shows only on a terminal. In a log it updates rarely."""
     terminal = sys.stderr is not None and sys.stderr.isatty()
     return tqdm(
         desc=label,

@@ -20,6 +20,7 @@ PathLike = str | os.PathLike[str]
 
 MAX_BYTES = 500_000_000
 MAX_ROWS = 10_000_000
+MAX_WORD = 1000  # characters
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet", *JSON_SUFFIXES)
 SAMPLE_LINES = 2000
@@ -27,7 +28,7 @@ SAMPLE_LINES = 2000
 # Only a line feed ends a line: str.splitlines would also cut a sentence at U+0085, U+2028 or a form feed.
 _FILLED_LINE = re.compile(r"^[^\S\n]*+\S.*", re.MULTILINE)
 _BYTE_LINE = re.compile(rb"[^\r\n]+")
-# How files start that are not sentences, whatever their names. All but the last are valid text.
+# Files that start like this are not plain text, whatever their names. All but the last would decode as text.
 _NOT_PLAIN = {
     "rich text (RTF)": rb"\{\\rtf\d",
     "a web page or XML": rb"(?is)(<!--.*?-->\s*)?<(\?xml|!doctype|html|head|body|meta|table)[\s>]",
@@ -39,20 +40,21 @@ _NOT_PLAIN = {
 
 
 def suffix_of(path: PathLike) -> str:
-    """The suffix that tells a file's kind: that of `a.CSV.gz` is `.csv`."""
+    """Return the suffix that shows a file's format. For `a.CSV.gz`, that is `.csv`."""
     return unpacked_name(path).suffix.lower()
 
 
 def unpacked_name(path: PathLike) -> Path:
-    """The path less any `.gz`."""
+    """Return the path without any `.gz`."""
     path = Path(path)
     return path.with_suffix("") if path.suffix.lower() == ".gz" else path
 
 
 def read_text(path: PathLike, *, max_bytes: int = MAX_BYTES) -> str:
-    """A plain text file's text, without a byte order mark and with every line ending as a line feed."""
+    """Read a plain text file. A byte order mark is removed, and every line ending becomes a line feed."""
     data = read_bytes(path, max_bytes=max_bytes)
-    head = data[:4096].replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n")  # in UTF-16 too
+    # This works for UTF-16 too.
+    head = data[:4096].replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n")
     for kind, start in _NOT_PLAIN.items():
         if re.match(start, head):
             raise SelfcondError(f"{path} is {kind}, not plain text; save its text as plain UTF-8 text")
@@ -60,7 +62,7 @@ def read_text(path: PathLike, *, max_bytes: int = MAX_BYTES) -> str:
 
 
 def decode_text(path: PathLike, data: bytes) -> str:
-    """The text in bytes that came from `path`, be it plain or markup."""
+    """Decode bytes of plain text or markup that came from `path`."""
     text = plain_newlines(_decode(path, data).lstrip("\ufeff"))
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
@@ -75,7 +77,7 @@ def decode_text(path: PathLike, data: bytes) -> str:
 def _decode(path: PathLike, data: bytes) -> str:
     # UTF-8 is never left to a guess: chardet takes some of it for UTF-7, a code page or a picture.
     sample = data
-    if b"\0" not in data and b"\x1b$" not in data:  # the marks of UTF-16 and ISO-2022, which pass for UTF-8
+    if b"\0" not in data and b"\x1b$" not in data:  # UTF-16 and ISO-2022 would decode as UTF-8.
         with suppress(UnicodeDecodeError):
             return data.decode()
         # ASCII says nothing of a code page, and English lines would outvote a few Czech or Russian ones.
@@ -97,7 +99,7 @@ def _decode(path: PathLike, data: bytes) -> str:
 
 
 def _check_not_mixed(path: PathLike, data: bytes) -> None:
-    """A few stray bytes must not make a whole file of UTF-8 pass for a code page."""
+    """Refuse UTF-8 with a few invalid bytes, which chardet would take for a code page."""
     text = data.decode(errors="replace")
     stray, not_ascii = text.count("\ufffd"), len(text) - len(text.encode("ascii", "ignore"))
     if not_ascii > 2 * stray:
@@ -109,13 +111,13 @@ def _check_not_mixed(path: PathLike, data: bytes) -> None:
 
 
 def read_bytes(path: PathLike, *, max_bytes: int = MAX_BYTES) -> bytes:
-    """The content of a file or pipe, unpacked if it is gzip's, of at most `max_bytes` either way."""
+    """Read a file or pipe, and unpack it if it is gzipped. Neither size may exceed `max_bytes`."""
     content = io.BytesIO()
     try:
         with open(os.path.expanduser(path), "rb") as file:
             packed = file.peek(2).startswith(b"\x1f\x8b")
             source = gzip.GzipFile(fileobj=file) if packed else file
-            size = os.fstat(file.fileno()).st_size  # a pipe has none, so the read is bounded as well
+            size = os.fstat(file.fileno()).st_size  # A pipe has no size, so the read is bounded as well.
             while size <= max_bytes and (chunk := source.read(1 << 20)):
                 content.write(chunk)
                 size = max(size, content.tell())
@@ -131,12 +133,12 @@ def read_bytes(path: PathLike, *, max_bytes: int = MAX_BYTES) -> bytes:
 
 
 def read_lines(path: PathLike, *, max_bytes: int = MAX_BYTES, max_rows: int = MAX_ROWS) -> list[str]:
-    """The lines that are not blank, verbatim apart from the line ending."""
+    """Return the lines that are not blank, verbatim apart from the line ending."""
     return [line for _, line in numbered_lines(path, read_text(path, max_bytes=max_bytes), max_rows)]
 
 
 def numbered_lines(path: PathLike, text: str, max_rows: int = MAX_ROWS) -> list[tuple[int, str]]:
-    """The lines of `text`, read from `path`, that are not blank, each with its number counted from 1."""
+    """Return each line of `text` that is not blank with its number, from 1. `path` is for errors."""
     lines: list[tuple[int, str]] = []
     number, position = 1, 0
     for found in islice(_FILLED_LINE.finditer(text), max_rows + 1):
@@ -152,7 +154,7 @@ def plain_newlines(text: str) -> str:
 
 
 def plain_spelling(text: str) -> str:
-    """Accents composed and no-break spaces made spaces: either looks the same, and tokenises differently."""
+    """Compose accents and replace no-break spaces, since texts that look the same should tokenise alike."""
     return unicodedata.normalize("NFC", text).replace("\N{NO-BREAK SPACE}", " ")
 
 
@@ -167,18 +169,15 @@ def check_unpacked_size(path: PathLike, size: int, max_bytes: int) -> None:
 
 
 def some(names: Sequence[str], most: int = 4) -> str:
-    """The first few of `names`, for a one-line message."""
+    """Join the first few `names` for a one-line message."""
     shown = ", ".join(name if name.isprintable() else ascii(name) for name in names[:most])
     return shown + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
 def excerpt(value: object, width: int = 60) -> str:
-    """`value` quoted for a one-line message."""
+    """Quote and shorten `value` for a one-line message."""
     text = repr(value[:width] if isinstance(value, str) else value)
     return text if len(text) <= width else text[: width - 3] + "..."
-
-
-MAX_WORD = 1000  # characters
 
 
 def as_list(given: object, what: str, *, ordered: bool = True) -> list[Any]:
@@ -207,9 +206,10 @@ def split_commas(text: str) -> list[str]:
 
 
 def read_list(path: PathLike) -> list[str]:
-    """An item on each line, less spaces at its end: nobody sees them, and after one a model expects no word.
+    """Read a file with an item on each line.
 
-    A table is refused, since its header, quotes and other columns would pass for part of the items.
+    Trailing spaces are removed, because nobody sees them and they change what a model predicts next. A table
+    is refused, since its header, quotes and other columns would be read as part of the items.
     """
     if suffix_of(path) in TABLE_SUFFIXES:
         raise SelfcondError(f"{path} is a table; give a text file with an item on each line and no header")
@@ -217,10 +217,10 @@ def read_list(path: PathLike) -> list[str]:
 
 
 def word_list(given: PathLike | Iterable[PathLike]) -> list[str]:
-    """The distinct words, in order, of one or several strings of words with commas, or files of such lines.
+    """Return the distinct words, in order, of comma-separated strings or of files with such lines.
 
-    A `Path` is always a file. So is a string with the suffix of a text file or table, or one that names a
-    file and is no bare word.
+    A `Path` is always a file. A string is a file if it has the suffix of a text file or table, or if it names
+    an existing file and is not a single word.
     """
     parts = as_list(given, "words", ordered=False)
     lines = [line for part in parts for line in (read_list(part) if _is_file(part) else [os.fspath(part)])]

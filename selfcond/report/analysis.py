@@ -1,4 +1,4 @@
-"""What the atlas shows of each concept: its best units, their held-out AP, outputs and overlaps."""
+"""The atlas's analyses: each concept's best units, their held-out AP, token outputs and overlaps."""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
@@ -20,64 +20,15 @@ from selfcond.store.source import ResponseSource
 from selfcond_kernels.scoring import average_precision
 
 CHANCE_QUANTILE = 0.95
-
-
-def seeded_order(sentences: Sequence[Sentence], seed: int) -> np.ndarray:
-    """A sort key for each sentence that does not depend on the others."""
-    return np.array([xxhash.xxh3_64_intdigest(s.digest, seed=seed) for s in sentences], np.uint64)
-
-
-def hold_out(concept: Labelled, order: np.ndarray, share: float) -> np.ndarray | None:
-    """Which of the concept's sentences are held out: `share` of each class, a sentence with all its repeats.
-
-    None if a class has too few sentences to be on both sides.
-    """
-    held = np.zeros(len(concept.labels), bool)
-    for members in (concept.labels, ~concept.labels):
-        distinct = np.unique(concept.sentences[members])
-        count = min(max(round(share * len(distinct)), 1), len(distinct) - 1)
-        held |= np.isin(concept.sentences, distinct[np.argsort(order[distinct], kind="stable")[:count]])
-    both = all(len(np.unique(concept.labels[side])) == 2 for side in (held, ~held))
-    return held if both else None
-
-
-@lru_cache(maxsize=4096)
-def chance(positives: int, total: int) -> tuple[float, float]:
-    """The mean AP of a random order, which is above the share of positives, and its CHANCE_QUANTILE."""
-    harmonic = (1 / np.arange(1, total + 1)).sum()
-    mean = (positives - 1 + harmonic * (total - positives) / total) / (total - 1)
-    # In a random order, the negatives fall into the gaps between positives as a Dirichlet-multinomial.
-    random = np.random.default_rng(0)
-    draws = max(40, min(4000, 1_000_000 // positives))
-    gaps = random.multinomial(total - positives, random.dirichlet(np.ones(positives + 1), draws))
-    hits = np.arange(1, positives + 1)
-    ap = (hits / (hits + gaps[:, :-1].cumsum(1))).mean(1)
-    return float(mean), float(np.quantile(ap, CHANCE_QUANTILE, method="higher"))
-
-
-NEIGHBOURS = 10
-
-
-def neighbours(experts: Sequence[np.ndarray]) -> Iterator[list[tuple[int, int]]]:
-    """For each concept's units, the concepts that share most of them: (concept, units shared)."""
-    owners = defaultdict(list)
-    for concept, units in enumerate(experts):
-        for unit in units.tolist():
-            owners[unit].append(concept)
-    for concept, units in enumerate(experts):
-        shared: Counter[int] = Counter()
-        for unit in units.tolist():
-            shared.update(owners[unit])
-        del shared[concept]
-        yield sorted(shared.items(), key=lambda pair: (-pair[1], pair[0]))[:NEIGHBOURS]
-
-
-TESTED = 10  # units chosen on the training sentences, then scored on the held-out ones
+_NEIGHBOURS = 10
+_TESTED = 10  # This many units are chosen on the training split and scored on the held-out one.
+_DEPTHS = 6  # Sentences are batched in this many groups, by the deepest site that they need.
+Query = tuple[int, int, int]  # sentence, site, unit within the site
 
 
 @dataclass(frozen=True)
 class ConceptAnalysis:
-    """One concept's part of the result."""
+    """The results for one concept."""
 
     ranking: Ranking  # on all its sentences
     site_ap: np.ndarray  # [sites], the best in each; 0 where no unit is finite
@@ -86,7 +37,7 @@ class ConceptAnalysis:
     held_out_ap: np.ndarray  # [up to TESTED], of the best units in `trained`
 
 
-def survey(
+def analyse_concepts(
     responses: Responses,
     source: ResponseSource,
     concepts: Sequence[Labelled],
@@ -94,13 +45,14 @@ def survey(
     top: int,
     shown: int,
 ) -> list[ConceptAnalysis]:
+    """Rank each concept's units on all its sentences and on its training split, and test the latter."""
     splits = {i: mask for i, mask in enumerate(held) if mask is not None}
     training = [_part(concepts[i], ~mask) for i, mask in splits.items()]
-    rankings, site_ap = _rank(responses, source, [*concepts, *training], max(top, shown, TESTED))
+    rankings, site_ap = _rank(responses, source, [*concepts, *training], max(top, shown, _TESTED))
     trained = dict(zip(splits, rankings[len(concepts) :], strict=True))
 
     wanted = [(concept.sentences, rankings[i].units[:shown]) for i, concept in enumerate(concepts)]
-    wanted += [(concepts[i].sentences[mask], trained[i].units[:TESTED]) for i, mask in splits.items()]
+    wanted += [(concepts[i].sentences[mask], trained[i].units[:_TESTED]) for i, mask in splits.items()]
     fetched = _fetch(responses, wanted, source.progress)
     held_out_ap = {
         i: average_precision(scores, torch.from_numpy(concepts[i].labels[mask])).numpy()
@@ -139,7 +91,7 @@ def _rank(
 def _fetch(
     responses: Responses, wanted: Sequence[tuple[np.ndarray, np.ndarray]], progress: bool | None
 ) -> list[torch.Tensor]:
-    """float32 [sentences, units] for each pair of (sentences, units)."""
+    """Return the responses, float32 [sentences, units], for each pair of (sentences, units)."""
     rows = [torch.from_numpy(responses.rows[sentences]) for sentences, _ in wanted]
     fetched = [torch.empty(len(sentences), len(units)) for sentences, units in wanted]
     columns = [(int(u), i, column) for i, (_, units) in enumerate(wanted) for column, u in enumerate(units)]
@@ -153,22 +105,64 @@ def _fetch(
     return fetched
 
 
-DEPTHS = 6  # sentences are batched by how far into the model they must go, in this many steps
+def seeded_order(sentences: Sequence[Sentence], seed: int) -> np.ndarray:
+    """Return a random sort key for each sentence that does not depend on the other sentences."""
+    return np.array([xxhash.xxh3_64_intdigest(s.digest, seed=seed) for s in sentences], np.uint64)
 
-Probe = tuple[int, int, int]  # sentence, site, unit within the site
+
+def hold_out(concept: Labelled, order: np.ndarray, share: float) -> np.ndarray | None:
+    """Return a mask that holds out `share` of each class. Repeats of a sentence stay together.
+
+    Return None if a class has too few sentences to be in both splits.
+    """
+    held = np.zeros(len(concept.labels), bool)
+    for members in (concept.labels, ~concept.labels):
+        distinct = np.unique(concept.sentences[members])
+        count = min(max(round(share * len(distinct)), 1), len(distinct) - 1)
+        held |= np.isin(concept.sentences, distinct[np.argsort(order[distinct], kind="stable")[:count]])
+    both = all(len(np.unique(concept.labels[side])) == 2 for side in (held, ~held))
+    return held if both else None
+
+
+@lru_cache(maxsize=4096)
+def chance(positives: int, total: int) -> tuple[float, float]:
+    """Return the mean AP of a random order, which exceeds the share of positives, and its CHANCE_QUANTILE."""
+    harmonic = (1 / np.arange(1, total + 1)).sum()
+    mean = (positives - 1 + harmonic * (total - positives) / total) / (total - 1)
+    # In a random order, the negatives fall into the gaps between positives as a Dirichlet-multinomial.
+    random = np.random.default_rng(0)
+    samples = max(40, min(4000, 1_000_000 // positives))
+    gaps = random.multinomial(total - positives, random.dirichlet(np.ones(positives + 1), samples))
+    hits = np.arange(1, positives + 1)
+    ap = (hits / (hits + gaps[:, :-1].cumsum(1))).mean(1)
+    return float(mean), float(np.quantile(ap, CHANCE_QUANTILE, method="higher"))
+
+
+def neighbours(experts: Sequence[np.ndarray]) -> Iterator[list[tuple[int, int]]]:
+    """Yield for each concept the concepts that share the most units with it, as (concept, units shared)."""
+    owners = defaultdict(list)
+    for concept, units in enumerate(experts):
+        for unit in units.tolist():
+            owners[unit].append(concept)
+    for concept, units in enumerate(experts):
+        shared: Counter[int] = Counter()
+        for unit in units.tolist():
+            shared.update(owners[unit])
+        del shared[concept]
+        yield sorted(shared.items(), key=lambda pair: (-pair[1], pair[0]))[:_NEIGHBOURS]
 
 
 def trace(
-    recorder: Recorder, sentences: Sequence[Sentence], probes: Collection[Probe], progress: bool | None
-) -> dict[Probe, np.ndarray]:
-    """float32 [the sentence's own tokens] for each probe. A sentence runs once, whoever asks about it."""
-    asked: dict[int, list[Probe]] = defaultdict(list)
-    for probe in sorted(probes):
-        asked[probe[0]].append(probe)
+    recorder: Recorder, sentences: Sequence[Sentence], queries: Collection[Query], progress: bool | None
+) -> dict[Query, np.ndarray]:
+    """Return each query's outputs, float32 [the sentence's own tokens]. Each sentence runs once."""
+    asked: dict[int, list[Query]] = defaultdict(list)
+    for query in sorted(queries):
+        asked[query[0]].append(query)
     by_depth = defaultdict(list)
     for number, own in asked.items():
-        by_depth[own[-1][1] * DEPTHS // len(recorder.sites)].append(number)
-    traces: dict[Probe, np.ndarray] = {}
+        by_depth[own[-1][1] * _DEPTHS // len(recorder.sites)].append(number)
+    traces: dict[Query, np.ndarray] = {}
     recorder.expect([sentences[number] for number in asked])
     with progress_bar("tokens", len(asked), "sentence", progress) as bar:
         for numbers in by_depth.values():
@@ -179,16 +173,16 @@ def trace(
 
 
 def _trace_batch(
-    recorder: Recorder, sentences: Sequence[Sentence], ids: Tensor, asked: list[list[Probe]]
-) -> dict[Probe, np.ndarray]:
-    pending: dict[Site, list[tuple[int, Probe]]] = defaultdict(list)  # (row, probe)
+    recorder: Recorder, sentences: Sequence[Sentence], ids: Tensor, asked: list[list[Query]]
+) -> dict[Query, np.ndarray]:
+    pending: dict[Site, list[tuple[int, Query]]] = defaultdict(list)  # (row, probe)
     for row, own in enumerate(asked):
-        for probe in own:
-            pending[recorder.sites[probe[1]]].append((row, probe))
-    picks = {site: ([row for row, _ in own], [probe[2] for _, probe in own]) for site, own in pending.items()}
+        for query in own:
+            pending[recorder.sites[query[1]]].append((row, query))
+    picks = {site: ([row for row, _ in own], [query[2] for _, query in own]) for site, own in pending.items()}
     traces = {}
     for site, picked in pick_outputs(recorder.runner, ids, picks, recorder.is_lean).items():
-        for (_, probe), values in zip(pending[site], picked.cpu().numpy(), strict=True):
-            sentence = sentences[probe[0]]
-            traces[probe] = values[sentence.start : len(sentence.ids)]
+        for (_, query), values in zip(pending[site], picked.cpu().numpy(), strict=True):
+            sentence = sentences[query[0]]
+            traces[query] = values[sentence.start : len(sentence.ids)]
     return traces

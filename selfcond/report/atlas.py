@@ -1,4 +1,4 @@
-"""From concepts and a model to the page's data, which is plain JSON."""
+"""Building the atlas's data, which is plain JSON, from concepts and a model."""
 
 import math
 import os
@@ -20,12 +20,12 @@ from selfcond.model.anatomy import Tokenizer
 from selfcond.model.sites import Site
 from selfcond.report.analysis import (
     ConceptAnalysis,
-    Probe,
+    Query,
+    analyse_concepts,
     chance,
     hold_out,
     neighbours,
     seeded_order,
-    survey,
     trace,
 )
 from selfcond.report.page import Detail
@@ -37,7 +37,7 @@ from selfcond_kernels.scoring import COLUMNS
 
 VERSION = 1
 BINS = 28
-WINDOW = 64  # tokens shown of a long sentence, around its peak
+WINDOW = 64  # A long sentence shows this many tokens around its peak.
 
 Json = dict[str, Any]
 
@@ -55,13 +55,13 @@ def build_atlas(
     progress: bool | None = None,
     on_error: OnError = None,
 ) -> Json:
-    """The data that `write_page` shows.
+    """Analyse the concepts, and return the data that `write_page` shows.
 
     Args:
         model: A causal language model.
         tokenizer: Its tokenizer.
-        concepts: Those to show, with distinct names.
-        detail: How much to keep about each.
+        concepts: The concepts to show. Their names must differ.
+        detail: How much to keep about each concept.
         sites, pool, store, truncate, progress, on_error: As for `find_all_experts`.
 
     Example:
@@ -78,51 +78,54 @@ def build_atlas(
     held = [hold_out(concept, order, detail.held_out) for concept in corpus.labelled]
     with recorder:
         source = ResponseSource(recorder, store, progress)
-        surveys = source.use(
+        analyses = source.use(
             corpus.sentences,
-            lambda found: survey(found, source, corpus.labelled, held, detail.top, detail.units),
+            lambda found: analyse_concepts(found, source, corpus.labelled, held, detail.top, detail.units),
         )
-        _check_finite(surveys)
-        writer = _Writer(recorder.sites, tokenizer, corpus, surveys, detail)
-        traces = trace(recorder, corpus.sentences, writer.probes(), progress)
-    overlaps = neighbours([found.ranking.units[: detail.top] for found in surveys])
+        _check_finite(analyses)
+        serialiser = _Serialiser(recorder.sites, tokenizer, corpus, analyses, detail)
+        traces = trace(recorder, corpus.sentences, serialiser.queries(), progress)
+    overlaps = neighbours([found.ranking.units[: detail.top] for found in analyses])
     name = str(recorder.model.name_or_path) or type(recorder.model).__name__
     return {
         "version": VERSION,
-        "model": Path(name).resolve().name if os.path.isdir(name) else name,  # a page gets passed on
+        # Pages are shared, so omit the path.
+        "model": Path(name).resolve().name if os.path.isdir(name) else name,
         "pool": pool,
         "units": recorder.units,
         "sentences": len(corpus.sentences),
         "top": min(detail.top, recorder.units),
         "seed": detail.seed,
         "sites": _describe_sites(recorder.sites),
-        "concepts": [writer.concept(i, held[i], shared, traces) for i, shared in enumerate(overlaps)],
+        "concepts": [serialiser.concept(i, held[i], shared, traces) for i, shared in enumerate(overlaps)],
     }
 
 
 @dataclass
-class _Writer:
+class _Serialiser:
+    """Turns each concept's analysis into JSON."""
+
     sites: Sequence[Site]
     tokenizer: Tokenizer
     corpus: Corpus
-    surveys: Sequence[ConceptAnalysis]
+    analyses: Sequence[ConceptAnalysis]
     detail: Detail
 
     def __post_init__(self) -> None:
         self._starts = np.cumsum([0, *(site.width for site in self.sites)])
 
-    def probes(self) -> set[Probe]:
+    def queries(self) -> set[Query]:
         return {
-            probe
-            for i, found in enumerate(self.surveys)
+            query
+            for i, found in enumerate(self.analyses)
             for rank in range(found.responses.shape[1])
-            for _, probe in self._examples(i, rank)
+            for _, query in self._examples(i, rank)
         }
 
     def concept(
-        self, i: int, held: np.ndarray | None, shared: list[tuple[int, int]], traces: dict[Probe, np.ndarray]
+        self, i: int, held: np.ndarray | None, shared: list[tuple[int, int]], traces: dict[Query, np.ndarray]
     ) -> Json:
-        concept, found = self.corpus.concepts[i], self.surveys[i]
+        concept, found = self.corpus.concepts[i], self.analyses[i]
         positives = set(concept.positives)
         in_sites = [self._locate(unit)[0] for unit in found.ranking.units[: self.detail.top]]
         notes = check_concept(concept).findings()
@@ -150,7 +153,7 @@ class _Writer:
         }
 
     def _held_out(self, i: int, held: np.ndarray | None) -> Json | None:
-        found = self.surveys[i]
+        found = self.analyses[i]
         if held is None or found.trained is None or not len(found.held_out_ap):
             return None
         positives, total = int(self.corpus.labelled[i].labels[held].sum()), int(held.sum())
@@ -166,8 +169,8 @@ class _Writer:
             "ap": _rounded(found.held_out_ap),
         }
 
-    def _unit(self, i: int, rank: int, traces: dict[Probe, np.ndarray]) -> Json:
-        found, labels = self.surveys[i], self.corpus.labelled[i].labels
+    def _unit(self, i: int, rank: int, traces: dict[Query, np.ndarray]) -> Json:
+        found, labels = self.analyses[i], self.corpus.labelled[i].labels
         site, unit = self._locate(found.ranking.units[rank])
         responses = found.responses[:, rank].astype(float)
         edges = np.histogram_bin_edges(responses, BINS)
@@ -180,24 +183,24 @@ class _Writer:
             "off": np.histogram(responses[~labels], edges)[0].tolist(),
             "examples": [
                 {"positive": bool(labels[row]), "response": _rounded([responses[row]])[0]}
-                | self._tokens(self.corpus.concepts[i].sentences[row], probe, traces[probe])
-                for row, probe in self._examples(i, rank)
+                | self._tokens(self.corpus.concepts[i].sentences[row], query, traces[query])
+                for row, query in self._examples(i, rank)
             ],
         }
 
-    def _examples(self, i: int, rank: int) -> list[tuple[int, Probe]]:
-        """The concept's rows that excite a unit most, and the highest negative if it is not among them."""
+    def _examples(self, i: int, rank: int) -> list[tuple[int, Query]]:
+        """Return the sentences with a unit's highest responses, and the highest negative if it is missing."""
         if not self.detail.sentences:
             return []
-        found, labelled = self.surveys[i], self.corpus.labelled[i]
+        found, labelled = self.analyses[i], self.corpus.labelled[i]
         distinct = np.sort(np.unique(labelled.sentences, return_index=True)[1])
         rows = distinct[np.argsort(-found.responses[distinct, rank], kind="stable")]
         chosen = dict.fromkeys([*rows[: self.detail.sentences], *rows[~labelled.labels[rows]][:1]])
         site, unit = self._locate(found.ranking.units[rank])
         return [(int(row), (int(labelled.sentences[row]), site, unit)) for row in chosen]
 
-    def _tokens(self, text: str, probe: Probe, values: np.ndarray) -> Json:
-        pieces, peaks = spell_tokens(self.tokenizer, text, self.corpus.sentences[probe[0]], values)
+    def _tokens(self, text: str, query: Query, values: np.ndarray) -> Json:
+        pieces, peaks = spell_tokens(self.tokenizer, text, self.corpus.sentences[query[0]], values)
         start = max(0, min(int(np.argmax(peaks)) - WINDOW // 2, len(peaks) - WINDOW))
         shown = slice(start, start + WINDOW)
         return {
@@ -211,17 +214,17 @@ class _Writer:
         return site, int(unit - self._starts[site])
 
 
-def _check_finite(surveys: Sequence[ConceptAnalysis]) -> None:
-    mend = "if the model runs in fp16, try bf16 or fp32"
-    if not any(len(found.ranking.units) for found in surveys):
-        raise SelfcondError(f"every unit has NaN or inf responses; {mend}")
-    if count := sum(found.ranking.non_finite > 0 for found in surveys):
-        message = f"for {count:,} concept(s), units with NaN or inf responses are not ranked; {mend}"
+def _check_finite(analyses: Sequence[ConceptAnalysis]) -> None:
+    advice = "if the model runs in fp16, try bf16 or fp32"
+    if not any(len(found.ranking.units) for found in analyses):
+        raise SelfcondError(f"every unit has NaN or inf responses; {advice}")
+    if count := sum(found.ranking.non_finite > 0 for found in analyses):
+        message = f"for {count:,} concept(s), units with NaN or inf responses are not ranked; {advice}"
         warnings.warn(message, SelfcondWarning, stacklevel=3)
 
 
 def _describe_sites(sites: Sequence[Site]) -> list[Json]:
-    """Each site's block, and its kind: the rest of its name."""
+    """Return each site's block number and its kind, which is the rest of its name."""
     parts = [re.fullmatch(r"(.*?\.|)(\d+)(?:\.|$)(.*)", site.name) for site in sites]
     stacks = {found[1] for found in parts if found}
     return [
@@ -235,7 +238,11 @@ def _describe_sites(sites: Sequence[Site]) -> list[Json]:
 
 
 def _rounded(values: Any, digits: int = 7) -> list[float | None]:
-    """The page rounds again. That errs only after a first rounding to a final 5, which is left undone."""
+    """Round to `digits` significant digits, with None for NaN and inf.
+
+    The page rounds again. Rounding twice is wrong only if the first result ends in 5, so such a value is left
+    unrounded.
+    """
 
     def rounded(value: float) -> float:
         text = f"{value:.{digits - 1}e}"

@@ -15,16 +15,28 @@ from selfcond.io.reading import PathLike
 
 MAX_SHOWN = 50
 MAX_TOP = 10_000
+SCRIPTS = ("elements.js", "charts.js", "views.js", "list.js")
 
 
 @dataclass(frozen=True)
 class Detail:
-    """How much the atlas holds about each concept."""
+    """How much the atlas holds about each concept.
 
-    units: int = 5  # shown with their distributions and sentences
-    sentences: int = 3  # for each of those
-    top: int = 100  # units that count as experts when concepts are compared
-    held_out: float = 0.3  # of each class
+    Args:
+        units: How many units are shown with their distributions and sentences.
+        sentences: How many sentences are shown for each of those units.
+        top: How many units count as experts when concepts are compared.
+        held_out: The share of each class that is held out to test the best units.
+        seed: Decides which sentences are held out.
+
+    Example:
+        atlas = build_atlas(model, tokenizer, concepts, Detail(units=3))
+    """
+
+    units: int = 5
+    sentences: int = 3
+    top: int = 100
+    held_out: float = 0.3
     seed: int = 0
 
     def __post_init__(self) -> None:
@@ -33,9 +45,6 @@ class Detail:
         check_whole("top", self.top, 1, MAX_TOP)
         check_number("the held-out share", self.held_out, 0.05, 0.95)
         check_whole("seed", self.seed, 0, 2**64 - 1)
-
-
-SCRIPTS = ("elements.js", "charts.js", "views.js", "list.js")
 
 
 def _is_page(path: Path) -> bool:

@@ -8,15 +8,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from sklearn.metrics import roc_auc_score
 
 from selfcond import Concept, SelfcondError, load_concept
 from selfcond.concepts import concept_sources
 from selfcond.concepts.building import Plan, abstract_concepts, keyword_concepts, read_sentences
-from selfcond.concepts.building import senses as semcor
-from selfcond.concepts.building.inputs import detokenise, respell
+from selfcond.concepts.building import senses as senses_module
+from selfcond.concepts.building.inputs import detokenise, normalise_texts
 from selfcond.concepts.building.sampling import LENGTH_TOLERANCE, match_lengths
 from selfcond.concepts.checking import check_concept
 from selfcond.concepts.formats import to_json
@@ -201,10 +201,13 @@ def test_detokenising(tokenised, plain):
     assert detokenise(tokenised) == plain
 
 
-def test_only_a_tokenised_corpus_is_respelled():
-    assert respell(["Quoi ? Non, merci.", " Well . . . yes."]) == ["Quoi ? Non, merci.", "Well . . . yes."]
-    assert respell(["No , thanks .", "Yes !"]) == ["No, thanks.", "Yes!"]
-    assert respell([" No , thanks ."], verbatim=True) == [" No , thanks ."]
+def test_only_a_tokenised_corpus_is_detokenised():
+    assert normalise_texts(["Quoi ? Non, merci.", " Well . . . yes."]) == [
+        "Quoi ? Non, merci.",
+        "Well . . . yes.",
+    ]
+    assert normalise_texts(["No , thanks .", "Yes !"]) == ["No, thanks.", "Yes!"]
+    assert normalise_texts([" No , thanks ."], verbatim=True) == [" No , thanks ."]
 
 
 def test_other_ways_to_type_a_sentence_or_label_make_no_difference():
@@ -242,6 +245,7 @@ def test_length_does_not_stand_in_by_default():
 
 
 @given(*[st.lists(st.integers(1, 200), min_size=1, max_size=200)] * 2, st.integers(1, 100))
+@example(positives=[1, 2], offered=[1, 1, 2, 3], negatives=4)  # Dropping the 3 alone overshoots.
 def test_matching_is_within_tolerance_or_down_to_a_quarter(positives, offered, negatives):
     taken = match_lengths(np.array(positives), np.array(offered), Plan(negatives=negatives))
     wanted = min(negatives, len(offered))
@@ -311,9 +315,9 @@ def test_bad_input(cli, arguments, cause):
 
 
 def test_an_archive_past_the_limit_is_refused(monkeypatch):
-    monkeypatch.setattr(semcor, "MAX_BYTES", 100)
+    monkeypatch.setattr(senses_module, "MAX_BYTES", 100)
     with pytest.raises(SelfcondError, match="unpacks past the limit"):
-        list(semcor.read_archive(Path(archive())))
+        list(senses_module._read_archive(Path(archive())))
 
 
 def test_a_newer_format_is_refused():

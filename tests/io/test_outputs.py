@@ -158,24 +158,17 @@ def test_released_files_are_our_own(save, shared, tmp_path):
         assert (tmp_path / name).read_bytes() != before
 
 
-@pytest.mark.parametrize(
-    ("name", "size"),
-    [
-        *((f"t.{kind}", (7, 6.5)) for kind in ("png", "svg", "pdf")),
-        *(("t.png", (0.9 + 2.7 * n, 3.1)) for n in (1, 2, 3)),
-    ],
-)
-def test_plots_drawn_before_they_were_marked_are_our_own(name, size, save, tmp_path):
-    figure = new_figure(*size)
-    (axes := figure.subplots()).plot([0, 1])
-    figure.savefig(tmp_path / name, dpi=DPI)
-    with pytest.raises(selfcond.SelfcondError, match="not overwritten"):  # a user's, of the same size
-        save(tmp_path / name)
-    axes.plot([1, 0], color="#0072b2", marker="o")
-    figure.supxlabel("forced units, k (dashed: the most that counts as fluent)")
-    figure.savefig(tmp_path / name, dpi=DPI)
-    save(tmp_path / name)
-    assert b"selfcond" in (tmp_path / name).read_bytes()
+@pytest.mark.parametrize("name", ["t.png", "t.svg", "t.pdf"])
+def test_a_plot_that_does_not_name_selfcond_is_not_overwritten(name, save, tmp_path):
+    figure = new_figure()
+    figure.subplots().plot([0, 1])
+    figure.savefig(path := tmp_path / name, dpi=DPI)
+    with pytest.raises(selfcond.SelfcondError, match="not overwritten"):
+        save(path)
+    path.unlink()
+    save(path)
+    save(path)
+    assert b"selfcond" in path.read_bytes()
 
 
 def test_a_tuned_k_is_not_written_into_a_read_only_table(save, tmp_path):

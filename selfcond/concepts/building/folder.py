@@ -1,4 +1,4 @@
-"""A set of concepts on disk: a folder with NAME.json for each."""
+"""Writing a set of concepts into a folder, as NAME.json for each."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,7 +15,7 @@ CONCEPT = json_output("a concept", lambda data: data.keys() >= {VERSION_KEY, "se
 
 
 def check_folder(folder: Path, inputs: Sequence[PathLike] = ()) -> None:
-    """Refuse a folder that could not be written, or not be read back as the set."""
+    """Refuse a folder that cannot be written, or from which the new concepts could not be read back."""
     check_writable(folder, folder=True)
     for given in (Path(path).expanduser().resolve() for path in inputs):
         beside = given.parent == folder.resolve() and suffix_of(given) in READERS
@@ -31,7 +31,7 @@ def check_folder(folder: Path, inputs: Sequence[PathLike] = ()) -> None:
 
 
 def check_new(path: Path, replace: bool) -> Path:
-    """Refuse a path that cannot take a concept, or that has one which is to be kept."""
+    """Refuse a path that cannot take a concept, or that already has one unless `replace` is set."""
     path = CONCEPT.check(path)
     if path.exists() and not replace:
         raise SelfcondError(f"{path} exists; choose another --out, or pass --replace")
@@ -39,7 +39,7 @@ def check_new(path: Path, replace: bool) -> Path:
 
 
 def check_names(folder: Path, names: Sequence[str], replace: bool) -> None:
-    """Before slow work: refuse a folder that could not take new concepts of these names."""
+    """Refuse, before slow work, a folder that could not take new concepts with these names."""
     check_folder(folder)
     for path in _paths(folder, names):
         check_new(path, replace)
@@ -69,7 +69,7 @@ def write_concept_file(concept: Concept, path: Path) -> None:
 
 
 def _paths(folder: Path, names: Sequence[str]) -> list[Path]:
-    """Names that differ only in case are one file, as on some file systems."""
+    """Return each name's file. Names that differ only in case share a file, as on some file systems."""
     existing = {entry.name.casefold(): entry for entry in folder_entries(folder)} if folder.is_dir() else {}
     files = {f"{name}.json".casefold(): name for name in names}
     if len(files) < len(names):

@@ -15,9 +15,25 @@ from selfcond.errors import SelfcondError
 from selfcond.io.delimited import normalise_header
 from selfcond.io.reading import PathLike, excerpt, plain_spelling
 
+# A corpus is tokenised if this share of its commas and full stops follow a space. The share is low, since
+# only one class may be tokenised.
+_TOKENISED_SHARE = 0.1
+# Moses pairs quotes by counting them, which fails where a quotation runs over several sentences. The Penn
+# Treebank's quotes show their direction, so they pass through Moses as these private characters.
+_OPEN, _CLOSE = "\ue000", "\ue001"
+_PENN = {"``": _OPEN, "''": _CLOSE, "`": "'", "-LRB-": "(", "-RRB-": ")", "-LSB-": "[", "-RSB-": "]"}
+_JOINS = [
+    (re.compile(r"(?i)\b(can|won) n't\b"), r"\1't"),
+    (re.compile(r"(?i) (n't)\b"), r"\1"),
+    (re.compile(r" @([.,])@ "), r"\1"),  # WikiText's numbers
+]
+_QUOTES = re.compile(f"{_OPEN} ?| ?{_CLOSE}")
+_STOP = re.compile(r"[.,](?!\S)")
+_LONE_STOP = re.compile(r"(?<=[^.] )[.,](?!\S| \.)")  # not a spaced ellipsis
+
 
 def files_in(paths: Iterable[PathLike]) -> Iterator[tuple[Path, bool]]:
-    """Each file, and whether it was named rather than found in a folder, where notices are passed over."""
+    """Yield each file, and whether the user named it. Licences and READMEs in folders are skipped."""
     for path in map(Path, paths):
         if os.path.isdir(path):
             yield from ((file, False) for file in _walk(path))
@@ -26,7 +42,7 @@ def files_in(paths: Iterable[PathLike]) -> Iterator[tuple[Path, bool]]:
 
 
 def read_cells(path: Path, columns: Sequence[str], blanks: bool = False) -> Iterator[list[str]]:
-    """Each row's cells as text. A cell may be blank only with `blanks`."""
+    """Yield each row's cells as text. A blank cell is refused unless `blanks` is set."""
     if len(set(map(normalise_header, columns))) < len(columns):
         raise SelfcondError(f"the columns {', '.join(columns)} repeat one; name each once")
     records = read_records(path, columns)
@@ -61,26 +77,8 @@ def _walk(folder: Path) -> Iterator[Path]:
             yield entry
 
 
-TOKENISED_SHARE = (
-    0.1  # of commas and full stops that stand alone; low, since one class alone may be tokenised
-)
-
-# Moses pairs quotes by counting them, which fails where a quotation runs over several sentences. The Penn
-# Treebank's quotes show their direction, so they pass through Moses as these private characters.
-_OPEN, _CLOSE = "\ue000", "\ue001"
-_PENN = {"``": _OPEN, "''": _CLOSE, "`": "'", "-LRB-": "(", "-RRB-": ")", "-LSB-": "[", "-RSB-": "]"}
-_JOINS = [
-    (re.compile(r"(?i)\b(can|won) n't\b"), r"\1't"),
-    (re.compile(r"(?i) (n't)\b"), r"\1"),
-    (re.compile(r" @([.,])@ "), r"\1"),  # WikiText's numbers
-]
-_QUOTES = re.compile(f"{_OPEN} ?| ?{_CLOSE}")
-_STOP = re.compile(r"[.,](?!\S)")
-_LONE_STOP = re.compile(r"(?<=[^.] )[.,](?!\S| \.)")  # not a spaced ellipsis
-
-
 def detokenise(text: str) -> str:
-    if len(text) > 2 * LONG_TEXT:  # no sentence, and it would take minutes
+    if len(text) > 2 * LONG_TEXT:  # This is no sentence, and Moses would take minutes.
         return text
     text = " ".join(_PENN.get(token, token) for token in text.split())
     for pattern, joined in _JOINS:
@@ -88,19 +86,19 @@ def detokenise(text: str) -> str:
     return _QUOTES.sub('"', _moses().detokenize(text.split(), unescape=False))
 
 
-def respell(texts: Sequence[str], verbatim: bool = False) -> list[str]:
-    """Stripped, and detokenised if the corpus is tokenised. All are treated alike, so no class stands out."""
+def normalise_texts(texts: Sequence[str], verbatim: bool = False) -> list[str]:
+    """Strip the texts, and detokenise them if the corpus is tokenised. All are treated alike."""
     if verbatim:
         return list(texts)
     texts = [plain_spelling(text) for text in texts]
     whole = "\n".join(text[:1000] for text in texts[:: len(texts) // 10_000 + 1])
-    if len(_LONE_STOP.findall(whole)) > TOKENISED_SHARE * len(_STOP.findall(whole)):
+    if len(_LONE_STOP.findall(whole)) > _TOKENISED_SHARE * len(_STOP.findall(whole)):
         return [detokenise(text) for text in texts]
     return [text.strip() for text in texts]
 
 
 @cache
 def _moses() -> Any:
-    from sacremoses import MosesDetokenizer  # takes half a second
+    from sacremoses import MosesDetokenizer  # It takes half a second to import.
 
     return MosesDetokenizer("en")

@@ -3,8 +3,15 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from selfcond.concepts.building.inputs import check_size, files_in, read_cells, respell
-from selfcond.concepts.building.sampling import Built, Candidates, Plan, Pool, check_concept_count, draw
+from selfcond.concepts.building.inputs import check_size, files_in, normalise_texts, read_cells
+from selfcond.concepts.building.sampling import (
+    Built,
+    Candidates,
+    Plan,
+    SentencePool,
+    check_concept_count,
+    sample_concepts,
+)
 from selfcond.concepts.words import LONG_TEXT, WordIndex, inflections, words
 from selfcond.errors import SelfcondError
 from selfcond.io.reading import (
@@ -26,9 +33,9 @@ _WRAP = re.compile(r"(?<=\S)[^\S\n]*+\n[^\S\n]*+(?=\S)")
 def read_sentences(
     paths: Sequence[PathLike], wrapped: bool = False, verbatim: bool = False, text_column: str = "text"
 ) -> list[str]:
-    """The sentences of text files, or of tables' `text_column`.
+    """Return the sentences of text files, or of the `text_column` of tables.
 
-    A line ends a sentence, or with `wrapped` only a blank line does.
+    A line break ends a sentence. With `wrapped`, only a blank line does.
     """
     from sentencex import segment
 
@@ -43,7 +50,7 @@ def read_sentences(
         lines += (piece for line in kept for piece in _PIECE.findall(line))
         check_size(len(lines))
     sentences: list[str] = []
-    for line in respell(lines, verbatim):
+    for line in normalise_texts(lines, verbatim):
         sentences += filter(None, map(str.strip, segment("en", line)))
         check_size(len(sentences))
     return sentences
@@ -65,7 +72,7 @@ def keyword_concepts(
                 raise SelfcondError(f"the keyword {excerpt(part)} is not a word; symbols are not looked for")
         forms.setdefault(parts[0].replace(" ", "_"), []).extend(parts)
     check_concept_count(len(forms), plan)
-    pool = Pool(sentences, plan)
+    pool = SentencePool(sentences, plan)
     index = WordIndex(pool.texts)
     holding = {name: index.holding(own) for name, own in forms.items()}
     if not any(holding.values()):
@@ -78,4 +85,4 @@ def keyword_concepts(
             related = index.holding(set().union(*map(inflections, forms[name])))
             yield name, pool.mask(holding[name]), ~pool.mask(related)
 
-    return draw(pool, candidates(), plan, "keyword", source)
+    return sample_concepts(pool, candidates(), plan, "keyword", source)

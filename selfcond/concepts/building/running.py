@@ -18,11 +18,11 @@ from selfcond.concepts.tables import DEFAULT_COLUMNS, Columns, naming_options
 from selfcond.errors import SelfcondWarning
 from selfcond.io.reading import PathLike, as_list, read_list, some
 
-Corpus = PathLike | Sequence[PathLike]
+_Paths = PathLike | Sequence[PathLike]
 
 
 def build_senses(
-    corpus: Corpus,
+    corpus: _Paths,
     out: PathLike,
     *,
     homographs: bool = False,
@@ -42,8 +42,8 @@ def build_senses(
         homographs: negatives hold the word in another sense, rather than lack it.
         only: the lemmas or sense keys to build; by default all.
         text_column, lemma_column, sense_column: the columns of a table.
-        plan: how many sentences and concepts to draw; by default the kind's own, from `PLANS`.
-        verbatim: do not put tokenised text back into ordinary spelling.
+        plan: how many sentences and concepts to sample. Each kind of concept has its own default.
+        verbatim: keep tokenised text as it is, instead of detokenising it.
         replace: replace concepts of the same name that differ.
 
     Example:
@@ -61,7 +61,7 @@ def build_senses(
 
 
 def build_keywords(
-    corpus: Corpus,
+    corpus: _Paths,
     out: PathLike,
     keywords: Sequence[str] | Path,
     *,
@@ -95,7 +95,7 @@ def build_keywords(
 
 
 def build_classes(
-    corpus: Corpus,
+    corpus: _Paths,
     out: PathLike,
     *,
     only: Collection[str] = (),
@@ -113,7 +113,7 @@ def build_classes(
     Args:
         corpus: labelled tables, a text file for each class, or folders of either.
         only: the classes to build; by default all.
-        prefix: goes before each class to name its concept.
+        prefix: a concept's name is this prefix and its class.
         names: the text files' classes, in order; by default they are named after the files.
         class_columns: for a table with a column of sentences for each class, those columns.
         text_column, label_column: the columns of a labelled table.
@@ -133,14 +133,14 @@ def build_classes(
 
 
 def build_samples(
-    concepts: Corpus,
+    concepts: _Paths,
     out: PathLike,
     *,
     columns: Columns = DEFAULT_COLUMNS,
     plan: Plan = PLANS["sample"],
     replace: bool = False,
 ) -> Built:
-    """Write a random part of each of some concepts, with negatives that match its positives in length.
+    """Write a random sample of each concept, with negatives that match its positives in length.
 
     Args:
         concepts: files, folders of them, or bundled names. Sentences stay verbatim.
@@ -163,8 +163,9 @@ def build_samples(
 
 
 def _build(
-    build: Callable[[list[Path], str], Built], corpus: Corpus, out: PathLike, plan: Plan, replace: bool
+    build: Callable[[list[Path], str], Built], corpus: _Paths, out: PathLike, plan: Plan, replace: bool
 ) -> Built:
+    """Run `build` on the corpus, write its concepts, and warn of those that are small or confounded."""
     given = [corpus] if isinstance(corpus, str | os.PathLike) else corpus
     paths, out = [Path(path).expanduser() for path in given], Path(out).expanduser()
     check_folder(out, paths)
@@ -173,7 +174,7 @@ def _build(
     write_concepts(built.concepts, out, replace)
     built.already_there = sum(map(is_concept, folder_entries(out))) - len(built.concepts)
     checks = {concept.name: check_concept(concept) for concept in built.concepts}
-    for which, fault in [
+    for which, problem in [
         (built.too_small, f"left out, since a class has too few sentences (under {plan.min_sentences:,})"),
         (
             [n for n, c in checks.items() if c.is_small],
@@ -183,5 +184,5 @@ def _build(
         ([n for n, c in checks.items() if c.case_stands_in], "capitals predict the label"),
     ]:
         if which:
-            warnings.warn(f"{fault}: {some(which)}", SelfcondWarning, stacklevel=3)
+            warnings.warn(f"{problem}: {some(which)}", SelfcondWarning, stacklevel=3)
     return built

@@ -17,14 +17,30 @@ from selfcond.errors import SelfcondError, check_whole
 from selfcond.io.reading import excerpt
 
 MAX_CONCEPTS = 10_000
+_BIN_RATIO = 1.15  # Each bin of lengths ends at this many times its start.
+LENGTH_TOLERANCE = 0.05  # how far from 0.5 the AUROC of length may be
 
 
 @dataclass(frozen=True)
 class Plan:
-    positives: int = 500  # at most
+    """How many sentences and concepts to sample from a corpus.
+
+    Args:
+        positives, negatives: the most sentences of each class in a concept.
+        min_sentences: a concept with fewer sentences in a class is left out.
+        limit: the most concepts to build. The most frequent come first.
+        seed: decides which sentences are sampled.
+        match_length: choose negatives whose lengths match those of the positives.
+        max_chars: longer sentences are left out.
+
+    Example:
+        >>> built = build_samples("reviews.csv", "small", plan=Plan(positives=100, negatives=250))
+    """
+
+    positives: int = 500
     negatives: int = 1000
-    min_sentences: int = 1  # in each class, or the concept is left out
-    limit: int | None = None  # of concepts, the most frequent first
+    min_sentences: int = 1
+    limit: int | None = None
     seed: int = 0
     match_length: bool = True
     max_chars: int = 1000
@@ -37,7 +53,7 @@ class Plan:
             check_whole("limit", self.limit, 1, MAX_CONCEPTS)
 
 
-PLANS = {  # the default of each kind of concept
+PLANS = {  # the default for each kind of concept
     "sense": Plan(50, 500, 50),
     "homograph": Plan(500, 1000, 20),
     "keyword": Plan(),
@@ -47,22 +63,20 @@ PLANS = {  # the default of each kind of concept
 }
 
 
-BAND_RATIO = 1.15  # a band of lengths ends this many times above its start
-LENGTH_TOLERANCE = 0.05  # how far from 0.5 the AUROC of length may be
-
-
 @dataclass
 class Built:
+    """The concepts that were built, and what was left out."""
+
     concepts: list[Concept] = field(default_factory=list)
     too_small: list[str] = field(default_factory=list)  # the names of the concepts left out
     already_there: int = 0  # other concepts in the folder that these were written to
     # Sentences left out:
     repeated: int = 0
     too_long: int = 0
-    in_both: int = 0  # of some concept's classes, and so in neither of them
+    in_both: int = 0  # sentences in both classes of some concept, which gets them in neither
 
 
-class Pool:
+class SentencePool:
     """A corpus's distinct sentences, numbered in the seed's order."""
 
     def __init__(self, texts: Collection[str], plan: Plan) -> None:
@@ -86,7 +100,10 @@ class Pool:
 Candidates = tuple[str, np.ndarray, np.ndarray]  # a name, and masks over the pool for each class
 
 
-def draw(pool: Pool, candidates: Iterable[Candidates], plan: Plan, group: str, source: str) -> Built:
+def sample_concepts(
+    pool: SentencePool, candidates: Iterable[Candidates], plan: Plan, group: str, source: str
+) -> Built:
+    """Build a concept from each candidate that has enough sentences, until the plan's limit."""
     built = Built(repeated=pool.repeated, too_long=pool.too_long)
     in_both = pool.mask(())
     names: dict[str, str] = {}
@@ -121,10 +138,10 @@ def draw(pool: Pool, candidates: Iterable[Candidates], plan: Plan, group: str, s
 
 
 def sample_concept(concept: Concept, plan: Plan) -> Built:
-    """Draw from a concept's own sentences."""
-    pool = Pool(concept.sentences, plan)
+    """Sample a smaller concept from a concept's own sentences."""
+    pool = SentencePool(concept.sentences, plan)
     on, off = (pool.mask(pool.numbers(part)) for part in (concept.positives, concept.negatives))
-    return draw(pool, [(concept.name, on, off)], plan, concept.group, concept.source)
+    return sample_concepts(pool, [(concept.name, on, off)], plan, concept.group, concept.source)
 
 
 def check_concept_count(count: int, plan: Plan) -> None:
@@ -136,35 +153,54 @@ def check_concept_count(count: int, plan: Plan) -> None:
 
 
 def match_lengths(positives: np.ndarray, offered: np.ndarray, plan: Plan) -> np.ndarray:
-    """Indices of the offered lengths to take, early ones by preference, so that length predicts no label."""
+    """Return the indices of the offered lengths to take, so that length does not predict the label.
+
+    Earlier ones are preferred. The AUROC of length ends within LENGTH_TOLERANCE of 0.5, unless that would
+    leave fewer than a quarter of the negatives that are wanted, or fewer than `plan.min_sentences`.
+    """
     wanted = min(plan.negatives, len(offered))
-    own, bands = (np.floor(np.log(n) / np.log(BAND_RATIO)).astype(int) for n in (positives, offered))
+    own, bins = (np.floor(np.log(n) / np.log(_BIN_RATIO)).astype(int) for n in (positives, offered))
     names, counts = np.unique(own, return_counts=True)
     quotas = np.diff(counts.cumsum() * wanted // len(positives), prepend=0)
     taken = np.zeros(len(offered), bool)
-    for band, quota in zip(names, quotas, strict=True):
-        taken[np.flatnonzero(bands == band)[:quota]] = True
+    for name, quota in zip(names, quotas, strict=True):
+        taken[np.flatnonzero(bins == name)[:quota]] = True
 
-    # Length's AUROC is 0.5 less the mean of these. Where bands ran short, others make up the number.
-    pulls = length_ranks(positives, offered) - 0.5
-    drift, count = pulls[taken].sum(), int(taken.sum())
+    # The AUROC of length is 0.5 minus the mean of the chosen offsets. If some bins ran short, other negatives
+    # fill the gap, as long as they keep that mean small.
+    offsets = length_ranks(positives, offered) - 0.5
+    total, count = offsets[taken].sum(), int(taken.sum())
     for i in np.flatnonzero(~taken):
         if count == wanted:
             break
-        if abs(drift + pulls[i]) <= max(abs(drift), LENGTH_TOLERANCE * (count + 1)):
-            taken[i], drift, count = True, drift + pulls[i], count + 1
-    # Matching may cost negatives, but only so many: some corpora cannot be matched.
+        if abs(total + offsets[i]) <= max(abs(total), LENGTH_TOLERANCE * (count + 1)):
+            taken[i], total, count = True, total + offsets[i], count + 1
+    # Some corpora cannot be matched, so this many negatives are always kept.
     fewest = min(wanted, max(plan.min_sentences, -(-wanted // 4)))
     if count < fewest:
         spare = np.flatnonzero(~taken)
         distance = np.abs(offered[spare] - np.median(positives))
         taken[spare[np.argsort(distance, kind="stable")[: fewest - count]]] = True
     chosen = np.flatnonzero(taken)
-    heavy = np.sign(pulls[chosen].sum())
-    chosen = chosen[np.argsort(heavy * pulls[chosen], kind="stable")]
-    means = heavy * pulls[chosen].cumsum() / np.arange(1, len(chosen) + 1)  # rising
-    return np.sort(chosen[: max(fewest, int((means <= LENGTH_TOLERANCE).sum()))])
+    return np.sort(chosen[_trim(offsets[chosen], fewest)])
+
+
+def _trim(offsets: np.ndarray, fewest: int) -> np.ndarray:
+    """Drop extreme offsets until their mean is within tolerance or `fewest` remain. Return those kept.
+
+    Dropping one can move the mean past the other limit, so each step chooses its end again.
+    """
+    offsets = offsets * np.sign(offsets.sum())  # Of equal offsets, the later ones are then dropped first.
+    order = np.argsort(offsets, kind="stable")
+    sums = np.concatenate([[0], offsets[order].cumsum()])
+    low, high = 0, len(order)
+    while high - low > fewest:
+        mean = (sums[high] - sums[low]) / (high - low)
+        if abs(mean) <= LENGTH_TOLERANCE:
+            break
+        low, high = (low, high - 1) if mean > 0 else (low + 1, high)
+    return order[low:high]
 
 
 def _encoded(text: str) -> bytes:
-    return text.encode(errors="surrogatepass")  # Concept names the sentence that cannot be encoded
+    return text.encode(errors="surrogatepass")  # `Concept` later reports a sentence that cannot be encoded.

@@ -10,8 +10,15 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from selfcond.concepts.building.inputs import check_size, detokenise, files_in, read_cells, respell
-from selfcond.concepts.building.sampling import Built, Candidates, Plan, Pool, check_concept_count, draw
+from selfcond.concepts.building.inputs import check_size, detokenise, files_in, normalise_texts, read_cells
+from selfcond.concepts.building.sampling import (
+    Built,
+    Candidates,
+    Plan,
+    SentencePool,
+    check_concept_count,
+    sample_concepts,
+)
 from selfcond.concepts.folders import warn_skipped
 from selfcond.concepts.formats import plain_label
 from selfcond.concepts.words import WordIndex, inflections
@@ -29,11 +36,13 @@ from selfcond.io.reading import (
 )
 
 ARCHIVE_SUFFIXES = (".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
+COLUMNS = ("text", "lemma", "sense")
+HOMOGRAPH_SUFFIX = "-homograph"  # With it, a sense and its homograph can be in one set.
 MAX_MEMBERS = 100_000
 
 _TAG = re.compile(r"<(wf|punc)\b([^<>]*)>([^<]*)</\1>|<(/?s|wf|punc)\b[^<>]*>")
 _ATTRIBUTE = re.compile(r'\b(lemma|lexsn|pn)=(?:"([^"]*)"|(\S*))')
-_ENTITY = re.compile(r"&#?\w+;")  # the SGML has bare ampersands, as in "R&reg", which are no entities
+_ENTITY = re.compile(r"&#?\w+;")  # SemCor has bare ampersands, as in "R&reg", which are not entities.
 _NUMBER_HYPHEN = re.compile(r"(?<=\d) - ")  # SemCor splits "4-year", though no other hyphenated word
 
 
@@ -42,95 +51,27 @@ class Use:
     """A keyword in a sentence."""
 
     lemma: str
-    key: str | None  # of its sense; None where that is not settled
+    key: str | None  # the key of its sense, or None if that is ambiguous
     form: str  # as written
 
 
 Tagged = tuple[str, list[Use]]
 
 
-def is_archive(path: Path) -> bool:
-    return path.name.lower().endswith(ARCHIVE_SUFFIXES)
-
-
-def is_semcor(head: bytes) -> bool:
-    return b"<contextfile" in head[:1024].replace(b"\0", b"")  # in UTF-16 too
-
-
-def read_archive(path: Path) -> Iterator[Tagged]:
-    try:
-        with tarfile.open(path) as archive:
-            size = 0
-            for count, member in enumerate(archive, 1):
-                size += member.size
-                if size > MAX_BYTES or count > MAX_MEMBERS:
-                    raise SelfcondError(
-                        f"{path} unpacks past the limit of {format_size(MAX_BYTES)} or {MAX_MEMBERS:,} "
-                        "files; use a part of it"
-                    )
-                file = archive.extractfile(member) if member.isfile() else None
-                if file and is_semcor(data := file.read()):
-                    yield from parse(f"{path}: {member.name!r}", data)
-            # tarfile takes a cut between members for the end, and stops short of the checksum.
-            if not archive.fileobj.read(1 << 20):
-                raise EOFError
-    except (tarfile.TarError, OSError, EOFError, zlib.error, lzma.LZMAError) as error:
-        cause = getattr(error, "strerror", None) or "it is cut short, damaged or not a tar archive"
-        raise SelfcondError(f"cannot read {path}: {cause}; check the file") from error
-
-
-def parse(origin: str, data: bytes) -> Iterator[Tagged]:
-    text = plain_spelling(decode_text(origin, data))
-    if text.count("<contextfile") != text.count("</contextfile>"):
-        raise SelfcondError(f"{origin} lacks its closing </contextfile>, so it is cut short; copy it again")
-    tokens: list[str] = []
-    uses: list[Use] = []
-    for found in _TAG.finditer(text):
-        kind, attributes, written, other = found.groups()
-        if other == "/s":
-            if sentence := detokenise(_NUMBER_HYPHEN.sub("-", " ".join(tokens))):
-                yield sentence, uses
-            tokens, uses = [], []
-        elif kind:
-            form = _unescape(written).replace("_", " ")
-            tokens.append(form)
-            if "lemma=" in attributes and (use := _use(attributes, form)):
-                uses.append(use)
-        elif other != "s" or tokens:
-            line = text.count("\n", 0, found.start()) + 1
-            raise SelfcondError(f"{origin}, line {line}: a word or sentence is never closed; mend its tags")
-
-
-def _use(attributes: str, form: str) -> Use | None:
-    fields = {name: _unescape(quoted or bare) for name, quoted, bare in _ATTRIBUTE.findall(attributes)}
-    if "pn" in fields or not fields.get("lemma"):  # a name, tagged as "person", "group" or "location"
-        return None
-    lemma, sense = fields["lemma"].lower(), fields.get("lexsn")
-    return Use(lemma, f"{lemma}%{sense}" if sense and ";" not in sense else None, form)
-
-
-def _unescape(text: str) -> str:
-    return _ENTITY.sub(lambda found: html.unescape(found.group()), text) if "&" in text else text
-
-
-COLUMNS = ("text", "lemma", "sense")
-HOMOGRAPH_SUFFIX = "-homograph"  # so that a sense and its homograph can be in one set
-
-
 def read_tagged(
     paths: Sequence[PathLike], columns: Sequence[str] = COLUMNS, verbatim: bool = False
 ) -> list[Tagged]:
-    """SemCor's files, tar archives of them, tables with a row for each tagged word, or folders of these."""
+    """Read SemCor's files, tar archives of them, tables with a row per tagged word, or folders of these."""
     tagged: list[Tagged] = []
     rows: list[list[str]] = []
     skipped = []
     for path, named in files_in(paths):
-        if is_archive(path):
-            tagged += read_archive(path)
+        if _is_archive(path):
+            tagged += _read_archive(path)
         elif suffix_of(path) in TABLE_SUFFIXES:
             rows += read_cells(path, columns)
-        elif is_semcor(data := read_bytes(path)):
-            tagged += parse(str(path), data)
+        elif _is_semcor(data := read_bytes(path)):
+            tagged += _parse_semcor(str(path), data)
         elif named:
             rows += read_cells(path, columns)
         else:
@@ -138,7 +79,9 @@ def read_tagged(
         check_size(len(tagged) + len(rows))
     warn_skipped("the corpus", skipped, "is neither a tag file nor a table")
     uses = defaultdict(list)
-    for text, (_, lemma, sense) in zip(respell([row[0] for row in rows], verbatim), rows, strict=True):
+    for text, (_, lemma, sense) in zip(
+        normalise_texts([row[0] for row in rows], verbatim), rows, strict=True
+    ):
         uses[text].append(_table_use(lemma, sense))
     tagged += uses.items()
     if not tagged:
@@ -163,7 +106,7 @@ def sense_concepts(
             holding = index.holding(forms).union(*senses.sentences[lemma].values())
             yield key, pool.mask(senses.sentences[lemma][key]), ~pool.mask(holding)
 
-    return draw(pool, candidates(), plan, "sense", source)
+    return sample_concepts(pool, candidates(), plan, "sense", source)
 
 
 def homograph_concepts(
@@ -179,12 +122,12 @@ def homograph_concepts(
             others = set().union(*(found for other, found in own.items() if other not in (key, None)))
             yield key + HOMOGRAPH_SUFFIX, pool.mask(own[key]), pool.mask(others - own.get(None, set()))
 
-    return draw(pool, candidates(), plan, "homograph", source)
+    return sample_concepts(pool, candidates(), plan, "homograph", source)
 
 
 class _Senses:
     def __init__(self, tagged: Sequence[Tagged], plan: Plan) -> None:
-        self.pool = Pool([text for text, _ in tagged], plan)
+        self.pool = SentencePool([text for text, _ in tagged], plan)
         self.sentences: dict[str, dict[str | None, set[int]]] = defaultdict(dict)  # by lemma, then by key
         self.forms: dict[str, set[str]] = defaultdict(set)
         for text, uses in tagged:
@@ -194,7 +137,7 @@ class _Senses:
                 self.forms[use.lemma].add(use.form)
 
     def frequent(self, only: Collection[str], plan: Plan) -> list[tuple[str, str]]:
-        """(lemma, key) of the senses worth trying, the most frequent first."""
+        """Return (lemma, key) for each sense to try, the most frequent first."""
         every = [
             (-len(s), lemma, key) for lemma, own in self.sentences.items() for key, s in own.items() if key
         ]
@@ -216,3 +159,67 @@ def _table_use(written: str, sense: str) -> Use:
     lemma, sense = plain_label(written), plain_label(sense)
     is_key = "%" in sense and plain_label(sense.partition("%")[0]) == lemma
     return Use(lemma, sense if is_key else f"{lemma}%{sense}", written)
+
+
+def _is_archive(path: Path) -> bool:
+    return path.name.lower().endswith(ARCHIVE_SUFFIXES)
+
+
+def _is_semcor(head: bytes) -> bool:
+    return b"<contextfile" in head[:1024].replace(b"\0", b"")  # in UTF-16 too
+
+
+def _read_archive(path: Path) -> Iterator[Tagged]:
+    try:
+        with tarfile.open(path) as archive:
+            size = 0
+            for count, member in enumerate(archive, 1):
+                size += member.size
+                if size > MAX_BYTES or count > MAX_MEMBERS:
+                    raise SelfcondError(
+                        f"{path} unpacks past the limit of {format_size(MAX_BYTES)} or {MAX_MEMBERS:,} "
+                        "files; use a part of it"
+                    )
+                file = archive.extractfile(member) if member.isfile() else None
+                if file and _is_semcor(data := file.read()):
+                    yield from _parse_semcor(f"{path}: {member.name!r}", data)
+            # tarfile takes a cut between members for the end, and stops short of the checksum.
+            if not archive.fileobj.read(1 << 20):
+                raise EOFError
+    except (tarfile.TarError, OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        cause = getattr(error, "strerror", None) or "it is cut short, damaged or not a tar archive"
+        raise SelfcondError(f"cannot read {path}: {cause}; check the file") from error
+
+
+def _parse_semcor(origin: str, data: bytes) -> Iterator[Tagged]:
+    text = plain_spelling(decode_text(origin, data))
+    if text.count("<contextfile") != text.count("</contextfile>"):
+        raise SelfcondError(f"{origin} lacks its closing </contextfile>, so it is cut short; copy it again")
+    tokens: list[str] = []
+    uses: list[Use] = []
+    for found in _TAG.finditer(text):
+        kind, attributes, written, other = found.groups()
+        if other == "/s":
+            if sentence := detokenise(_NUMBER_HYPHEN.sub("-", " ".join(tokens))):
+                yield sentence, uses
+            tokens, uses = [], []
+        elif kind:
+            form = _unescape(written).replace("_", " ")
+            tokens.append(form)
+            if "lemma=" in attributes and (use := _use(attributes, form)):
+                uses.append(use)
+        elif other != "s" or tokens:
+            line = text.count("\n", 0, found.start()) + 1
+            raise SelfcondError(f"{origin}, line {line}: a word or sentence is never closed; fix its tags")
+
+
+def _use(attributes: str, form: str) -> Use | None:
+    fields = {name: _unescape(quoted or bare) for name, quoted, bare in _ATTRIBUTE.findall(attributes)}
+    if "pn" in fields or not fields.get("lemma"):  # a name, tagged as "person", "group" or "location"
+        return None
+    lemma, sense = fields["lemma"].lower(), fields.get("lexsn")
+    return Use(lemma, f"{lemma}%{sense}" if sense and ";" not in sense else None, form)
+
+
+def _unescape(text: str) -> str:
+    return _ENTITY.sub(lambda found: html.unescape(found.group()), text) if "&" in text else text
