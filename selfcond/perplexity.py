@@ -24,7 +24,7 @@ from selfcond.model.anatomy import (
     longest_text,
 )
 
-MAX_LOGITS = 1 << 26  # held at one time: 256 MB in fp32
+MAX_LOGITS = 1 << 26  # the logits that are held at one time: 256 MB in fp32
 
 
 def perplexities(
@@ -35,7 +35,7 @@ def perplexities(
     condition: Condition | None = None,
     progress: bool | None = False,
 ) -> np.ndarray:
-    """exp of each text's mean loss on its tokens from index `first_scored` on; NaN where it has none.
+    """Return each text's perplexity on its tokens from index `first_scored` on, or NaN if it has none.
 
     Earlier tokens are context, and count as the prompt for a condition's positions.
 
@@ -44,8 +44,8 @@ def perplexities(
         token_id_lists: The token ids of each text.
         first_scored: The index of the first token that counts; one for all texts, or one for each.
             By default it is 1. A condition that forces only the prompt needs it to be given.
-        condition: Forced while the texts are read.
-        progress: Whether to draw a bar; None draws it on a terminal.
+        condition: What to force while the texts are scored.
+        progress: Whether to show a progress bar; None shows it on a terminal.
 
     Example:
         perplexities(model, [tokenizer.encode("The match ended in a draw.")], condition=experts.top(30))
@@ -69,7 +69,7 @@ def read_perplexities(
     condition: Condition | None,
     progress: bool | None = False,
 ) -> np.ndarray:
-    """`perplexities` on a runner that is already open, such as an engine's."""
+    """Compute `perplexities` on a runner that is already open, such as an engine's."""
     lengths = np.array([len(ids) for ids in token_id_lists], int)
     firsts = _firsts(first_scored, len(lengths))
     scored = np.flatnonzero(lengths > firsts)
@@ -90,7 +90,7 @@ def _firsts(first_scored: int | Sequence[int], count: int) -> np.ndarray:
     if len(firsts) != count:
         raise SelfcondError(f"{count} texts but {len(firsts)} of first_scored; give one, or one for each")
     for first in set(firsts):
-        check_whole("first_scored", first, 1)  # nothing predicts token 0
+        check_whole("first_scored", first, 1)  # Nothing predicts token 0.
     return np.array(firsts, int)
 
 
@@ -120,7 +120,7 @@ class _Scorer:
             self.bank.declare([condition])
 
     def mean_losses(self, ids: Tensor, firsts: Tensor, lengths: Tensor) -> np.ndarray:
-        """ids [rows, width] -> [rows]."""
+        """Return the mean loss [rows] on the scored tokens of ids [rows, width]."""
         predicted = torch.arange(1, ids.shape[1])  # the index of the token that each position predicts
         scored = (predicted >= firsts[:, None]) & (predicted < lengths[:, None])
         targets, inputs = ids[:, 1:][scored].long().split(self.chunk), ids[:, :-1]
@@ -141,7 +141,7 @@ class _Scorer:
         return (by_position.sum(1) / scored.sum(1)).numpy()
 
     def _logits(self, ids: Tensor, scored: Tensor, slots: Tensor) -> Iterator[Tensor]:
-        """Yield [at most `chunk`, vocabulary] for the scored positions, in order."""
+        """Yield the logits [at most `chunk`, vocabulary] at the scored positions, in order."""
         pending: list[Tensor] = []
 
         def next_chunk(head: torch.nn.Module, args: tuple[Tensor, ...]) -> Tensor:

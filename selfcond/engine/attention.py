@@ -1,6 +1,6 @@
-"""Our attention under a model's own layers, and each layer's attention window.
+"""Runs selfcond's attention inside a model's own layers, and finds each layer's attention window.
 
-A config can name a window that its model never applies.
+The windows are read from the masks that the model applies, because a config can name a window that is unused.
 """
 
 import re
@@ -20,9 +20,10 @@ from selfcond.model.patching import inference, patch, wrap_method
 from selfcond.model.private_api import ATTENTION_ATTRIBUTE, is_stateful, measured_cache_argument
 from selfcond_kernels.attention import MAX_DIM, append
 
-PROBE = "selfcond_reach"
-MARK = 2**40 + 1  # no arithmetic on a mask leaves it as it is
-# What a model's own code raises when it is fed in a way that it was not written for.
+IMPLEMENTATION = "selfcond"
+PROBE = "selfcond_probe"
+MARK = 2**40 + 1  # Any arithmetic on a mask changes this value, and so is noticed.
+# A model's own code raises these errors when it gets inputs that it was not written for.
 MODEL_ERRORS = (AssertionError, AttributeError, LookupError, TypeError, ValueError, RuntimeError)
 SERVED_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 RECURRENT_LAYERS = "linear|mamba|conv|recurrent|hybrid"
@@ -32,15 +33,15 @@ STEP: ContextVar[Any] = ContextVar("step", default=None)
 
 
 class UnsupportedModel(Exception):
-    """The model needs something that our attention does not have. The message completes "because ..."."""
+    """The decode loop cannot run the model. The message completes a sentence after "because"."""
 
 
 class AttentionWindow(NamedTuple):
-    size: int = 0  # of the window or chunk; 0 reaches the start of the text
+    size: int = 0  # the tokens in the window or chunk; 0 means full attention
     is_chunked: bool = False
 
     def first(self, positions: np.ndarray) -> np.ndarray:
-        """The first position that each of `positions` sees."""
+        """Return the first position that each of `positions` attends to."""
         if not self.size:
             return np.zeros_like(positions)
         return (
@@ -51,22 +52,33 @@ class AttentionWindow(NamedTuple):
 
 
 class AttentionLayout(NamedTuple):
-    reaches: dict[int, AttentionWindow]  # by the index of the layer
+    """How a model's layers attend."""
+
+    windows: dict[int, AttentionWindow]  # by the index of the layer
     group: int  # the most query heads that share a key head
-    borrowed: dict[int, int]  # a layer with no keys and values of its own -> the one whose it reads
+    borrowed: dict[int, int]  # maps a layer that shares keys and values to the layer that computes them
     modules: list[nn.Module]
+
+
+class ScoreOptions(NamedTuple):
+    """How a layer turns the products of queries and keys into attention scores."""
+
+    scale: float
+    softcap: float
+    sinks: Tensor | None
 
 
 class _Call(NamedTuple):
     module: nn.Module
     layer: int
-    reach: AttentionWindow
+    window: AttentionWindow
     group: int
     key: Tensor
     value: Tensor
 
 
 def use_attention(stack: ExitStack, model: PreTrainedModel, name: str) -> None:
+    """Switch the model to the attention implementation `name` until `stack` closes."""
     patch(stack, text_config(model), ATTENTION_ATTRIBUTE, name)
     # This check reads the tokens back from the device, which would rule out CUDA graphs. Nothing is padded.
     patch(stack, model.base_model, "warn_if_padding_and_no_attention_mask", lambda *_: None)
@@ -74,7 +86,7 @@ def use_attention(stack: ExitStack, model: PreTrainedModel, name: str) -> None:
 
 @contextmanager
 def stepping(step: object) -> Iterator[None]:
-    """Hand `step` to the attention of this thread's passes. Not every model hands its arguments down."""
+    """Make `step` this thread's current step, since not every model passes its arguments to attention."""
     token = STEP.set(step)
     try:
         yield
@@ -82,8 +94,8 @@ def stepping(step: object) -> Iterator[None]:
         STEP.reset(token)
 
 
-def find_attending(model: PreTrainedModel) -> AttentionLayout:
-    """Raises Unservable."""
+def find_attention_layout(model: PreTrainedModel) -> AttentionLayout:
+    """Find how the layers attend by running two tokens. It raises `UnsupportedModel` if we cannot do so."""
     kinds = set(getattr(text_config(model), "layer_types", None) or ()) - SERVED_LAYERS
     if is_stateful(model) or any(re.search(RECURRENT_LAYERS, kind) for kind in kinds):
         raise UnsupportedModel("it has recurrent or convolutional layers, which keep a state of their own")
@@ -97,40 +109,42 @@ def find_attending(model: PreTrainedModel) -> AttentionLayout:
             model.base_model(input_ids=ids, use_cache=False)
         except MODEL_ERRORS as error:
             raise UnsupportedModel(OWN_CODE) from error
-    reaches = {call.layer: call.reach for call in calls}
+    windows = {call.layer: call.window for call in calls}
     if not calls:
         raise UnsupportedModel(OWN_CODE)
-    if len(reaches) != len(calls):
+    if len(windows) != len(calls):
         raise UnsupportedModel("some of its layers attend more than once")
     firsts = {(id(call.key), id(call.value)): call.layer for call in reversed(calls)}
     owners = {call.layer: firsts[id(call.key), id(call.value)] for call in calls}
     borrowed = {layer: owner for layer, owner in owners.items() if owner != layer}
     return AttentionLayout(
-        reaches, max(call.group for call in calls), borrowed, [call.module for call in calls]
+        windows, max(call.group for call in calls), borrowed, [call.module for call in calls]
     )
 
 
 def _mask(*, mask_function: Callable[..., Tensor], local_size: int | None = None, **rest: Any) -> Tensor:
-    """A stand-in for a mask, whose values spell the rule that would have filled it."""
+    """Return a placeholder for the attention mask, whose values encode the window of `mask_function`."""
     size, device = local_size or 0, rest.get("device")
     far = np.array([0, 1, max(size - 1, 0), size, size + 1, 2 * size + 1])
     zero, keys = torch.zeros((), dtype=torch.long, device=device), np.arange(2 * size + 3)
     queries = torch.tensor(far, device=device)[:, None]
     seen = mask_function(zero, zero, queries, torch.tensor(keys, device=device)[None]).cpu().numpy()
-    for reach in AttentionWindow(size), AttentionWindow(size, True):
-        if (seen == ((reach.first(far)[:, None] <= keys) & (keys <= far[:, None]))).all():
-            return torch.tensor([*reach, MARK, MARK], device=device).view(1, 1, 2, 2)
-    return torch.zeros(1, 1, 2, 2, dtype=torch.long, device=device)  # it matters only if a layer is given it
+    for window in AttentionWindow(size), AttentionWindow(size, True):
+        if (seen == ((window.first(far)[:, None] <= keys) & (keys <= far[:, None]))).all():
+            return torch.tensor([*window, MARK, MARK], device=device).view(1, 1, 2, 2)
+    # This mask is refused only if a layer really receives it.
+    return torch.zeros(1, 1, 2, 2, dtype=torch.long, device=device)
 
 
 def _probe_attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **rest: Any
 ) -> tuple[Tensor, None]:
+    """Report the layer's window and heads to the current step, and compute nothing."""
     rule = attention_mask.flatten().tolist() if isinstance(attention_mask, Tensor) else []
     if rule[2:] != [MARK, MARK]:
         raise UnsupportedModel(OWN_MASK)
-    reach, group = AttentionWindow(rule[0], bool(rule[1])), query.shape[1] // key.shape[1]
-    STEP.get()(_Call(module, module.layer_idx, reach, group, key, value))
+    window, group = AttentionWindow(rule[0], bool(rule[1])), query.shape[1] // key.shape[1]
+    STEP.get()(_Call(module, module.layer_idx, window, group, key, value))
     return value.new_zeros(*query.transpose(1, 2).shape[:3], value.shape[-1]), None
 
 
@@ -138,30 +152,22 @@ AttentionInterface.register(PROBE, _probe_attention)
 AttentionMaskInterface.register(PROBE, _mask)
 
 
-IMPLEMENTATION = "selfcond"
-
-
-class ScoreOptions(NamedTuple):
-    scale: float
-    softcap: float
-    sinks: Tensor | None
-
-
-def use_our_attention(stack: ExitStack, model: PreTrainedModel, attending: AttentionLayout) -> None:
+def use_our_attention(stack: ExitStack, model: PreTrainedModel, layout: AttentionLayout) -> None:
+    """Make the model's layers attend over the current step's cache until `stack` closes."""
     use_attention(stack, model, IMPLEMENTATION)
-    for module in attending.modules:
+    for module in layout.modules:
         if name := measured_cache_argument(module):
             wrap_method(stack, module, "forward", partial(_with_offsets, name))
 
 
 class _Offsets:
-    """The cache for a layer that counts its tokens' positions on from the length of its cache."""
+    """A placeholder cache for a layer that derives its tokens' positions from the length of its cache."""
 
     def __init__(self, positions: Tensor) -> None:
         self.positions = positions
 
     def get_seq_length(self, layer: int = 0) -> Tensor:
-        """[tokens]: with the index of each token in the pass added, it is that token's place in its row."""
+        """Return offsets [tokens]. A token's offset plus its index in the pass is its position in its row."""
         return self.positions - torch.arange(len(self.positions), device=self.positions.device)
 
     def update(self, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
@@ -188,9 +194,9 @@ def _attention(
     s_aux: Tensor | None = None,
     **rest: Any,
 ) -> tuple[Tensor, None]:
-    """transformers' signature: [1, heads, tokens, dim] in, [1, tokens, heads, dim] out.
+    """Map [1, heads, tokens, dim] to [1, tokens, heads, dim], as transformers' attention functions do.
 
-    `selfcond_step` is a function that takes the place of the current Step's attention.
+    During a trace, `selfcond_step` is a function that replaces the current step's attention.
     """
     step = selfcond_step or STEP.get()
     if step is None:

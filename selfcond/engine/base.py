@@ -1,4 +1,4 @@
-"""The interface of an engine: requests go in, and each step gives some of them a token."""
+"""The interface that both engines share: requests are submitted, and each step adds tokens to them."""
 
 from abc import ABC, abstractmethod
 from collections import deque
@@ -18,7 +18,7 @@ from selfcond.model.anatomy import check_vocabulary, describe_limit, embedding_w
 
 
 def check_prompt(model: PreTrainedModel, request: Request, limit: int | None = None) -> None:
-    """`limit` is a context length below the model's."""
+    """Refuse a request that does not fit the model. `limit` is a context length below the model's own."""
     length, most = len(request.prompt), longest_text(model)
     if not length or min(request.prompt) < 0:
         raise SelfcondError("the prompt is empty or holds a negative token id; give some text")
@@ -40,20 +40,20 @@ def _refuse_closed(*arguments: object) -> NoReturn:
 
 
 class Engine(ABC):
-    """Only `check` may be called from another thread than the one that steps."""
+    """Runs requests in batches. Only `check` may be called from a thread other than the one that steps."""
 
     def __init__(self, runner: Runner, fit: Fit, max_rows: int) -> None:
         self.model, self.fit, self.max_rows, self._runner = runner.model, fit, max_rows, runner
         self.sampler = Sampler(self.model)
         self.waiting: deque[Request] = deque()
         self._submitted: WeakSet[Request] = WeakSet()
-        # Once the model is put back, a step would run it with no cache and no condition.
+        # Once the model is restored, a step would run it with no cache and no condition.
         closed = dict.fromkeys(("submit", "step", "capture", "plain"), _refuse_closed)
         runner.stack.callback(vars(self).update, closed)
 
     @property
     def running(self) -> int:
-        """How many requests are in the batch."""
+        """The number of requests in the batch."""
         return 0
 
     @property
@@ -85,15 +85,15 @@ class Engine(ABC):
 
     @contextmanager
     def plain(self) -> Iterator[Runner]:
-        """Between steps: the engine's runner, with nothing forced. Running requests are not disturbed."""
+        """Lend the engine's runner between steps, with nothing forced. Running requests are not disturbed."""
         yield self._runner
 
     @abstractmethod
     def step(self) -> list[Request]:
-        """Returns the requests that gained tokens or finished."""
+        """Run one step, and return the requests that gained a token or finished."""
 
     def run(self, requests: Sequence[Request]) -> Iterator[Request]:
-        """Yield the requests as they finish."""
+        """Submit the requests, and yield each one when it finishes."""
         for request in requests:
             self.submit(request)
         while not self.idle:

@@ -9,57 +9,59 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from selfcond.engine.attention import stepping
-from selfcond.engine.lean.planning import LeanBlocks
+from selfcond.engine.lean.execution import LeanBlocks
 from selfcond.engine.step import Chunk, KVCache, Shape, Step
 from selfcond.errors import SelfcondWarning
 from selfcond.model.anatomy import input_device
 
-EAGER_STEPS = 2  # a capture runs its step so many more times, which a few prompts would not repay
+EAGER_STEPS = 2  # A capture runs its step this many more times, which a few prompts would not make up for.
 
 
 def graph_shape(shape: Shape, max_rows: int, tile: int) -> Shape:
-    """The shape of the graph that serves a step. There are few graphs, and little waste."""
+    """Round a step's shape up to that of a CUDA graph, so that few graphs are needed and little is wasted."""
     if not shape.tiles:
         rows = min(max_rows, _round_up(shape.rows, 32))
         return Shape(rows, rows, 0)
     tokens = max(16, _round_up(shape.tokens, 256))
-    # Each row, and the padding, may leave one tile part empty.
+    # Each row, and the padding, may leave one tile partly empty.
     return Shape(tokens, min(tokens, max_rows), min(tokens, tokens // tile + max_rows + 1))
 
 
 def _round_up(count: int, step: int) -> int:
-    """Powers of two up to `step`, then its multiples."""
+    """Round up to a power of two until `step`, and to a multiple of `step` beyond it."""
     return 1 << (count - 1).bit_length() if count <= step else -(-count // step) * step
 
 
 class Graphs:
-    """Runs a step that gives logits, by replaying the launches that were recorded for its shape.
+    """Captures a CUDA graph for each shape of step, and replays it.
 
-    `capturable` says of each kind of step whether the model runs it without waiting for the host. It is kept
-    with the model, so that each kind is tried once, and not for every shape in every engine.
+    `capturable` records, for each kind of step, whether the model runs it without synchronizing with the
+    host. It is kept with the model, so that each kind is tried only once.
     """
 
     def __init__(self, device: torch.device, max_rows: int, capturable: dict[object, bool]) -> None:
         self.device, self.max_rows, self._capturable = device, max_rows, capturable
         self.captures = 0
-        self.usable = True  # False once the model is found to wait for the host, as routing to experts may
+        # It becomes False if the model synchronizes with the host, as a mixture of experts may.
+        self.usable = True
         self._recorded: dict[object, Callable[[], Tensor]] = {}
         self._asked: Counter[object] = Counter()
-        self._logits: Tensor | None = None  # all graphs write here, or each would hold a copy of its own
+        self._logits: Tensor | None = None  # All graphs share this output, to save memory.
         self._pool: object = None
-        self._stream: torch.cuda.Stream | None = None  # torch's default one belongs to the first GPU used
+        # torch's default capture stream belongs to the first GPU that was used.
+        self._stream: torch.cuda.Stream | None = None
 
     def clear(self) -> None:
         self._recorded.clear()
         self._pool = None
 
-    def repays(self, shape: Shape, is_forced: bool) -> bool:
-        """Whether a step with prompts has a graph, or has now come often enough to get one."""
+    def should_replay(self, shape: Shape, is_forced: bool) -> bool:
+        """Whether a prefill step already has a graph, or has now occurred often enough to get one."""
         self._asked[key := (shape, is_forced)] += 1
         return key in self._recorded or self._asked[key] > EAGER_STEPS
 
     def run(self, shape: Shape, is_forced: bool, step: Callable[[], Tensor]) -> Tensor:
-        """The result is valid until the next call."""
+        """Return the logits of `step`, by its graph if possible. They are valid until the next call."""
         if (key := (shape, is_forced)) not in self._recorded:
             # A model's own code may take another branch for a single token.
             kind = shape.tokens == 1, bool(shape.tiles), is_forced
@@ -118,21 +120,21 @@ def _runs_without_waiting(work: Callable[[], object]) -> bool:
 
 
 class Forward:
-    """Runs a model, whose attention must be set to ours, on tokens laid end to end."""
+    """Runs a model on the concatenated tokens of many rows. The model must be set to our attention."""
 
     def __init__(self, model: PreTrainedModel, cache: KVCache, lean: LeanBlocks) -> None:
         self.model, self.cache, self.lean, self.device = model, cache, lean, input_device(model)
-        self.step: Step  # of the pass under way; forced sites read its slots
-        self._steps: dict[Shape, Step] = {}  # of the shapes that come again and again
+        self.step: Step  # the pass that is running; the forced sites read its slots
+        self._steps: dict[Shape, Step] = {}  # for the shapes that recur
 
     def logits(self, chunks: Sequence[Chunk]) -> Tensor:
-        """[chunks, vocabulary]. Only the last token of each goes through the LM head."""
+        """Return logits [chunks, vocabulary]. Only the last token of each chunk goes through the LM head."""
         shape = Shape.of(chunks, self.cache.tile)
         step = Step(self.cache, shape, self.device) if shape.tiles else self._step(shape)
         return self._run(step.fill(chunks), is_taped=not shape.tiles and self.device.type == "cpu")
 
     def logits_at(self, chunks: Sequence[Chunk], tokens: Sequence[int]) -> Tensor:
-        """[tokens, vocabulary], after those of the chunks' tokens, which are counted end to end."""
+        """Return logits [tokens, vocabulary] at the given indices into the chunks' concatenated tokens."""
         step = Step(self.cache, Shape.of(chunks, self.cache.tile), self.device).fill(chunks)
         step.last = torch.tensor(tokens, dtype=torch.int32).to(self.device, non_blocking=True)
         logits = self._run(step)
@@ -145,20 +147,21 @@ class Forward:
         chunks: Sequence[Chunk],
         spare_base: int,
         is_forced: bool,
-        drawn: Tensor | None = None,
+        sampled: Tensor | None = None,
     ) -> Tensor:
-        """`logits` by the CUDA graph of a shape, which tokens at `spare_base` fill up.
+        """Compute `logits` with the CUDA graph for `shape`. The padding tokens are cached at `spare_base`.
 
-        With `drawn`, tokens that the host has not seen yet, the chunks' ids are indices into them.
+        `sampled` holds tokens that are still on the device. If it is given, the chunks' ids are indices into
+        it.
         """
-        if chunks and shape.tiles and not graphs.repays(shape, is_forced):
+        if chunks and shape.tiles and not graphs.should_replay(shape, is_forced):
             return self.logits(chunks)
         padding = shape.tokens - sum(len(chunk.ids) for chunk in chunks)
         most = self.cache.tile if shape.tiles else 1
         spare = [Chunk([0] * min(most, left), 0, spare_base) for left in range(padding, 0, -most)]
         step = self._step(shape).fill([*chunks, *spare])
-        if drawn is not None:
-            step.ids.copy_(drawn[step.ids].clamp_(min=0))  # -1 ends its row
+        if sampled is not None:
+            step.ids.copy_(sampled[step.ids].clamp_(min=0))  # A token of -1 means that its row has failed.
         logits = graphs.run(shape, is_forced, lambda: self._run(step))
         if not graphs.usable:
             warn_of_no_graphs(f"{type(self.model).__name__} waits for the host in every step")

@@ -12,7 +12,7 @@ from selfcond.conditions.forcing import Forcing
 from selfcond.engine.attention import use_attention
 from selfcond.engine.base import Engine
 from selfcond.engine.forward import Forward, Graphs, graph_shape
-from selfcond.engine.lean.planning import LeanForcing
+from selfcond.engine.lean.forcing import LeanForcing
 from selfcond.engine.pages import Pages
 from selfcond.engine.request import Request
 from selfcond.engine.rope import LongRope
@@ -26,13 +26,15 @@ from selfcond.model.memory import enough_memory
 from selfcond.model.patching import inference, patch
 from selfcond_kernels.attention import PAGE
 
-# Prompt tokens in one step: enough to fill the matmuls, few enough that decoding rows barely wait.
+# The prompt tokens in one step are enough to fill the matmuls, and few enough that decoding rows barely wait.
 PREFILL_TOKENS = {"cpu": 512, "cuda": 4096}
 
-Pass = tuple[dict[Request, Chunk], Tensor]  # with the logits after each chunk
+Pass = tuple[dict[Request, Chunk], Tensor]  # each request's chunk, and the logits after each chunk
 
 
 class DecodeLoop(Engine):
+    """The fast engine. Each step is one forward pass over the tokens of all rows, with a paged cache."""
+
     def __init__(
         self,
         runner: Runner,
@@ -40,61 +42,62 @@ class DecodeLoop(Engine):
         bank: Bank,
         pages: Pages,
         max_rows: int,
-        most_tokens: int,
+        max_row_tokens: int,
         backend: str | None,
         cuda_graphs: bool,
     ) -> None:
         super().__init__(runner, bank.fit, max_rows)
         self.forward, self.bank, self.pages = forward, bank, pages
-        self.most_tokens = min(most_tokens, pages.span)  # of one row
+        self.max_row_tokens = min(max_row_tokens, pages.span)  # the most tokens that one row may cache
         self.prefill_tokens = PREFILL_TOKENS.get(forward.device.type, PREFILL_TOKENS["cpu"])
         capturable: dict[object, bool] = runner.remember(("capturable", backend), dict)
         self.graphs = Graphs(forward.device, max_rows, capturable) if cuda_graphs else None
-        if self.graphs:  # left to the garbage collector, they could be freed while another engine captures
+        if self.graphs:  # The garbage collector could otherwise free them while another engine captures.
             runner.stack.callback(self.graphs.clear)
         switch = rope_switch(self.model)
         self._rope = (
-            LongRope(runner.stack, self.model, switch, pages) if switch and most_tokens > switch else None
+            LongRope(runner.stack, self.model, switch, pages) if switch and max_row_tokens > switch else None
         )
         self._is_plain = False
         self._forcing = Forcing(
             runner.stack, bank, lambda rows: None if self._is_plain else forward.step.slots, backend
         )
-        self._taps = LeanForcing(bank, forward.lean, backend != "sparse")
+        self._lean_forcing = LeanForcing(bank, forward.lean, backend != "sparse")
         self._bank_version = bank.version
-        self.schedule = Scheduler(self.waiting, pages, bank, max_rows)
+        self.scheduler = Scheduler(self.waiting, pages, bank, max_rows)
         self._turns = count(1)
-        self._ahead: Pass | None = None  # the next step's, if it is under way; to run it again does no harm
+        # This is the next step's pass, if it was queued early. Dropping it and running it again does no harm.
+        self._ahead: Pass | None = None
 
     @property
     def running(self) -> int:
-        return len(self.schedule.rows)
+        return len(self.scheduler.rows)
 
     def check(self, request: Request) -> None:
         super().check(request)
-        if request.cache_tokens > self.most_tokens:
+        if request.cache_tokens > self.max_row_tokens:
             raise SelfcondError(
                 f"a request needs {request.cache_tokens:,} tokens of cache and the budget is "
-                f"{self.most_tokens:,}; shorten it, or raise the budget"
+                f"{self.max_row_tokens:,}; shorten it, or raise the budget"
             )
 
     def submit(self, request: Request) -> None:
         super().submit(request)
         if self._rope and len(request.prompt) <= self._rope.switch < request.cache_tokens:
-            request.stem = None  # it will write its prompt's keys again
-        self.schedule.has_owners |= request.owner is not None
+            request.prompt_group = None  # Long RoPE will rewrite its prompt's keys, so they cannot be shared.
+        self.scheduler.has_owners |= request.owner is not None
 
     def cancel(self, request: Request) -> None:
         super().cancel(request)
-        self.schedule.release(request)
+        self.scheduler.release(request)
 
     def capture(self) -> None:
-        self._ahead = None  # all graphs write their logits to one place
+        self._ahead = None  # All graphs write their logits to one buffer.
         shapes = [Shape(rows, rows, 0) for rows in range(1, self.max_rows + 1)]
-        most = min(self.prefill_tokens + self.max_rows, self.max_rows * self.most_tokens)
+        most = min(self.prefill_tokens + self.max_rows, self.max_rows * self.max_row_tokens)
         shapes += [Shape(tokens, 1, 1) for tokens in range(2, most + 1)]
         tile, spare = self.forward.cache.tile, self.pages.spare_base
-        # The largest first: the others then find their memory among its.
+        # The largest graph comes first, so that the others can reuse its memory.
         for shape in sorted({graph_shape(shape, self.max_rows, tile) for shape in shapes}, reverse=True):
             for is_forced in {True, False} if self.bank.in_use else {False}:
                 if self.graphs and self.graphs.usable:
@@ -105,8 +108,8 @@ class DecodeLoop(Engine):
     @contextmanager
     def plain(self) -> Iterator[Runner]:
         with ExitStack() as stack:
-            self._force(set())  # the next step forces its own sites again
-            stack.callback(self.forward.lean.tap, lambda sites: None)
+            self._force(set())  # The next step forces its own sites again.
+            stack.callback(self.forward.lean.set_hooks, lambda sites: None)
             patch(stack, self, "_is_plain", True)
             use_attention(stack, self.model, self._runner.own_attention)
             yield self._runner
@@ -114,48 +117,49 @@ class DecodeLoop(Engine):
     def step(self) -> list[Request]:
         ahead, self._ahead = self._ahead, None
         with inference(self.model), enough_memory("a step", "lower the batch size or the cache's budget"):
-            if not (current := ahead if ahead and self.schedule.rows else self._start()):
+            if not (current := ahead if ahead and self.scheduler.rows else self._start()):
                 return []
             chunks, logits = current
-            drawn = self.sampler.draw(logits, list(chunks))
-            read = _reading(drawn)
-            self._ahead = self._start_ahead(chunks, drawn)
+            sampled = self.sampler.sample(logits, list(chunks))
+            read = _start_copy(sampled)
+            self._ahead = self._start_ahead(chunks, sampled)
         advanced = []
         for (request, chunk), token in zip(chunks.items(), read(), strict=True):
-            if not (row := self.schedule.rows.get(request)):  # it ended after its pass began
+            if not (row := self.scheduler.rows.get(request)):  # The request ended after its pass began.
                 continue
             row.cached += len(chunk.ids)
             if row.cached == request.length:
                 request.accept(token)
                 advanced.append(request)
                 if request.finish:
-                    self.schedule.release(request)
+                    self.scheduler.release(request)
         return advanced
 
     def _start(self) -> Pass | None:
-        self.schedule.grow()
-        self.schedule.admit()
-        if not self.schedule.rows:
+        """Schedule the rows and run their forward pass. Return None if there are no rows."""
+        self.scheduler.grow()
+        self.scheduler.admit()
+        if not self.scheduler.rows:
             return None
         chunks = self._next_chunks()
         self.pages.upload(self.forward.cache)
         return chunks, self._logits(chunks)
 
-    def _start_ahead(self, chunks: dict[Request, Chunk], drawn: Tensor) -> Pass | None:
-        """Queue the next pass while this one runs, if all it needs is the tokens that are being drawn."""
-        rows, ahead = self.schedule.rows, {}
+    def _start_ahead(self, chunks: dict[Request, Chunk], sampled: Tensor) -> Pass | None:
+        """Queue the next pass while this one runs, if it needs only the tokens that are being sampled."""
+        rows, ahead = self.scheduler.rows, {}
         if (
             not (self.graphs and self.graphs.usable)
             or self._rope
-            or (self.waiting and self.schedule.has_owners)
+            or (self.waiting and self.scheduler.has_owners)
         ):
             return None
         for number, (request, chunk) in enumerate(chunks.items()):
-            if (length := chunk.position + len(chunk.ids)) < request.length:  # it is still reading
+            if (length := chunk.position + len(chunk.ids)) < request.length:  # The row is still in prefill.
                 return None
             if not (row := rows.get(request)) or len(request.tokens) + 1 >= request.max_new_tokens:
                 continue
-            if length == row.next_stage:  # its condition changes first
+            if length == row.next_stage:  # The row's condition changes first.
                 return None
             if not (length % PAGE or self.pages.grow(row.base, length + 1)):
                 return None
@@ -163,23 +167,23 @@ class DecodeLoop(Engine):
         if not ahead or not rows.keys() <= chunks.keys() or (self.waiting and len(ahead) < self.max_rows):
             return None
         self.pages.upload(self.forward.cache)
-        return ahead, self._replayed(self.graphs, list(ahead.values()), drawn)
+        return ahead, self._replayed(self.graphs, list(ahead.values()), sampled)
 
     def _next_chunks(self) -> dict[Request, Chunk]:
-        """A token from each decoding row, and as much of the waiting prompts as the budget takes."""
-        rows, chunks = self.schedule.rows, {}
+        """Return one token for each decoding row, and as many prompt tokens as the prefill budget allows."""
+        rows, chunks = self.scheduler.rows, {}
         if self._rope:
             self._rope.follow(rows)
-        reading = {r: row for r, row in rows.items() if not (r.tokens and row.cached + 1 == r.length)}
-        counts = share_prefill(reading, self.prefill_tokens, next(self._turns)) if reading else {}
+        prefilling = {r: row for r, row in rows.items() if not (r.tokens and row.cached + 1 == r.length)}
+        counts = share_prefill(prefilling, self.prefill_tokens, next(self._turns)) if prefilling else {}
         for request, row in rows.items():
             if request not in counts:
                 ids = request.tokens[-1:]
-            elif counts[request]:  # a row that starts again reads its own tokens like a prompt
+            elif counts[request]:  # A preempted row prefills its own tokens like a prompt.
                 ids = [*request.prompt, *request.tokens][row.cached : row.cached + counts[request]]
             else:
                 continue
-            ids = ids[: self.schedule.follow(request, row)]
+            ids = ids[: self.scheduler.follow(request, row)]
             chunks[request] = Chunk(ids, row.cached, row.base, row.slot, row.forced)
         return chunks
 
@@ -193,17 +197,17 @@ class DecodeLoop(Engine):
         self._force(live)
         return self.forward.logits(chunks)
 
-    def _replayed(self, graphs: Graphs, chunks: list[Chunk], drawn: Tensor | None = None) -> Tensor:
-        # A graph's launches are fixed, so there is one with no overwrite and one with all in use.
+    def _replayed(self, graphs: Graphs, chunks: list[Chunk], sampled: Tensor | None = None) -> Tensor:
+        # A graph's launches are fixed, so one graph forces nothing and another forces every site in use.
         live, tile = self.bank.live, self.forward.cache.tile
         self._force(self.bank.in_use if live else live)
         shape = graph_shape(Shape.of(chunks, tile), self.max_rows, tile)
-        return self.forward.replayed(graphs, shape, chunks, self.pages.spare_base, bool(live), drawn)
+        return self.forward.replayed(graphs, shape, chunks, self.pages.spare_base, bool(live), sampled)
 
     def _echoing_logits(self, chunks: dict[Request, Chunk]) -> Tensor:
-        """Those after each chunk, from a pass that also scores the prompts that ask for it."""
+        """Return the logits after each chunk, from a pass that also scores prompts for `echo`."""
         ends = list(accumulate(len(chunk.ids) for chunk in chunks.values()))
-        scored = [  # among the step's tokens
+        scored = [  # indices into the step's tokens
             [end - read + position for position in unscored(request, read)]
             for (request, chunk), end in zip(chunks.items(), ends, strict=True)
             for read in [chunk.position + len(chunk.ids)]
@@ -216,15 +220,15 @@ class DecodeLoop(Engine):
         return last
 
     def _force(self, sites: set[int]) -> None:
-        self._forcing.refresh(sites - self._taps.sites)
-        self._taps.refresh(sites)
+        self._forcing.refresh(sites - self._lean_forcing.sites)
+        self._lean_forcing.refresh(sites)
         if self.graphs and self._bank_version != self.bank.version:
             self.graphs.clear()
             self._bank_version = self.bank.version
 
 
-def _reading(tokens: Tensor) -> Callable[[], list[int]]:
-    """Start to copy them to the host. The function waits for that, and not for work that is queued later."""
+def _start_copy(tokens: Tensor) -> Callable[[], list[int]]:
+    """Start copying tokens to the host, and return a function that waits for that copy alone."""
     if not tokens.is_cuda:
         return tokens.tolist
     copy = tokens.to("cpu", non_blocking=True)

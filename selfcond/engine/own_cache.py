@@ -1,29 +1,90 @@
-"""The engine for models that the decode loop cannot run, which use transformers' own cache."""
+"""The engine for models that the decode loop cannot run. It uses transformers' own cache."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import Cache, GenerationConfig, PreTrainedModel
 
 from selfcond.conditions.bank import Bank, slots_of_row
 from selfcond.conditions.condition import Stage
 from selfcond.conditions.forcing import Forcing
+from selfcond.engine.attention import MODEL_ERRORS
 from selfcond.engine.base import Engine
 from selfcond.engine.request import Request
-from selfcond.engine.runner import Runner
+from selfcond.engine.runner import SWAP_TOLERANCE, Runner, logit_distance, trial_tokens
 from selfcond.engine.sampler import score_prompt, unscored
-from selfcond.engine.support import Batching, PaddedBatch, kept_in_layers
-from selfcond.model.anatomy import longest_text
+from selfcond.model.anatomy import embedding_weight, input_device, longest_text, rope_switch
 from selfcond.model.memory import enough_memory
 from selfcond.model.patching import inference, patch
+from selfcond.model.private_api import next_generation_arguments
 
-MOST_GROUPS = 3  # each costs a forward pass in every step
+MAX_GROUPS = 3  # Each group costs a forward pass in every step.
 PREFILL_TOKENS = {"cpu": 8192, "cuda": 32768}  # in one group's prompts, padding included
+EXACT_TOLERANCE = {"cpu": 3e-4, "cuda": 3e-3}  # Recurrent layers' GPU kernels multiply in TF32.
+
+
+class Batching(NamedTuple):
+    """Which kinds of batching leave a model's results unchanged on its own cache."""
+
+    can_batch: bool = False  # The rows of a batch are independent, which RWKV's are not.
+    can_pad: bool = False  # Left padding changes no result.
+    can_drop_rows: bool = False  # A row can leave a batch, and two batches can take turns.
+
+
+class PaddedBatch:
+    """A batch on the model's own cache, for use in inference mode. `fillers` pad each row on the left."""
+
+    def __init__(
+        self, model: PreTrainedModel, prompts: Sequence[Sequence[int]], fillers: Sequence[int] | None = None
+    ) -> None:
+        self._model: Any = model
+        width, device = max(map(len, prompts)), input_device(model)
+        self.padding = width - np.array([len(prompt) for prompt in prompts])
+        fillers = fillers or [prompt[0] for prompt in prompts]
+        rows = [[filler] * (width - len(p)) + list(p) for p, filler in zip(prompts, fillers, strict=True)]
+        self.ids = torch.tensor(rows, device=device)
+        mask = torch.from_numpy(np.arange(width) >= self.padding[:, None]).long().to(device)
+        self._is_first = True
+        with ExitStack() as stack:
+            patch(stack, model, "generation_config", GenerationConfig())  # Our sampler applies the real one.
+            # `generate` makes the cache and positions that this model needs, and `_prepared` returns them.
+            self._arguments: dict[str, Any] = cast(Any, model).generate(
+                input_ids=self.ids, attention_mask=mask, max_new_tokens=1, custom_generate=_prepared
+            )
+
+    def logits(self) -> Tensor:
+        """Return the logits [rows, vocabulary] after the prompts, or after the tokens last appended."""
+        is_cached = not self._is_first and self._arguments.get("use_cache", True)
+        inputs = self._model.prepare_inputs_for_generation(
+            self.ids,
+            next_sequence_length=1 if is_cached else None,
+            is_first_iteration=self._is_first,
+            **self._arguments,
+        )
+        output = self._model(**inputs, return_dict=True)
+        self._arguments = next_generation_arguments(self._model, output, self._arguments)
+        self._is_first = False
+        return output.logits[:, -1]
+
+    def append(self, tokens: Tensor) -> None:
+        self.ids = torch.cat([self.ids, tokens.to(self.ids.device)[:, None]], 1)
+
+    def keep(self, rows: list[int]) -> None:
+        """Keep these rows, and drop the others with their part of the cache."""
+        kept = torch.tensor(rows, device=self.ids.device)
+        for name, value in self._arguments.items():
+            if isinstance(value, Cache):
+                value.reorder_cache(cast(torch.LongTensor, kept))
+            elif isinstance(value, Tensor) and value.ndim > 1 and value.shape[-2] == len(self.ids):
+                self._arguments[name] = value.index_select(-2, kept)  # [..., rows, tokens]
+        self.ids, self.padding = self.ids[kept], self.padding[rows]
 
 
 @dataclass
@@ -35,16 +96,18 @@ class _Group:
 
 
 class OwnCacheEngine(Engine):
+    """Runs a few padded batches side by side, each of them as `model.generate` would."""
+
     def __init__(
-        self, runner: Runner, bank: Bank, max_rows: int, able: Batching, backend: str | None
+        self, runner: Runner, bank: Bank, max_rows: int, batching: Batching, backend: str | None
     ) -> None:
-        super().__init__(runner, bank.fit, max_rows if able.has_rows else 1)
-        self.bank, self.able = bank, able
+        super().__init__(runner, bank.fit, max_rows if batching.can_batch else 1)
+        self.bank, self.batching = bank, batching
         self.prefill_tokens = PREFILL_TOKENS.get(runner.device.type, PREFILL_TOKENS["cpu"])
         self._forcing = Forcing(runner.stack, bank, self._slots_for, backend)
         self._groups: list[_Group] = []
-        self._slots: dict[Request, dict[Stage, int]] = {}  # of those that run
-        self._token_slots: Callable[[int], Tensor] | None = None  # during a pass
+        self._slots: dict[Request, dict[Stage, int]] = {}  # for the running requests
+        self._token_slots: Callable[[int], Tensor] | None = None  # set during a pass
         runner.stack.callback(self._groups.clear)
 
     @property
@@ -59,7 +122,7 @@ class OwnCacheEngine(Engine):
     @contextmanager
     def plain(self) -> Iterator[Runner]:
         with ExitStack() as stack:
-            for module, name, state in kept_in_layers(self.model):
+            for module, name, state in _layer_states(self.model):
                 stack.callback(setattr, module, name, state)
             yield self._runner
 
@@ -77,8 +140,9 @@ class OwnCacheEngine(Engine):
         self._groups[:] = [g for g in self._groups if not self._slots.keys().isdisjoint(g.requests)]
 
     def _admit(self) -> list[Request]:
+        """Start a new group from the waiting requests if there is room, and return its requests."""
         room = self.max_rows - self.running
-        has_place = len(self._groups) < (MOST_GROUPS if self.able.lets_go else 1)
+        has_place = len(self._groups) < (MAX_GROUPS if self.batching.can_drop_rows else 1)
         # A long queue waits for more room, or it would run as many small groups.
         if not (self.waiting and room and has_place) or room < min(len(self.waiting), self.max_rows // 2):
             return []
@@ -95,7 +159,7 @@ class OwnCacheEngine(Engine):
                 break
             wider, more = max(width, len(request.prompt)), max(new, request.max_new_tokens)
             fits = wider + more <= longest and wider * (len(requests) + 1) <= self.prefill_tokens
-            if fits and (self.able.pads or len(request.prompt) == width):
+            if fits and (self.batching.can_pad or len(request.prompt) == width):
                 requests.append(request)
                 width, new = wider, more
         self._groups.append(
@@ -116,19 +180,19 @@ class OwnCacheEngine(Engine):
     def _advance(self, group: _Group) -> list[Request]:
         rows = [row for row, request in enumerate(group.requests) if request in self._slots]
         requests = [group.requests[row] for row in rows]
-        if self.able.lets_go and len(rows) < len(group.requests):
+        if self.batching.can_drop_rows and len(rows) < len(group.requests):
             group.batch.keep(rows)
             group.requests = requests
         with self._forced(group.requests, group.batch.ids.shape[1] - group.batch.padding):
             logits = group.batch.logits()
         if len(requests) == len(logits):
-            tokens = drawn = self.sampler.draw(logits, requests)
-        else:  # the finished rows stay, and are fed any token
-            drawn = self.sampler.draw(logits[rows], requests)
-            tokens = drawn.new_zeros(len(logits))
-            tokens[rows] = drawn
+            tokens = sampled = self.sampler.sample(logits, requests)
+        else:  # The finished rows stay in the batch, and get a dummy token.
+            sampled = self.sampler.sample(logits[rows], requests)
+            tokens = sampled.new_zeros(len(logits))
+            tokens[rows] = sampled
         group.batch.append(tokens.clamp(min=0))
-        for request, token in zip(requests, drawn.tolist(), strict=True):
+        for request, token in zip(requests, sampled.tolist(), strict=True):
             request.accept(token)
             if request.finish:
                 self._leave(request)
@@ -139,11 +203,11 @@ class OwnCacheEngine(Engine):
 
     @contextmanager
     def _forced(self, requests: list[Request], lengths: np.ndarray) -> Iterator[None]:
-        """For a pass over rows that have these lengths, without their padding."""
+        """Force the requests' conditions during a pass. `lengths` are those of the rows without padding."""
 
         @cache
         def token_slots(tokens: int) -> Tensor:
-            """int32 [tokens], for a site that sees an equal number of each row's last tokens."""
+            """Return int32 slots [tokens] for a site that sees equally many of each row's last tokens."""
             rows, width = [], tokens // len(requests)
             for request, length in zip(requests, lengths.tolist(), strict=True):
                 stages = [(stage.span, slot) for stage, slot in self._slots.get(request, {}).items()]
@@ -153,3 +217,73 @@ class OwnCacheEngine(Engine):
         with ExitStack() as stack:
             patch(stack, self, "_token_slots", token_slots)
             yield
+
+
+def find_batching(runner: Runner, max_rows: int, longest: int | None) -> Batching:
+    """Find by trial how the model can be batched on its own cache, for rows of up to `longest` tokens."""
+    switch = rope_switch(runner.model)
+    if max_rows == 1 or (switch and (longest is None or longest > switch)):
+        return Batching()
+    # Foreign code may count positions in the batch, and it need not act during a trial.
+    paddings = (False,) if runner.foreign_code else (True, False)
+    candidates = (
+        Batching(True, can_pad, can_drop_rows) for can_pad in paddings for can_drop_rows in (True, False)
+    )
+    return runner.remember(
+        "batching", lambda: next(filter(partial(_try_batch, runner), candidates), Batching())
+    )
+
+
+def _try_batch(runner: Runner, batching: Batching) -> bool:
+    """Whether a prompt gives the same logits for two steps alone as in two rows of a larger batch."""
+    model, tokens = runner.model, trial_tokens(runner.model).flatten().tolist()
+    prompt, other = tokens[:2], tokens[2:] if batching.can_pad else tokens[2:4]
+
+    def second(batch: PaddedBatch, new: list[int]) -> Tensor:
+        batch.append(torch.tensor(new))
+        return batch.logits()
+
+    with inference(model):
+        try:
+            single = PaddedBatch(model, [prompt])
+            expected = [single.logits()]
+            if not batching.can_drop_rows:
+                expected.append(second(single, tokens[:1]))
+            batch = PaddedBatch(model, [other, prompt, other[::-1], prompt], tokens[-4:])
+            found = [batch.logits()[1::2]]
+            new = [tokens[4], tokens[0], tokens[5], tokens[0]]
+            if batching.can_drop_rows:
+                if any(v.ndim > 1 and len(v) == len(new) for _, _, v in _layer_states(model)):
+                    return False
+                expected.append(second(single, tokens[:1]))
+                batch.keep([1, 2, 3])
+                found.append(second(batch, new[1:])[::2])
+            else:
+                found.append(second(batch, new)[1::2])
+        except MODEL_ERRORS:
+            return False
+    alone, (one, two) = torch.cat(expected), torch.stack(found, 1)
+    exact = embedding_weight(model).element_size() > 2
+    # A bias makes masked padding non-zero again. Without one, only rounding can be under the loose bound.
+    may_leak = batching.can_pad and any(site.bias is not None for site in runner.layout.sites.values())
+    twins = EXACT_TOLERANCE.get(runner.device.type, EXACT_TOLERANCE["cuda"]) if exact else SWAP_TOLERANCE
+    return logit_distance(one, two) <= twins and logit_distance(one, alone) <= (
+        twins if exact or may_leak else 0.3
+    )
+
+
+def _layer_states(model: PreTrainedModel) -> list[tuple[torch.nn.Module, str, Tensor]]:
+    """Return (layer, name, value) for each tensor that is not a weight, where a few models keep state."""
+    found = ((module, *named) for module in model.modules() for named in vars(module).items())
+    return [entry for entry in found if isinstance(entry[2], Tensor) and entry[2].is_floating_point()]
+
+
+def _prepared(
+    model: Any,
+    input_ids: Tensor,
+    logits_processor: Any,
+    stopping_criteria: Any,
+    generation_config: Any,
+    **rest: Any,
+) -> dict[str, Any]:
+    return rest

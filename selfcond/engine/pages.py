@@ -7,8 +7,9 @@ from selfcond.engine.step import KVCache
 from selfcond.model.memory import free_memory
 from selfcond_kernels.attention import PAGE
 
-MEMORY_SHARE = {"cpu": 0.5, "cuda": 0.7}  # of what is free; the rest is for activations and logits
-MOST_ADDRESSES = 2**31 - 1
+# the fraction of free memory for the cache; activations and logits need the rest
+MEMORY_SHARE = {"cpu": 0.5, "cuda": 0.7}
+MAX_ADDRESSES = 2**31 - 1
 
 
 def pages_for(tokens: int) -> int:
@@ -16,6 +17,7 @@ def pages_for(tokens: int) -> int:
 
 
 def tokens_that_fit(bytes_per_token: dict[torch.device, int]) -> int:
+    """Return how many tokens of cache the free memory of every device can hold."""
     return min(
         int(MEMORY_SHARE.get(device.type, MEMORY_SHARE["cpu"]) * free_memory(device) / size)
         for device, size in bytes_per_token.items()
@@ -23,24 +25,25 @@ def tokens_that_fit(bytes_per_token: dict[torch.device, int]) -> int:
 
 
 class Pages:
-    """Each row has `span` addresses to itself, and `table` says which page lies behind each PAGE of them.
+    """The page table. Each row has `span` virtual addresses, and `table` maps each PAGE of them to a page.
 
-    There are addresses for twice the batch's rows, since a row that waits may keep its pages.
-    One more row has the spare page, which takes the writes of the tokens that pad a CUDA graph's batch.
+    There are addresses for twice the batch's rows, because a preempted row may keep its pages. One more row
+    has the spare page, which takes the writes of the tokens that pad a CUDA graph's batch.
     """
 
     def __init__(self, tokens: int, rows: int, longest: int, device: torch.device) -> None:
         self.count, rows = pages_for(tokens), 2 * rows
-        self.span = PAGE * min(pages_for(longest), self.count, MOST_ADDRESSES // PAGE // (rows + 1))
+        self.span = PAGE * min(pages_for(longest), self.count, MAX_ADDRESSES // PAGE // (rows + 1))
         self.spare_base = rows * self.span
         self.table = torch.full((self.spare_base // PAGE + 1,), self.count, dtype=torch.int32, device=device)
         self._bases = [row * self.span for row in reversed(range(rows))]
         self._held: dict[int, list[int]] = {}  # base -> its pages
-        self._returned: list[int] = []  # taken first, since untouched pages cost a CPU no memory
+        # These are reused first, because untouched pages cost a CPU no memory.
+        self._returned: list[int] = []
         self._untouched = 0
         self._sharers: dict[int, int] = {}  # page -> how many rows hold it besides the first
         self._changes: dict[int, int] = {}
-        self._copies: dict[int, int] = {}  # page -> the one whose content it is to get
+        self._copies: dict[int, int] = {}  # target page -> the page to copy into it
 
     @property
     def free(self) -> int:
@@ -51,14 +54,14 @@ class Pages:
         return bool(self._bases)
 
     def open(self) -> int:
-        """The first address of a new row, which has no page yet."""
+        """Open a row that has no pages yet, and return its first address."""
         self._held[base := self._bases.pop()] = []
         return base
 
     def fork(self, source: int, tokens: int) -> int:
-        """A new row that starts with another's first tokens. It takes one page, unless they fill theirs."""
+        """Open a row that shares the first tokens of `source`. Only a partly filled page is copied."""
         base, whole = self.open(), tokens // PAGE
-        for page in self._held[source][:whole]:  # neither row writes to these again
+        for page in self._held[source][:whole]:  # Neither row writes to these pages again.
             self._sharers[page] = self._sharers.get(page, 0) + 1
             self._give(base, page)
         if tokens % PAGE:
@@ -67,14 +70,15 @@ class Pages:
             self._copies[self._held[base][whole]] = self._copies.get(original, original)
         return base
 
-    def lacking(self, base: int, tokens: int) -> int:
+    def missing(self, base: int, tokens: int) -> int:
+        """Return how many more pages a row needs to hold this many tokens."""
         return max(0, pages_for(tokens) - len(self._held[base]))
 
     def grow(self, base: int, tokens: int) -> bool:
-        """Give a row room for so many tokens, if there is enough."""
-        if (lacking := self.lacking(base, tokens)) > self.free:
+        """Give a row the pages for this many tokens. Return False if too few pages are free."""
+        if (missing := self.missing(base, tokens)) > self.free:
             return False
-        for _ in range(lacking):
+        for _ in range(missing):
             if not self._returned:
                 self._returned.append(self._untouched)
                 self._untouched += 1
@@ -96,12 +100,12 @@ class Pages:
         self._bases.append(base)
 
     def upload(self, cache: KVCache) -> None:
-        """Bring the table and the cache up to date, before a pass."""
+        """Apply the pending changes to the table and the cache, before a pass."""
         if self._changes:
-            where, pages = self._sent(self._changes)
+            where, pages = self._to_device(self._changes)
             self.table[where] = pages
         if self._copies:
-            copies = self._sent(self._copies)
+            copies = self._to_device(self._copies)
             for tensor in (tensor for layer in cache.layers.values() for tensor in layer):
                 by_page, (targets, originals) = tensor.unflatten(1, (-1, PAGE)), copies.to(tensor.device)
                 by_page[:, targets] = by_page[:, originals]
@@ -110,8 +114,8 @@ class Pages:
         self._changes[base // PAGE + len(self._held[base])] = page
         self._held[base].append(page)
 
-    def _sent(self, pairs: dict[int, int]) -> torch.Tensor:
-        """int32 [2, pairs] on the table's device. The pairs are forgotten."""
+    def _to_device(self, pairs: dict[int, int]) -> torch.Tensor:
+        """Return the pairs as int32 [2, pairs] on the table's device, and clear them."""
         array = np.array(list(pairs.items()), np.int32)
         pairs.clear()
         return torch.from_numpy(array).to(self.table.device, non_blocking=True).T

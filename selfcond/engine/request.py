@@ -1,4 +1,4 @@
-"""One row of generation: what was asked for, and the tokens and log-probabilities so far."""
+"""A request is one row of generation: what was asked for, and its tokens and log-probabilities so far."""
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
@@ -13,12 +13,12 @@ from selfcond.sampling import Sampling
 
 
 class Logprob(NamedTuple):
-    """Under the row's condition, and before any penalty, bias, temperature or cut.
+    """A token's log-probability under the row's condition, before any penalty, bias, temperature or filter.
 
     Args:
-        token: Its id.
+        token: The token's id.
         logprob: The natural logarithm of its probability.
-        top: The likeliest tokens in its place with their own, best first.
+        top: The likeliest tokens at that position with their log-probabilities, best first.
 
     Example:
         (done,) = selfcond.generate(model, tokenizer, "Once", logprobs=True, details=True)
@@ -31,10 +31,13 @@ class Logprob(NamedTuple):
 
 
 def pick_logprobs(logprobs: Tensor, tokens: Tensor, alternatives: Sequence[int]) -> list[Logprob]:
-    """From fp32 logprobs [rows, vocabulary] and tokens [rows], with so many alternatives in each row."""
+    """Return the `Logprob` of each of tokens [rows], from fp32 logprobs [rows, vocabulary].
+
+    `alternatives` says for each row how many of the likeliest tokens to include.
+    """
     best = logprobs.topk(min(max(alternatives), logprobs.shape[1])).indices
     ids = torch.cat([tokens.clamp(min=0)[:, None], best], 1)
-    # One copy to the host; fp32 holds the ids of any vocabulary exactly.
+    # This takes one copy to the host. fp32 holds the ids of any vocabulary exactly.
     rows = zip(*torch.stack([ids.float(), logprobs.gather(1, ids)]).tolist(), alternatives, strict=True)
     return [
         Logprob(int(own[0]), values[0], tuple(zip(map(int, own[1 : count + 1]), values[1:], strict=False)))
@@ -52,10 +55,10 @@ class Request:
 
     Args:
         prompt: Token ids.
-        max_new_tokens: The most to generate.
+        max_new_tokens: The most tokens to generate.
         condition: What to force, or None for the plain model.
         sampling: How to choose each token.
-        seed: With the step and the token, it alone decides the noise of each draw.
+        seed: The sampling noise depends only on this seed, the step and the token id.
         stop_tokens: Ids that end the text.
         chat: Whether the prompt is a chat, so that a condition that names no positions forces only the reply.
 
@@ -70,17 +73,17 @@ class Request:
     seed: int = 0
     stop_tokens: Collection[int] = ()
     chat: bool = False
-    is_over: Callable[["Request"], bool] | None = field(default=None, init=False)  # asked after each token
-    tokens: list[int] = field(default_factory=list, init=False)  # generated; never a stop token
+    is_over: Callable[["Request"], bool] | None = field(default=None, init=False)  # a stopping rule
+    tokens: list[int] = field(default_factory=list, init=False)  # the new tokens, without the stop token
     # "stop", "length", "cancelled", or "error" where the logits were not finite
     finish: str | None = field(default=None, init=False)
-    logprobs: list[Logprob] = field(default_factory=list, init=False)  # of `tokens`, then of a stop token
-    prompt_logprobs: list[Logprob] = field(default_factory=list, init=False)  # from its second token on
-    drawn: Logprob | None = field(default=None, init=False)  # the sampler's note for `accept`
-    # A server sets these two. The engine is shared evenly among the owners of its rows, and rows of one stem,
-    # which must differ in nothing but their seeds, compute their prompt once.
+    logprobs: list[Logprob] = field(default_factory=list, init=False)  # for `tokens`, then for a stop token
+    prompt_logprobs: list[Logprob] = field(default_factory=list, init=False)  # from the second token on
+    sampled_logprob: Logprob | None = field(default=None, init=False)  # The sampler leaves it for `accept`.
+    # A server sets these two fields. The engine is shared evenly among the owners of its rows. The rows of
+    # one prompt group must differ only in their seeds, and they share one prefill.
     owner: object = field(default=None, init=False)
-    stem: object = field(default=None, init=False)
+    prompt_group: object = field(default=None, init=False)
 
     def __post_init__(self) -> None:
         check_whole("max_new_tokens", self.max_new_tokens, 0 if self.sampling.echo else 1)
@@ -97,12 +100,13 @@ class Request:
 
     @property
     def cache_tokens(self) -> int:
-        """The most keys it will need: its last token is never fed back."""
+        """The most tokens that it will cache. Its last token is never fed back to the model."""
         return len(self.prompt) + max(self.max_new_tokens - 1, 0)
 
     def accept(self, token: int) -> None:
-        if self.drawn and token >= 0 and self.max_new_tokens:
-            self.logprobs.append(self.drawn)
+        """Add a sampled token, and finish if that ends the text. A token of -1 means non-finite logits."""
+        if self.sampled_logprob and token >= 0 and self.max_new_tokens:
+            self.logprobs.append(self.sampled_logprob)
         if token < 0:
             self.finish = "error"
         elif not self.max_new_tokens:

@@ -1,4 +1,4 @@
-"""Long and dynamic RoPE by row. Left to itself, a model would choose for all rows by the longest."""
+"""Long and dynamic RoPE for each row. A model's own code would pick all rows' angles by the longest row."""
 
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
@@ -17,22 +17,22 @@ from selfcond.model.patching import rotary_modules, wrap_method
 
 
 class LongRope:
-    """The angles of texts that have more than `switch` tokens.
+    """Gives each row the rotary angles for its own length, which change past `switch` tokens.
 
-    Long RoPE then turns all of a text's tokens, the early ones too, by other angles. Dynamic RoPE turns a
-    prompt by the angles for its length, and each new token by those for the length that it brings.
+    Long RoPE then rotates all of a text's tokens, including the early ones, by other angles. Dynamic RoPE
+    rotates a prompt by the angles for its length, and each new token by those for the length so far.
     """
 
     def __init__(self, stack: ExitStack, model: PreTrainedModel, switch: int, pages: Pages) -> None:
         self.switch, self._span, self._is_dynamic = switch, pages.span, has_dynamic_rope(model)
-        # For each row, its prompt's length under dynamic RoPE, and otherwise whether it is long.
+        # A row's mark is its prompt's length under dynamic RoPE, and otherwise whether it is past the switch.
         self._marks = [0] * (pages.spare_base // pages.span + 1)
-        self._device_marks = pages.table.new_zeros(len(self._marks))  # where a CUDA graph can read them
+        self._device_marks = pages.table.new_zeros(len(self._marks))  # a copy that a CUDA graph can read
         for module in rotary_modules(model, "dynamic" if self._is_dynamic else "longrope"):
             wrap_method(stack, module, "forward", self._dynamic_angles if self._is_dynamic else self._angles)
 
     def follow(self, rows: Mapping[Request, Row]) -> None:
-        """Before a step. Under long RoPE, a row that has just passed the switch is read again."""
+        """Update the marks before a step. Under long RoPE, a row just past the switch is prefilled again."""
         for request, row in rows.items():
             number = row.base // self._span
             mark = len(request.prompt) if self._is_dynamic else int(request.length > self.switch)

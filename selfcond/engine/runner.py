@@ -1,4 +1,4 @@
-"""The one way to run a caller's model: claim it, prepare it for inference, and feed it batches."""
+"""`Runner` is how all of selfcond runs a model: it claims it, prepares it for inference and feeds it."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
@@ -9,20 +9,23 @@ from typing import Any, Self, TypeVar
 import numpy as np
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from selfcond.engine.attention import (
     IMPLEMENTATION,
     AttentionLayout,
     UnsupportedModel,
-    find_attending,
+    find_attention_layout,
     use_attention,
 )
-from selfcond.engine.lean.planning import LeanBlocks, LeanPlan, plan_blocks
+from selfcond.engine.lean.execution import LeanBlocks
+from selfcond.engine.lean.planning import LeanPlan, plan_blocks
 from selfcond.engine.lean.wiring import Sites
 from selfcond.engine.step import Chunk, KVCache, Shape, Step
 from selfcond.engine.weights import Linears
 from selfcond.model.anatomy import (
     check_adapters,
+    embedding_weight,
     has_dynamic_rope,
     input_device,
     rope_switch,
@@ -47,12 +50,14 @@ from selfcond_kernels.attention import PAGE, tile_tokens
 # device type -> (tokens in a batch, the cost of starting one in tokens)
 BATCHING = {"cpu": (1024, 24), "cuda": (8192, 256)}
 
-LEAN_TOKENS = {"cpu": 2_000, "cuda": 50_000}  # A job of so many tokens repays planning lean blocks.
-TOKENS_PER_PASS = 64  # packed weights save as much on so many tokens of a long pass as on one short pass
+LEAN_TOKENS = {"cpu": 2_000, "cuda": 50_000}  # Planning lean blocks pays off from this many tokens.
+TOKENS_PER_PASS = 64  # Packed weights save as much on this many tokens of a long pass as on one short pass.
+TRIAL_LENGTH = 5
+SWAP_TOLERANCE = 0.05  # the `logit_distance` that is allowed between two rows that should be equal
 
 T = TypeVar("T")
 TokenIds = Sequence[int] | np.ndarray
-Rows = Tensor | Sequence[np.ndarray]  # ids [rows, length], or for lean blocks alone rows of any lengths
+Rows = Tensor | Sequence[np.ndarray]  # ids [rows, length]; lean blocks also take rows of different lengths
 
 
 class _Enough(Exception):
@@ -60,14 +65,14 @@ class _Enough(Exception):
 
 
 class Runner:
-    """Has a model to itself inside a `with` block, and leaves it as it was.
+    """Has a model to itself inside a `with` block, and restores it afterwards.
 
-    `purpose` names the work to anyone who finds the model in use. With `inside`, the runner may also start
-    within this thread's claim of that name. Without `fast_linears`, the layers keep their own matmuls. With
-    `lean`, `make_lean` is called at the start. `weights` is one of `weights.WEIGHTS`. Other threads' calls
-    are refused.
+    Calls from other threads are refused, with an error that names the work by `purpose`. With `inside`, the
+    runner may also start within this thread's claim of that name. Without `fast_linears`, the layers keep
+    their own matmuls. With `lean`, `make_lean` is called at the start. `weights` is "exact" or "int8".
 
-    A model that runs foreign code is given no lean blocks, no padding and not our attention.
+    A model that runs foreign code, such as a user's hook, gets no lean blocks, no padding and not our
+    attention.
     """
 
     def __init__(
@@ -84,7 +89,7 @@ class Runner:
         self.layout = find_sites(self.model)
         self.device = input_device(self.model)
         self.own_attention = attention_implementation(text_config(self.model))
-        self.stack = ExitStack()  # whatever else is patched for the block goes here
+        self.stack = ExitStack()  # Callers add their own patches for the block here.
         self.is_inside = False
         self._purpose, self._inside, self._weights = purpose, inside, weights
         self._fast_linears, self._is_lean = fast_linears, lean
@@ -115,7 +120,7 @@ class Runner:
         return self
 
     def make_lean(self) -> None:
-        """Make ready the blocks that can be lean. Call it before anything else patches a `forward`."""
+        """Prepare the blocks that can be lean. Call this before anything else patches a `forward`."""
         self._fast_ops.close()  # Planning has to see the model's own code.
         find = partial(plan_blocks, self.model, self.layout)
         self._use_fast_ops(LeanPlan({}, False) if self.foreign_code else self.remember("plan", find))
@@ -129,24 +134,24 @@ class Runner:
         return self._findings.remember(name, find)
 
     @property
-    def attending(self) -> AttentionLayout:
-        """How the layers attend. Raises Unservable."""
-        if self.foreign_code:  # It may take a pass's last token for a text's last token, for one.
+    def attention_layout(self) -> AttentionLayout:
+        """How the layers attend. It raises `UnsupportedModel` if our attention cannot replace theirs."""
+        if self.foreign_code:  # Such code may, for example, assume that a pass holds a single text.
             raise UnsupportedModel(f"it runs a hook, a patch or other code of your own ({self.foreign_code})")
-        return self.remember("attending", lambda: find_attending(self.model))
+        return self.remember("attention_layout", lambda: find_attention_layout(self.model))
 
     @property
     def is_all_lean(self) -> bool:
         """Whether a pass can run on lean blocks alone."""
         try:
-            return self._plan.is_whole and bool(self.attending)
+            return self._plan.is_whole and bool(self.attention_layout)
         except UnsupportedModel:
             return False
 
     def new_cache(self, size: int, is_shared: bool = False) -> KVCache:
-        """For so many tokens. Raises Unservable."""
-        reaches, group, borrowed, _ = self.attending
-        cache = KVCache(size, reaches, min(PAGE, tile_tokens(group, 1, self.device)), is_shared)
+        """Return a key/value cache for `size` tokens, or raise `UnsupportedModel`."""
+        windows, group, borrowed, _ = self.attention_layout
+        cache = KVCache(size, windows, min(PAGE, tile_tokens(group, 1, self.device)), is_shared)
         cache.borrowed = borrowed
         return cache
 
@@ -166,7 +171,7 @@ class Runner:
             yield rows, torch.from_numpy(ids).long()
 
     def unpadded(self, texts: Sequence[np.ndarray], max_rows: int) -> Iterator[tuple[np.ndarray, Rows]]:
-        """`batches` for lean blocks alone, which lay their rows end to end."""
+        """Like `batches`, but without padding. Only lean blocks can run these, by concatenating the rows."""
         for rows in self._split(texts, max_rows, is_padded=False):
             yield rows, [texts[row] for row in rows]
 
@@ -189,7 +194,7 @@ class Runner:
             yield from (part[own] for own in plan(lengths[part], max_tokens, max_rows))
 
     def logits(self, ids: Tensor, **arguments: Any) -> Tensor:
-        """[rows, length, vocabulary] for ids [rows, length], with no cache."""
+        """Return logits [rows, length, vocabulary] for ids [rows, length], with no cache."""
         with inference(self.model):
             return self.model(input_ids=self._on_device(ids), use_cache=False, **arguments).logits
 
@@ -200,27 +205,28 @@ class Runner:
         on_output: Callable[[Site, Any], bool | None],
         lean: bool = False,
     ) -> None:
-        """Show `on_output` what `sites` give for `ids`, until it returns True.
+        """Run `ids` and call `on_output` with the output of each of `sites`, until it returns True.
 
-        With `lean`, lean blocks may run. An output then lasts only during the call, and has any row stride.
+        With `lean`, lean blocks may run. An output is then valid only during the call, and may have any row
+        stride.
         """
-        # An offloaded block has to reach its end to give its weights back.
+        # An offloaded block has to window its end to give its weights back.
         may_stop, sites = not hasattr(self.model, "hf_device_map"), set(sites)
 
         def show(site: Site, output: Any) -> None:
             if on_output(site, output) and may_stop:
                 raise _Enough
 
-        def tap(merged: Sites, z: Tensor, step: Step) -> None:
+        def hook(merged: Sites, z: Tensor, step: Step) -> None:
             for site, output in zip(merged, z.split([site.width for site in merged], 1), strict=True):
                 if site in sites:
                     show(site, output)
 
         with ExitStack() as stack, inference(self.model), suppress(_Enough):
             if step := self._whole_step(ids) if lean and self.is_all_lean else None:
-                self.lean.tap(lambda merged: partial(tap, merged))
+                self.lean.set_hooks(lambda merged: partial(hook, merged))
                 stack.enter_context(self.lean.running(step))
-                use_attention(stack, self.model, IMPLEMENTATION)  # for which the model builds no mask
+                use_attention(stack, self.model, IMPLEMENTATION)  # The model then builds no mask.
             if isinstance(ids, Tensor):
                 inputs = {"input_ids": self._on_device(ids)}
             else:
@@ -229,7 +235,7 @@ class Runner:
             for site in sites:
                 if not step or site.kind == "block":
                     watch_site(stack, site, partial(show, site))
-            self.model.base_model(**inputs, use_cache=False)  # it has no LM head
+            self.model.base_model(**inputs, use_cache=False)  # The base model has no LM head.
 
     def _whole_step(self, ids: Rows) -> Step:
         *bases, tokens = accumulate(map(len, ids), initial=0)
@@ -244,7 +250,8 @@ class Runner:
 def repays_lean(texts: Sequence[TokenIds], device: torch.device) -> bool:
     """Whether one pass over these texts saves more time on lean blocks than planning them takes.
 
-    A plan from an earlier call does not count, so that a call rounds alike whatever came before it.
+    A plan from an earlier call does not count, so that a call's rounding does not depend on what ran before
+    it.
     """
     return sum(map(len, texts)) >= LEAN_TOKENS.get(device.type, LEAN_TOKENS["cpu"])
 
@@ -258,9 +265,9 @@ def fill_batches(lengths: np.ndarray, max_tokens: int, max_rows: int) -> Iterato
 
 
 def plan_batches(lengths: np.ndarray, max_tokens: int, max_rows: int, overhead: int) -> list[np.ndarray]:
-    """Split sentences into right-padded batches, longest first; returns each batch's indices.
+    """Split sentences into right-padded batches, longest first, and return each batch's indices.
 
-    Minimises the tokens computed, padding included, where starting a batch costs `overhead` tokens.
+    It minimizes the tokens computed, padding included, where starting a batch costs `overhead` tokens.
     """
     order = np.argsort(-lengths, kind="stable")
     count = len(order)
@@ -277,3 +284,15 @@ def plan_batches(lengths: np.ndarray, max_tokens: int, max_rows: int, overhead: 
         batches.append(order[i : i + size[i]])
         i += size[i]
     return batches
+
+
+def trial_tokens(model: PreTrainedModel) -> Tensor:
+    """Return ids [2, TRIAL_LENGTH] on which to compare two ways of running the model."""
+    # The special tokens at a vocabulary's ends are avoided, because their huge activations round badly.
+    return (len(embedding_weight(model)) // 32 * (torch.arange(2 * TRIAL_LENGTH) + 1)).view(2, TRIAL_LENGTH)
+
+
+def logit_distance(first: Tensor, second: Tensor) -> float:
+    """Return 0 for equal logits, and about 1 for the logits of unrelated texts."""
+    first, second = (logits.float().log_softmax(-1).clamp(min=-1e4) for logits in (first, second))
+    return float((first - second).norm() / (second - second.mean(-1, keepdim=True)).norm())

@@ -1,4 +1,4 @@
-"""One forward pass over the tokens of many rows, laid end to end, and the cache that they attend to."""
+"""The inputs of one forward pass over the concatenated tokens of many rows, and their key/value cache."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -17,29 +17,29 @@ class Chunk(NamedTuple):
     """The tokens that one row feeds to a step."""
 
     ids: Sequence[int]
-    position: int  # of the first
+    position: int  # the position of the first token
     base: int  # the row's first address in the cache
-    slot: int = UNFORCED  # of its condition in the bank
+    slot: int = UNFORCED  # the slot of the row's condition in the bank
     forced: range = range(2**31 - 1)  # the positions that the condition acts on
 
 
 class KVCache:
-    """Per layer, keys and values [kv_heads, size, dim]. `pages` maps addresses to places, where it is set.
+    """Each layer's keys and values [kv_heads, size, dim]. If `pages` is set, it is the page table.
 
-    With `is_shared`, all layers use the same memory, so nothing outlasts its step.
+    With `is_shared`, all layers use the same memory, so the cache is valid only within one step.
     """
 
     def __init__(
-        self, size: int, reaches: dict[int, AttentionWindow], tile: int, is_shared: bool = False
+        self, size: int, windows: dict[int, AttentionWindow], tile: int, is_shared: bool = False
     ) -> None:
-        self.size, self.reaches, self.is_shared = size, reaches, is_shared
+        self.size, self.windows, self.is_shared = size, windows, is_shared
         self.tile = tile  # the most tokens of a row that attend together
         self.pages: Tensor | None = None
-        self.borrowed: dict[int, int] = {}  # as in `Attending`
+        self.borrowed: dict[int, int] = {}  # as in `AttentionLayout`
         self.layers: dict[object, tuple[Tensor, Tensor]] = {}  # allocated as the layers first run
 
     def of(self, layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        """For k and v [tokens, kv_heads, dim]."""
+        """Return the layer's cached keys and values, allocated to suit k and v [tokens, kv_heads, dim]."""
         key = (k.shape[1:], v.shape[1:]) if self.is_shared else layer
         if key not in self.layers:
             keys, values = (v.new_empty(new.shape[1], self.size, new.shape[2]) for new in (k, v))
@@ -66,15 +66,15 @@ class Shape(NamedTuple):
 
 
 class Step:
-    """All that a pass of one shape reads, in one tensor that `fill` writes in one copy.
+    """All the inputs of a pass of one shape, in one tensor that `fill` writes with one copy.
 
-    Nothing moves from one fill to the next, so a CUDA graph or a tape can replay the pass.
+    No address changes from one fill to the next, so a CUDA graph or a CPU tape can replay the pass.
     """
 
     def __init__(self, cache: KVCache, shape: Shape, device: torch.device) -> None:
         self.cache, self.shape = cache, shape
-        self._reaches = list(dict.fromkeys(cache.reaches.values()))
-        sizes = [shape.rows, 2 * shape.tiles] + [shape.tokens] * (5 + len(self._reaches))
+        self._windows = list(dict.fromkeys(cache.windows.values()))
+        sizes = [shape.rows, 2 * shape.tiles] + [shape.tokens] * (5 + len(self._windows))
         firsts = np.cumsum([0] + [(size + 3) & -4 for size in sizes]).tolist()  # each aligned to 16 bytes
         self._parts = [slice(first, first + size) for first, size in zip(firsts, sizes, strict=False)]
         self._words = torch.empty(firsts[-1], dtype=torch.int32, device=device)
@@ -82,11 +82,11 @@ class Step:
             self._words[part] for part in self._parts
         )
         self._tiles = tiles.view(-1, 2) if shape.tiles else None
-        self._starts = dict(zip(self._reaches, starts, strict=True))
-        self.kept: dict[Any, Any] = {}  # what lean blocks keep for the next pass of this shape
+        self._starts = dict(zip(self._windows, starts, strict=True))
+        self.kept: dict[Any, Any] = {}  # the lean blocks' buffers and tapes for this shape
 
     def fill(self, chunks: Sequence[Chunk]) -> "Step":
-        """The chunks must have the step's tokens. It may have more rows and tiles than they need."""
+        """Load the chunks, which must have exactly the step's tokens. They may need fewer rows and tiles."""
         ids, positions, bases, slots, forced = zip(*chunks, strict=True)
         counts = np.array([len(part) for part in ids])
         ends = counts.cumsum()
@@ -103,7 +103,7 @@ class Step:
         ]
         columns: list[Any] = [ends[: self.shape.rows] - 1, tiles, [token for part in ids for token in part]]
         columns += [position, slot, base + position, base + position + 1]
-        columns += [base + reach.first(position) for reach in self._reaches]
+        columns += [base + window.first(position) for window in self._windows]
         words = np.zeros(len(self._words), np.int32)
         for part, column in zip(self._parts, columns, strict=True):
             words[part][: len(column)] = column
@@ -111,7 +111,7 @@ class Step:
         return self
 
     def attend(self, layer: int, q: Tensor, keys: Tensor, values: Tensor, **scoring: Any) -> Tensor:
-        """q [tokens, heads, dim] over the layer's cache, which holds the step's own tokens by now."""
-        tables = self._starts[self.cache.reaches[layer]], self._ends, self.cache.pages, self._tiles
+        """Attend with q [tokens, heads, dim] over the layer's cache, which must hold the step's tokens."""
+        tables = self._starts[self.cache.windows[layer]], self._ends, self.cache.pages, self._tiles
         starts, ends, pages, tiles = (None if table is None else table.to(q.device) for table in tables)
         return attend(q, keys, values, starts, ends, pages=pages, tiles=tiles, **scoring)  # type: ignore[arg-type]

@@ -18,15 +18,15 @@ from selfcond.model.sites import Site
 from selfcond_kernels.linear import HAS_KERNEL, Packed, PackingLinear, pack, suits_weight
 
 WEIGHTS = ("exact", "int8")
-PASSES_TO_REPAY = 24  # packing takes about as long as it saves in so many forward passes
-MEMORY_SHARE = {"exact": 0.25, "int8": 0.75}  # of what is free, for the copies
+PASSES_BEFORE_PACKING = 24  # Packing takes about as long as it saves in this many forward passes.
+MEMORY_SHARE = {"exact": 0.25, "int8": 0.75}  # the fraction of free memory for the packed copies
 
 
 @dataclass
 class _Copies:
-    passes: int = 0  # made on the model's own weights so far
-    digest: bytes = b""  # of the weights that were packed
-    packed: dict[str, list[Packed | None]] = field(default_factory=dict)  # by the choice of WEIGHTS
+    passes: int = 0  # the forward passes so far
+    digest: bytes = b""  # the fingerprint of the weights that were packed
+    packed: dict[str, list[Packed | None]] = field(default_factory=dict)  # keyed by one of WEIGHTS
 
 
 _copies: WeakKeyDictionary[nn.Module, _Copies] = WeakKeyDictionary()
@@ -60,21 +60,21 @@ class Linears:
             )
 
     def expect(self, passes: int) -> None:
-        """Say how many forward passes are coming, so that the weights are packed once that repays."""
+        """Announce the coming forward passes, so that the weights are packed once that pays off."""
         copies, kind = self._copies, self._weights
         copies.passes += passes
         if (
             self._is_packed
             or not (HAS_KERNEL and self.of)
-            or (kind == "exact" and copies.passes < PASSES_TO_REPAY)
+            or (kind == "exact" and copies.passes < PASSES_BEFORE_PACKING)
         ):
             return
         weights = [layer.weight for layer in self.of.values()]
         if (digest := fingerprint(weights)) != copies.digest:
-            if copies.packed:  # the model is being changed, so its next copy has to be earned again
+            if copies.packed:  # The weights keep changing, so the count of passes starts again.
                 copies.passes = passes
             copies.digest, copies.packed = digest, {}
-            if kind == "exact" and copies.passes < PASSES_TO_REPAY:
+            if kind == "exact" and copies.passes < PASSES_BEFORE_PACKING:
                 return
         if kind not in copies.packed:
             packed = pack(weights, int(MEMORY_SHARE[kind] * free_memory()), kind == "int8")
@@ -87,7 +87,10 @@ class Linears:
 
 
 def merged_weight(sites: Sequence[Site]) -> Tensor:
-    """[all their units, inputs], with no second copy: the layers' weights become views of it, for good."""
+    """Return the sites' weights as one matrix [all their units, inputs].
+
+    The layers' weights become views of it permanently, so that it takes no more memory.
+    """
     weights: list[Any] = [site.weight for site in sites]
     first, width = weights[0], sum(site.width for site in sites)
     if len(sites) == 1:

@@ -113,11 +113,11 @@ def _make_requests(
     for prompt in body.prompts:
         ids = builder.encode(prompt, variables=variables)
         default = min(most, max(builder.limit - len(ids), 1), most if chat else DEFAULT_TOKENS)
-        length, stem = default if asked is None else asked, object() if body.n > 1 else None
+        length, group = default if asked is None else asked, object() if body.n > 1 else None
         for request in builder.requests(
             [ids] * body.n, length, condition, sampling, seed + len(requests), chat
         ):
-            request.owner, request.stem = owner, stem
+            request.owner, request.prompt_group = owner, group
             requests.append(request)
         engine.check(requests[-1])
     if body.alternatives is not None:

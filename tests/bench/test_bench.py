@@ -36,7 +36,7 @@ def test_command(source, units, ks, experts, cli, tiny_folder, tmp_path, monkeyp
     requests, begin = [], timing._begin
     monkeypatch.setattr(timing, "_begin", lambda *given: requests.append(found := begin(*given)) or found)
     out, given = tmp_path / "b.json", [source, path] if source else []
-    given += ["--device", "cpu"]  # a GPU has one more way
+    given += ["--device", "cpu"]  # a GPU has one more variant
     status, printed, error = cli("bench", "--model", tiny_folder, "--quick", *SMALL, *given, "--out", out)
     assert status == 0, error
     results = json.loads(out.read_text(), parse_constant=pytest.fail)
@@ -126,7 +126,7 @@ def test_an_engine_with_graphs_is_timed_running_ahead_and_its_captures_are_set_u
             yield engine
 
     monkeypatch.setattr(timing, "open_engine", opening)
-    monkeypatch.setattr("selfcond.engine.loop._reading", reading)
+    monkeypatch.setattr("selfcond.engine.loop._start_copy", reading)
     monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: clock.host))
     monkeypatch.setattr(timing, "wait_for_device", wait)
     variants = {name: timing.Variant(tiny_model(), [None] * 2) for name in "ab"}

@@ -27,7 +27,7 @@ def folder(family, tokenizer, tmp_path_factory):
 def model(folder, device):
     model, _ = selfcond.load_model(str(folder), device=str(device), dtype="fp32")
     if getattr(model.config, "attn_logit_softcapping", None):
-        model.set_attn_implementation("eager")  # the only stock attention that applies a soft cap
+        model.set_attn_implementation("eager")  # the only attention in transformers that applies a soft cap
     return model
 
 

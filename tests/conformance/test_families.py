@@ -84,14 +84,14 @@ def test_each_row_gets_its_own_logits_a_token_a_step(family, model, rows):
         warnings.catch_warnings(record=True, action="always") as caught,
         selfcond.open_engine(model, max_rows=4, longest=64, capacity=Capacity()) as engine,
     ):
-        draw = engine.sampler.draw
+        sample = engine.sampler.sample
 
         def note(logits, batch):
             for request, row in zip(batch, logits, strict=True):
                 seen[request, len(request.tokens)] = row.clone()  # after a prompt's last chunk
-            return draw(logits, batch)
+            return sample(logits, batch)
 
-        engine.sampler.draw = note
+        engine.sampler.sample = note
         is_fast = not any("slower" in str(warning.message) for warning in caught)
         if is_fast:
             engine.prefill_tokens = 32
@@ -105,7 +105,7 @@ def test_each_row_gets_its_own_logits_a_token_a_step(family, model, rows):
     if family != "Falcon" or hasattr(model.transformer.h[0].self_attention, "scaling"):  # not in 5.17
         assert is_fast == (documented()[family][0] == "fast")
     if not is_fast:  # one batch, which finished rows leave
-        assert running == [4, 3, 2, 2, 1, 0] and engine.able.lets_go
+        assert running == [4, 3, 2, 2, 1, 0] and engine.batching.can_drop_rows
     for request, (ids, condition, first) in zip(requests, rows, strict=True):
         count = len(request.tokens)
         found = torch.stack([seen[request, step] for step in range(count)])

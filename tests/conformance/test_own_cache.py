@@ -39,7 +39,7 @@ def test_prompts_are_padded_only_if_that_leaves_no_trace(has_bias, dtype):
         torch.nn.init.ones_(model.model.layers[0].conv.in_proj.bias)
     requests = [Request(range(1, n), 4, None, GREEDY) for n in (2, 9, 2)]
     with selfcond.open_engine(model, max_rows=4) as engine:
-        assert (engine.able.pads, engine.able.lets_go) == (not has_bias, True)
+        assert (engine.batching.can_pad, engine.batching.can_drop_rows) == (not has_bias, True)
         list(engine.run(requests))
     if dtype == torch.float32:
         assert [r.tokens for r in requests] == [plain_greedy(model, r.prompt, 4) for r in requests]
@@ -71,7 +71,7 @@ def test_a_model_that_keeps_its_state_in_its_layers_runs_one_batch_at_a_time():
     model = tiny_model("recurrent_gemma", num_hidden_layers=3, lru_width=32, num_key_value_heads=1)
     requests = [Request(range(n, n + size), n, None, GREEDY) for n, size in ((2, 4), (6, 4), (4, 7))]
     with selfcond.open_engine(model, max_rows=4) as engine:
-        assert engine.able.has_rows and not engine.able.lets_go
+        assert engine.batching.can_batch and not engine.batching.can_drop_rows
         list(engine.run(requests))
     assert [r.tokens for r in requests] == [plain_greedy(model, r.prompt, len(r.tokens)) for r in requests]
 

@@ -1,4 +1,4 @@
-"""Requests that have owners and stems, as the server's do, on the decode loop."""
+"""Requests that have owners and prompt groups, as the server's do, on the decode loop."""
 
 import random
 
@@ -16,10 +16,10 @@ def ids(length, seed=0):
 
 def job(prompts, n, new, condition=None, sampling=Sampling()):  # noqa: B008
     owner, requests = object(), []
-    for prompt, stem in ((prompt, object()) for prompt in prompts):
+    for prompt, prompt_group in ((prompt, object()) for prompt in prompts):
         for _ in range(n):
             requests.append(Request(prompt, new, condition, sampling, len(requests)))
-            requests[-1].owner, requests[-1].stem = owner, stem
+            requests[-1].owner, requests[-1].prompt_group = owner, prompt_group
     return requests
 
 
@@ -81,24 +81,24 @@ def test_two_owners_get_half_of_the_rows_each():
 
 @pytest.mark.parametrize("seed", range(6))
 def test_rows_are_right_whatever_joins_leaves_or_runs_out(tokenizer, seed):
-    draw, model = random.Random(seed), tiny_model("llama")
+    rng, model = random.Random(seed), tiny_model("llama")
     experts = selfcond.find_experts(model, tokenizer, PETS)
     conditions, everyone = [None, experts.top(20), experts.top(30, positions="reply")], []
     with selfcond.open_engine(
-        model, max_rows=draw.choice([2, 5]), cache_tokens=draw.choice([160, 400])
+        model, max_rows=rng.choice([2, 5]), cache_tokens=rng.choice([160, 400])
     ) as engine:
         engine.prefill_tokens = 50
         for _ in range(12):
-            prompts = [ids(draw.choice([1, 32, 33, 64, 70])) for _ in range(draw.randint(1, 2))]
-            echo, choices, length = draw.random() < 0.3, draw.randint(1, 5), draw.choice([1, 3, 36])
-            condition = draw.choice(conditions)
+            prompts = [ids(rng.choice([1, 32, 33, 64, 70])) for _ in range(rng.randint(1, 2))]
+            echo, choices, length = rng.random() < 0.3, rng.randint(1, 5), rng.choice([1, 3, 36])
+            condition = rng.choice(conditions)
             sampling = Sampling(echo=echo and condition is not conditions[-1])  # `reply` refuses echo
             for request in job(prompts, choices, length, condition, sampling):
                 engine.submit(request)
                 everyone.append(request)
-            for _ in range(draw.randint(0, 12)):
+            for _ in range(rng.randint(0, 12)):
                 engine.step()
-            engine.cancel(draw.choice(everyone[-8:]))
+            engine.cancel(rng.choice(everyone[-8:]))
         for _ in range(5000):
             engine.step()
         assert engine.idle and engine.pages.free == engine.pages.count and not engine.bank.live

@@ -65,7 +65,7 @@ def test_lean_logits_equal_those_of_the_models_own_code(family):
     with open_engine(model, max_rows=1) as engine, inference(model):
         assert len(engine.forward.lean.blocks) == 2
         engine.submit(Request(prompt, 1, condition))
-        engine.schedule.admit(), engine.pages.upload(engine.forward.cache), engine._force(engine.bank.live)
+        engine.scheduler.admit(), engine.pages.upload(engine.forward.cache), engine._force(engine.bank.live)
         chunks = [Chunk(prompt[:-3], 0, 0, 0)] + [Chunk([prompt[i]], i, 0, 0) for i in range(42, 45)]
         found = torch.cat([engine.forward.logits([chunk]) for chunk in chunks])  # the last two are replayed
     torch.testing.assert_close(found, expected, atol=2e-4, rtol=1e-4)
@@ -213,7 +213,7 @@ def test_graphs_captured_at_the_start_serve_steps_that_admit_a_prompt(pretend_gp
             with pretend_gpu.watch() as seen:
                 engine.step()
             # A step may also queue the next step's pass, whose launches are counted apart.
-            ahead = len(seen.launches.within("Loop._start_ahead"))
+            ahead = len(seen.launches.within("DecodeLoop._start_ahead"))
             assert len(seen.syncs) == 1 and len(seen.launches) - ahead < 12 and ahead < 8
         assert engine.idle and engine.graphs.captures == captures == 6
     assert [r.tokens for r in requests] == [plain_greedy(plain, r.prompt, 4, r.condition) for r in requests]

@@ -36,7 +36,7 @@ def run(model, conditions, seed, runs_ahead):
         while queue or not engine.idle:
             if queue and choices.random() < 0.2:
                 engine.submit(queue.pop())
-            running = set(engine.schedule.rows)
+            running = set(engine.scheduler.rows)
             for request in engine.step():
                 if request.seed % 5 == 0 and len(request.tokens) == 4:
                     engine.cancel(request)

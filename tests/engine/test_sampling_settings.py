@@ -53,8 +53,8 @@ def test_penalties_and_biases_follow_openais_formula_row_by_row(tokenizer):
 
 
 def test_min_p_of_1_is_greedy(tokenizer):
-    drawn = selfcond.generate(tiny_model(), tokenizer, ["Hi"] * 3, None, 12, [0, 2, 2], min_p=[0, 1, 0])
-    assert drawn[0] == drawn[1] != drawn[2]
+    sampled = selfcond.generate(tiny_model(), tokenizer, ["Hi"] * 3, None, 12, [0, 2, 2], min_p=[0, 1, 0])
+    assert sampled[0] == sampled[1] != sampled[2]
 
 
 @pytest.mark.filterwarnings("ignore:.*slower")

@@ -37,7 +37,7 @@ def experts(model, tokenizer):
 @pytest.mark.parametrize("family", [*FAMILIES, "gemma3_text"])
 def test_greedy_text_equals_plain_hooks_through_chunked_prefill(family, tokenizer, device):
     model = tiny_model(family, **WINDOWED.get(family, {})).to(device)
-    model.set_attn_implementation("eager")  # the only stock attention that applies a soft cap
+    model.set_attn_implementation("eager")  # the only attention in transformers that applies a soft cap
     experts = find(model, tokenizer)
     conditions = [experts.top(30), None, experts.top(9, positions="reply"), experts.aura()]
     requests = [Request(ids(n, n), 6, c, GREEDY) for n, c in zip([130, 1, 60, 9], conditions, strict=True)]
@@ -95,12 +95,12 @@ def test_a_rows_text_depends_on_its_seed_and_not_on_its_neighbours(model, expert
 
 
 def test_rows_join_and_leave_between_steps(model, experts):
-    draws = random.Random(0)
+    rng = random.Random(0)
 
     def make():
-        conditions = [None, *(experts.random(draws.randint(1, 400), seed=seed) for seed in range(8))]
-        lengths = [(draws.randint(1, 20), draws.randint(1, 12)) for _ in range(30)]
-        return [Request(ids(n, i), t, draws.choice(conditions), seed=i) for i, (n, t) in enumerate(lengths)]
+        conditions = [None, *(experts.random(rng.randint(1, 400), seed=seed) for seed in range(8))]
+        lengths = [(rng.randint(1, 20), rng.randint(1, 12)) for _ in range(30)]
+        return [Request(ids(n, i), t, rng.choice(conditions), seed=i) for i, (n, t) in enumerate(lengths)]
 
     requests = make()
     with open_engine(model, max_rows=6, cache_tokens=160, capacity=Capacity(2400)) as engine:

@@ -16,7 +16,7 @@ PROMPTS = ["A cat", "The sun is up"]
 pytestmark = pytest.mark.filterwarnings("ignore::selfcond.SelfcondWarning")
 
 
-def stock(model, tokenizer, **settings):
+def transformers_own(model, tokenizer, **settings):
     texts = []
     for prompt in PROMPTS:
         ids = tokenizer(prompt, return_tensors="pt")["input_ids"]
@@ -48,7 +48,7 @@ def test_the_checkpoints_rules_give_the_text_of_model_generate(preset, family, t
     model = tiny_model(family)
     plain = ours(model, tokenizer)
     model.generation_config.update(**preset(plain[0]))
-    assert ours(model, tokenizer) == stock(model, tokenizer) != plain
+    assert ours(model, tokenizer) == transformers_own(model, tokenizer) != plain
 
 
 def test_the_caller_overrides_a_preset_and_sampling_keeps_its_defaults(tokenizer):
@@ -56,7 +56,10 @@ def test_the_caller_overrides_a_preset_and_sampling_keeps_its_defaults(tokenizer
     greedy, sampled = ours(model, tokenizer), generate(model, tokenizer, PROMPTS)
     model.generation_config.update(do_sample=True, temperature=0.1, top_k=2, repetition_penalty=3.0)
     assert generate(model, tokenizer, PROMPTS, repetition_penalty=1) == sampled
-    assert ours(model, tokenizer, repetition_penalty=[1, None]) == [greedy[0], stock(model, tokenizer)[1]]
+    assert ours(model, tokenizer, repetition_penalty=[1, None]) == [
+        greedy[0],
+        transformers_own(model, tokenizer)[1],
+    ]
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
-"""Lean blocks: a transformer block as ten kernels, in place of the forty ops of its own code.
+"""A lean block runs a transformer block as ten fused kernels, in place of the forty ops of its own code.
 
-There is no code per family. `trace` runs a block's own code on stand-in values, `wiring` works out from them
-how its layers are joined, and `block` runs that. A block that does anything else keeps its own code.
+There is no code for each model family. `planning` finds the blocks that can be lean: `trace` runs a block's
+own code on random values, and `wiring` works out from them how its layers are connected. `execution` then
+runs the lean blocks, and `forcing` applies conditions in them. Any other block keeps its own code.
 """

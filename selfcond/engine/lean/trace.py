@@ -1,7 +1,7 @@
-"""Tracing a block's own code on random values, and recognising its norms and activations by their outputs.
+"""Traces a block's own code on random values, and recognizes its norms and activations by their outputs.
 
 Between its layers the block may only move, add and multiply values that it has been given. What it computes
-there is then a polynomial, so a lean block that agrees with it on random values agrees with it on all.
+there is then a polynomial, so a lean block that agrees with it on random values agrees with it on all values.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -19,7 +19,7 @@ from selfcond.model.patching import patch
 from selfcond.model.private_api import PARAMETERS_ATTRIBUTE, TorchDispatchMode, own_buffers, own_parameters
 from selfcond.model.sites import Site
 
-PLAIN: dict[str, Any] = {"dtype": torch.float32, "device": "cpu"}  # whatever torch's defaults are
+CPU_FP32: dict[str, Any] = {"dtype": torch.float32, "device": "cpu"}  # whatever torch's defaults are
 ACTIVATIONS: dict[str, Any] = {
     "silu": F.silu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
@@ -27,6 +27,9 @@ ACTIVATIONS: dict[str, Any] = {
     "relu": F.relu,
     "relu2": lambda x: F.relu(x).square(),
 }
+TOKENS = 3
+ARITHMETIC = {"add", "add_", "sub", "mul", "mul_", "neg", "cat", "stack", "repeat_interleave"}
+COPIES = {"clone", "_to_copy", "_unsafe_view", "type_as"}
 
 
 class Unrecognised(Exception):
@@ -43,15 +46,15 @@ def close(first: Tensor, second: Tensor) -> bool:
     return first.shape == second.shape and torch.allclose(first, second, rtol=2e-5, atol=2e-5)
 
 
-class Leaves:
-    """Modules of one class and the same settings are tried once."""
+class _LayerIdentifier:
+    """Recognizes norms and activations. Modules with the same class and settings are tried only once."""
 
     def __init__(self, random: torch.Generator) -> None:
         self._random = random
         self._known: dict[object, Norm | str] = {}
 
     def identify(self, module: nn.Module, width: int) -> Norm | str:
-        """A norm over the last dimension, or the name of an activation."""
+        """Return the module's norm over the last dimension, or the name of its activation."""
         shapes = {name: p.shape for name, p in own_parameters(module).items() if p is not None}
         if own_buffers(module) or shapes.keys() - {"weight", "bias"} or set(shapes.values()) - {(width,)}:
             raise Unrecognised
@@ -64,14 +67,14 @@ class Leaves:
 
     def _try(self, module: nn.Module, width: int, names: list[str], values: list[Any]) -> Norm | str:
         # Tiny values show the epsilon, and huge ones a clamp.
-        scales = torch.tensor([1e-4, 1e-3, 1e-2, 1.0, 2.0, 4.0, 30.0, 1e4], **PLAIN)
+        scales = torch.tensor([1e-4, 1e-3, 1e-2, 1.0, 2.0, 4.0, 30.0, 1e4], **CPU_FP32)
         scales = scales.repeat(-(-64 // width))[:, None]
-        x = (torch.randn(len(scales), width, generator=self._random, **PLAIN) + 0.5) * scales
-        own = {name: torch.randn(width, generator=self._random, **PLAIN) for name in names}
+        x = (torch.randn(len(scales), width, generator=self._random, **CPU_FP32) + 0.5) * scales
+        own = {name: torch.randn(width, generator=self._random, **CPU_FP32) for name in names}
         with ExitStack() as stack, trace_foreign() as patches:
             patch(stack, module, PARAMETERS_ATTRIBUTE, own_parameters(module) | own)
             y = type(module).forward(module, x.clone()[None])[0]
-        if patches:  # they may act otherwise another time
+        if patches:  # Patches may act differently on another input.
             raise Unrecognised
         for name, function in ACTIVATIONS.items():
             if not own and close(y, function(x)):
@@ -86,14 +89,9 @@ class Leaves:
         raise Unrecognised
 
 
-TOKENS = 3
-ARITHMETIC = {"add", "add_", "sub", "mul", "mul_", "neg", "cat", "stack", "repeat_interleave"}
-COPIES = {"clone", "_to_copy", "_unsafe_view", "type_as"}
-
-
 class LayerCall(NamedTuple):
     module: nn.Module
-    kind: Site | Norm | str  # the last names an activation
+    kind: Site | Norm | str  # a string is the name of an activation
     input: Tensor
     output: Tensor
 
@@ -105,26 +103,26 @@ class Attention(NamedTuple):
     v: Tensor
     scoring: ScoreOptions
     output: Tensor
-    after: int  # how many calls came before it
+    after: int  # how many layer calls came before it
 
 
 class Trace(NamedTuple):
     input: Tensor  # [tokens, width]
-    angles: tuple[Tensor, ...]  # cos and sin [tokens, any] if the block is given them; token 0 is not turned
+    angles: tuple[Tensor, ...]  # cos and sin [tokens, any], if the block gets them; token 0 is not rotated
     calls: list[LayerCall]
     attentions: list[Attention]
     output: Tensor
-    tuple_length: int  # of what the block returns; 0 for a bare tensor
+    tuple_length: int  # the length of the tuple that the block returns; 0 for a bare tensor
 
 
 def find_angles(arguments: Sequence[Any]) -> tuple[Tensor, ...]:
-    """The rotary cos and sin among a block's arguments."""
+    """Return the rotary cos and sin among a block's arguments, or an empty tuple."""
     pairs = (pair for pair in arguments if isinstance(pair, tuple) and len(pair) == 2)
     return next((pair for pair in pairs if isinstance(pair[0], Tensor) and isinstance(pair[1], Tensor)), ())
 
 
 class _Polynomial(TorchDispatchMode):
-    """Refuses any other op, and any tensor that comes from elsewhere."""
+    """Allows only views, copies and arithmetic, and only on tensors that the trace has supplied."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -161,27 +159,27 @@ def _tensors(values: Sequence[Any]) -> list[Tensor]:
 
 
 class Tracer:
-    """No weight is read, and all values are fp32 on the CPU, whatever the model's are."""
+    """Traces blocks. It reads no weight, and all its values are fp32 on the CPU, whatever the model's are."""
 
     def __init__(self, sites: Sequence[Site]) -> None:
         self._sites = {site.module: site for site in sites}
         self._random = torch.Generator().manual_seed(0)
-        self._leaves = Leaves(self._random)
+        self._identifier = _LayerIdentifier(self._random)
 
     def trace(
         self, block: nn.Module, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]
     ) -> Trace:
-        """`args` and `kwargs` are what the model gave the block for one row of TOKENS tokens."""
+        """Trace a block with the `args` and `kwargs` that the model gave it for one row of TOKENS tokens."""
         mode, calls, attentions = _Polynomial(), list[LayerCall](), list[Attention]()
 
         def given(*shape: int) -> tuple[Tensor, Tensor]:
-            """Random values, and a copy that the block is free to change."""
-            values = torch.randn(shape, generator=self._random, **PLAIN)
+            """Return random values, and a copy of them that the block is free to change."""
+            values = torch.randn(shape, generator=self._random, **CPU_FP32)
             return values, mode.know(values.clone())
 
         def layer(module: nn.Module, x: Tensor) -> Tensor:
             with mode.paused():
-                kind = self._sites.get(module) or self._leaves.identify(module, x.shape[-1])
+                kind = self._sites.get(module) or self._identifier.identify(module, x.shape[-1])
                 output, copy = given(*x.shape[:-1], kind.width if isinstance(kind, Site) else x.shape[-1])
                 calls.append(LayerCall(module, kind, x.clone(), output))
             return copy
@@ -197,8 +195,8 @@ class Tracer:
         hidden, copy = given(*args[0].shape)
         real = find_angles([*args, *kwargs.values()])
         angles = tuple(part.to("cpu", torch.float32, copy=True) for part in real)
-        for part, unturned in zip(angles, (1, 0), strict=False):
-            mode.know(part).view(TOKENS, -1)[0] = unturned
+        for part, unrotated in zip(angles, (1, 0), strict=False):
+            mode.know(part).view(TOKENS, -1)[0] = unrotated
         args = [copy, *(angles if real and value is real else value for value in args[1:])]
         kwargs = {name: angles if real and value is real else value for name, value in kwargs.items()}
         with ExitStack() as stack:

@@ -1,4 +1,4 @@
-"""How a block's layers are joined, worked out from the values in its trace."""
+"""Works out how a block's layers are connected, from the values in its trace."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from selfcond.engine.attention import ScoreOptions
 from selfcond.engine.lean.trace import TOKENS, LayerCall, Norm, Trace, Unrecognised, close
 from selfcond.model.sites import Site
 
-Sites = tuple[Site, ...]  # that read the same input, and whose outputs lie side by side
+Sites = tuple[Site, ...]  # sites that read the same input, and whose outputs are concatenated
 
 
 class NormLayer(NamedTuple):
@@ -26,7 +26,7 @@ class Heads(NamedTuple):
     heads: int
     stride: int
     dim: int
-    norm: NormLayer | None = None  # of each head, before the rotation
+    norm: NormLayer | None = None  # applied to each head before the rotation
 
     def of(self, z: Tensor) -> Tensor:
         shape, strides = (len(z), self.heads, self.dim), (z.stride(0), self.stride, 1)
@@ -34,13 +34,16 @@ class Heads(NamedTuple):
 
 
 class RotaryLayout(NamedTuple):
-    columns: slice  # of the model's cos and sin, one for each pair of dimensions
+    columns: slice  # the columns of the model's cos and sin, one for each pair of dimensions
     interleaved: bool
 
 
 @dataclass(frozen=True)
 class Wiring:
-    """x + multiplier * (attention(norm(x)) + mlp(norm(x, or x with the attention added)))."""
+    """The layers of a block that computes `x + multiplier * (attention(norm(x)) + mlp(norm(h)))`.
+
+    `h` is x in a parallel block, and otherwise x with the attention's result added.
+    """
 
     layer: int
     first_norm: NormLayer
@@ -49,13 +52,13 @@ class Wiring:
     rotation: RotaryLayout | None
     scoring: ScoreOptions
     projection: Sites
-    attention_norm: NormLayer | None  # of the attention's result
+    attention_norm: NormLayer | None  # applied to the attention's result
     second_norm: NormLayer
     is_parallel: bool  # whether the MLP reads the block's own input
     ups: Sites
     activation: str
     gate: slice  # the columns that are activated
-    up: slice | None  # and those that multiply them
+    up: slice | None  # the columns that multiply the activated ones
     down: Sites
     mlp_norm: NormLayer | None
     multiplier: float
@@ -68,7 +71,7 @@ def require(holds: object) -> None:
 
 
 def find_wiring(trace: Trace) -> Wiring:
-    """Raises Unrecognised unless it accounts for every call, and for the block's output."""
+    """Return a wiring that explains every call and the block's output, or raise `Unrecognised`."""
     require(len(trace.attentions) == 1 and trace.attentions[0].scoring.sinks is None)
     x, attention = trace.input, trace.attentions[0]
     before, after = trace.calls[: attention.after], trace.calls[attention.after :]
@@ -78,7 +81,7 @@ def find_wiring(trace: Trace) -> Wiring:
     q, q_source = _heads(before, z, attention.q)
     k, k_source = _heads(before, z, attention.k)
     v, v_source = _heads([], z, attention.v)
-    require(close(v_source, attention.v) and _apart([q, k, v], z.shape[1]))
+    require(close(v_source, attention.v) and _are_disjoint([q, k, v], z.shape[1]))
     require(
         (q.norm is None) == (k.norm is None) and (q.norm is None or (k.norm and q.norm.norm == k.norm.norm))
     )
@@ -88,7 +91,7 @@ def find_wiring(trace: Trace) -> Wiring:
     projection, attended = _linears(after, attention.output)
     attention_norm, attended = _norm(after, attended)
 
-    rest = before + after  # a parallel block may run its MLP first
+    rest = before + after  # A parallel block may run its MLP first.
     gates = [call for call in rest if isinstance(call.kind, str)]
     linears = [call for call in rest if isinstance(call.kind, Site)]
     require(len(gates) == 1 and len(linears) > 1)
@@ -127,14 +130,14 @@ def _rows(values: Tensor) -> Tensor:
 
 
 def _take(calls: list[LayerCall], kind: type, source: Tensor) -> list[LayerCall]:
-    """Remove the calls of a kind that read `source` [tokens, width]."""
+    """Remove and return the calls of a kind that read `source` [tokens, width]."""
     found = [c for c in calls if isinstance(c.kind, kind) and close(c.input.flatten(0, -2), source)]
     calls[:] = [call for call in calls if not any(call is other for other in found)]
     return found
 
 
 def _norm(calls: list[LayerCall], source: Tensor) -> tuple[NormLayer | None, Tensor]:
-    """The first norm that reads `source`, if any does, and what comes of it."""
+    """Return the first norm that reads `source` and its output, or None and `source` if there is none."""
     if not (found := _take(calls, Norm, source)):
         return None, source
     first, *others = found
@@ -150,7 +153,7 @@ def _linears(calls: list[LayerCall], source: Tensor) -> tuple[Sites, Tensor]:
 
 
 def _column(z: Tensor, values: Tensor) -> int | None:
-    """Where the first two `values` of token 0 lie in z."""
+    """Return the column of z at which token 0 holds the first two of `values`."""
     found = ((z[0, :-1] == values[0]) & (z[0, 1:] == values[1])).nonzero()
     return int(found[0]) if len(found) else None
 
@@ -162,11 +165,11 @@ def _columns(z: Tensor, part: Tensor) -> slice:
 
 
 def _heads(calls: list[LayerCall], z: Tensor, seen: Tensor) -> tuple[Heads, Tensor]:
-    """Where the heads that attention saw come from, and their values before any rotation."""
+    """Return where in z the heads that attention saw come from, and their values before any rotation."""
     (_, count, dim), norm, normed, source = seen.shape, None, None, seen
     for call in calls:
         if isinstance(call.kind, Norm) and not call.kind.centred and call.input.shape[-1] == dim:
-            for order in (0, 1), (1, 0):  # a model may norm before or after it puts the heads first
+            for order in (0, 1), (1, 0):  # A model may normalize before or after it transposes the heads.
                 given, made = (values[0].permute(*order, 2) for values in (call.input, call.output))
                 if close(made[0], seen[0]) and getattr(call.module, "bias", None) is None:
                     norm, normed, source = NormLayer(call.module, call.kind), made, given
@@ -178,8 +181,8 @@ def _heads(calls: list[LayerCall], z: Tensor, seen: Tensor) -> tuple[Heads, Tens
     return heads, heads.of(z) if normed is None else normed
 
 
-def _apart(parts: Sequence[Heads], width: int) -> bool:
-    """Whether no column serves twice. The queries are rotated where they lie."""
+def _are_disjoint(parts: Sequence[Heads], width: int) -> bool:
+    """Whether no column belongs to two of the parts. That matters because queries are rotated in place."""
     used = torch.cat([heads.of(torch.arange(width)[None]).flatten() for heads in parts])
     return int(used.bincount().max()) == 1
 
@@ -195,8 +198,8 @@ def _rotation(source: Tensor, seen: Tensor, angles: tuple[Tensor, ...]) -> Rotar
         for interleaved in (False, True) if 2 * pairs <= source.shape[2] else ():
             left = slice(0, 2 * pairs, 2) if interleaved else slice(pairs)
             right = slice(1, 2 * pairs, 2) if interleaved else slice(pairs, 2 * pairs)
-            turned, a, b = source.clone(), source[..., left], source[..., right]
-            turned[..., left], turned[..., right] = a * cos - b * sin, b * cos + a * sin
-            if close(turned, seen):
+            rotated, a, b = source.clone(), source[..., left], source[..., right]
+            rotated[..., left], rotated[..., right] = a * cos - b * sin, b * cos + a * sin
+            if close(rotated, seen):
                 return RotaryLayout(columns, interleaved)
     raise Unrecognised
