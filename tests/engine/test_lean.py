@@ -198,7 +198,7 @@ def test_a_gpu_block_takes_few_launches_and_a_step_waits_once(family, pretend_gp
         for _ in range(3):
             with pretend_gpu.watch() as seen:
                 engine.step()
-            assert len(seen.syncs) == 1 and len(seen.launches.within("Block.run")) == 10
+            assert len(seen.syncs) == 1 and len(seen.launches.within("LeanBlock.run")) == 10
     assert request.tokens == plain_greedy(plain, request.prompt, 3, request.condition)
 
 

@@ -193,7 +193,7 @@ class Stepwise(Method):
             check_prompt(self.model, Request(request.prompt, longest))
         with self._running([request.prompt for request in requests], strengths) as (batch, steps):
             while not all(request.finish for request in requests):
-                tokens = sampler.draw(next(steps).clone(), requests)
+                tokens = sampler.sample(next(steps).clone(), requests)
                 for request, token in zip(requests, tokens.tolist(), strict=True):
                     if not request.finish:
                         request.accept(token)
