@@ -46,7 +46,7 @@ class Forcing:
         self._fusable = {n for n, site in enumerate(bank.sites) if backend == "fused" and site.is_plain}
         self._forced: set[int] = set()
         self._patched: set[int] = set()
-        self._writers: dict[int, Callable[[Tensor, Tensor], None]] = {}  # for sites on the CPU
+        self._cpu_overwrites: dict[int, Callable[[Tensor, Tensor], None]] = {}  # for sites on the CPU
         self._version: int | None = None
 
     def refresh(self, sites: set[int] | None = None) -> None:
@@ -55,7 +55,7 @@ class Forcing:
         self._forced = self.bank.in_use if sites is None else sites
         if self._version != self.bank.version:
             self._version = self.bank.version
-            self._writers.clear()
+            self._cpu_overwrites.clear()
         for number in self._forced - self._patched:
             site = self.bank.sites[number]
             if number in self._fusable:
@@ -83,9 +83,11 @@ class Forcing:
         if is_compiling() or self._write or z.requires_grad or not (z.is_cpu and slots.is_cpu):
             overwrite_(z.view(-1, z.shape[-1]), *self._arguments(number, slots, z), backend=self._write)
             return z
-        if number not in self._writers:
-            self._writers[number] = load("overwrite", "numba").Writer(*self._arguments(number, slots, z)[1:])
-        self._writers[number](z, slots)
+        if number not in self._cpu_overwrites:
+            self._cpu_overwrites[number] = load("overwrite", "numba").PreparedOverwrite(
+                *self._arguments(number, slots, z)[1:]
+            )
+        self._cpu_overwrites[number](z, slots)
         return z
 
     def _fused(self, number: int, module: Any, transposed: bool, forward: Any, x: Tensor) -> Tensor:

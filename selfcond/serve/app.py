@@ -1,13 +1,18 @@
-"""The HTTP layer: `create_app` puts a `Service` behind FastAPI, and `Server` runs that app in uvicorn."""
+"""The HTTP layer: `create_app` puts a `Service` behind FastAPI, and `Server` runs that app in uvicorn.
+
+`_Guard` controls access: a client needs the API key or, if the server has none, must be on this machine.
+"""
 
 import asyncio
 import base64
 import gc
 import hashlib
+import hmac
+import re
 import signal
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from importlib.resources import files
 from string import Template
 from types import FrameType
@@ -17,18 +22,22 @@ import uvicorn
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import HTMLResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from selfcond.catalog.parsing import ConditionError
 from selfcond.model.tokens import can_chat
 from selfcond.serve.errors import ApiError, json_response, model_failed
-from selfcond.serve.guard import Guard
+from selfcond.serve.metrics import Metrics
 from selfcond.serve.openai_responses import ResponseBody, ResponseReply
 from selfcond.serve.protocol import ChatBody, CompletionBody, refusal
 from selfcond.serve.replies import Reply
 from selfcond.serve.routes import Completions, ScoreRoute
 from selfcond.serve.service import Service
+from selfcond.serve.settings import KEY_VARIABLE, is_loopback
 
+OPEN_ROUTES = ("/", "/health")  # These need no key, since they reveal nothing about the model or its tables.
 SCRIPTS = ("api.js", "pane.js", "page.js")
 POLICY = ("default-src 'none'", "connect-src 'self'", "img-src data:", "frame-ancestors 'none'")
 
@@ -119,7 +128,7 @@ def create_app(service: Service) -> FastAPI:
     for kind in (ApiError, ConditionError, HTTPException, Exception):
         app.add_exception_handler(kind, _as_response)
     routes = {getattr(route, "path", "") for route in app.routes}
-    app.add_middleware(Guard, key=service.settings.api_key, metrics=service.metrics, routes=routes)
+    app.add_middleware(_Guard, key=service.settings.api_key, metrics=service.metrics, routes=routes)
     return app
 
 
@@ -135,6 +144,50 @@ async def _as_response(request: Request, error: Any) -> Response:
         response.headers.update(error.headers or {})
         return response
     return ApiError(500, "the server failed; see its log").response()  # Starlette logs the exception.
+
+
+class _Guard:
+    """ASGI middleware that refuses unauthorised requests, and counts every response by its status."""
+
+    def __init__(self, app: ASGIApp, key: str | None, metrics: Metrics, routes: Collection[str]) -> None:
+        self.app, self.key, self.metrics, self.routes = app, key, metrics, routes
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self.app(scope, receive, send)
+        path = scope["path"].removeprefix(scope.get("root_path", ""))
+        route = path if path in self.routes else "other"
+
+        async def count(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                self.metrics.requests.labels(route, message["status"]).inc()
+            await send(message)
+
+        refusal = self._refusal(scope, route)
+        try:
+            await (refusal.response() if refusal else self.app)(scope, receive, count)
+        except Exception:  # Starlette's outer middleware sends the 500.
+            self.metrics.requests.labels(route, 500).inc()
+            raise
+
+    def _refusal(self, scope: Scope, route: str) -> ApiError | None:
+        headers = Headers(scope=scope)
+        if self.key is None:
+            # The peer's address matters when another program, such as Ray, chose where to listen. The Host
+            # header reveals a web page that uses DNS rebinding.
+            peer = (scope.get("client") or [""])[0]
+            host = re.sub(r":\d+$", "", headers.get("host", "")).strip("[]")
+            if is_loopback(peer) and is_loopback(host):
+                return None
+            message = f"without an API key this server answers only on loopback; start it with {KEY_VARIABLE}"
+            return ApiError(403, message, code="not_loopback")
+        scheme, _, given = headers.get("authorization", "").partition(" ")
+        matches = hmac.compare_digest(given.strip().encode(), self.key.encode())
+        if route in OPEN_ROUTES or (matches and scheme.lower() == "bearer"):
+            return None
+        problem = "wrong" if given.strip() and scheme.lower() == "bearer" else "missing"
+        message = f"the API key is {problem}; send the header Authorization: Bearer KEY"
+        return ApiError(401, message, code="invalid_api_key")
 
 
 class Server(uvicorn.Server):

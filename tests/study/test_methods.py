@@ -162,7 +162,7 @@ def test_predictor_learns_and_is_cached_for_its_own_data_and_model(tokenizer, tm
     assert len(trained) == 2
 
 
-def test_a_predictor_is_neither_loaded_nor_saved_under_a_users_hook(tokenizer, tmp_path):
+def test_a_predictor_is_neither_loaded_nor_saved_under_a_users_hook(tokenizer, tmp_path, foreign_hooks):
     model, examples = tiny_model(), examples_for(tokenizer, PETS, ["cat"])
     plain = get_predictor(model, examples, tmp_path / "used", BRIEF).digest()
 

@@ -140,7 +140,7 @@ def test_other_settings_never_reuse_results(study, tmp_path, tokenizer):
 
 @pytest.mark.parametrize(("hooked", "repeated"), [(0, "word_probabilities"), (1, "perplexities")])
 def test_a_model_or_judge_with_a_users_hook_neither_reads_nor_saves_results(
-    study, tmp_path, monkeypatch, hooked, repeated
+    study, tmp_path, monkeypatch, hooked, repeated, foreign_hooks
 ):
     study, load, loads = (
         partial(study, "--grid", "selfcond=4", "--subset", 4),

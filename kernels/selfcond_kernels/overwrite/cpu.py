@@ -69,7 +69,7 @@ def _overwrite(frame: Any) -> None:
                     entry += 1
 
 
-class Writer:
+class PreparedOverwrite:
     """`overwrite_` for one output, with all that does not change worked out once.
 
     Between matmuls, which empty the caches, each line of Python costs microseconds.
@@ -123,4 +123,4 @@ def overwrite_(
     shift: Tensor,
     parts: Tensor | None = None,
 ) -> None:
-    Writer(spans, units, scale, shift, parts)(z, slots, z.stride(0))
+    PreparedOverwrite(spans, units, scale, shift, parts)(z, slots, z.stride(0))
