@@ -241,15 +241,15 @@ def save_tiny_model(folder: str) -> None:
 
 def wait_in_each_step(milliseconds: float) -> None:
     """Stand in for a GPU: each step of this process waits for its tokens, without holding the GIL."""
-    draw = Sampler.draw
+    sample = Sampler.sample
 
-    def draw_and_wait(*arguments: Any) -> torch.Tensor:
-        tokens = draw(*arguments)
+    def sample_and_wait(*arguments: Any) -> torch.Tensor:
+        tokens = sample(*arguments)
         time.sleep(milliseconds / 1000)
         return tokens
 
     if milliseconds:
-        Sampler.draw = draw_and_wait  # type: ignore[method-assign, assignment]
+        Sampler.sample = sample_and_wait  # type: ignore[method-assign, assignment]
 
 
 def read_streams(sockets: list[socket.socket], posts: list[bytes]) -> tuple[list[bytes], list[float]]:

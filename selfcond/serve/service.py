@@ -169,7 +169,7 @@ class Service:
         self.batcher = Batcher(opener, self._publish, self.metrics)
         engine = self.batcher.engine
         if isinstance(engine, DecodeLoop):
-            lengths.append(engine.most_tokens + 1)  # A row's last token is never cached.
+            lengths.append(engine.max_row_tokens + 1)  # A row's last token is never cached.
         self.context = min(lengths)
         self._builder = RequestBuilder(model, tokenizer, limit=self.context)
         self._builder.encode("")  # The first call changes the tokenizer's state, so it must run alone.
