@@ -74,7 +74,7 @@ def steps(blocks: int, width: int, inner: int, folder: Path) -> Iterator[tuple[s
     )
     yield "top(300)", lambda: replace(experts).top(300)
     yield "det0(300)", lambda: replace(experts).det0(300)
-    dense = contrast._at(range(blocks), np.ones((blocks, width)), np.ones((blocks, width)))
+    dense = contrast._condition_on(range(blocks), np.ones((blocks, width)), np.ones((blocks, width)))
     yield "with_strength, on every block", lambda: dense.with_strength(0.5)
     yield "+ and combine, on every block", lambda: (dense + dense, combine(dense, dense))
     yield "saving and loading that", lambda: save_and_load(dense)

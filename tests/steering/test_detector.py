@@ -39,7 +39,7 @@ def by_hooks(model, tokenizer, experts, text, k=30):
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
 def test_scores_of_many_concepts_are_those_of_plain_hooks(family, tokenizer):
     model = tiny_model(family)
-    tables = [selfcond.find_experts(model, tokenizer, PETS, pool=way) for way in ("max", "mean", "last")]
+    tables = [selfcond.find_experts(model, tokenizer, PETS, pool=pool) for pool in ("max", "mean", "last")]
     tables.append(replace(tables[0], table=tables[0].table.slice(3, 5)))
     before = snapshot(model)
     scores = selfcond.score(model, tokenizer, iter(tables), TEXTS)
