@@ -28,6 +28,8 @@ SAMPLE_LINES = 2000
 # Only a line feed ends a line: str.splitlines would also cut a sentence at U+0085, U+2028 or a form feed.
 _FILLED_LINE = re.compile(r"^[^\S\n]*+\S.*", re.MULTILINE)
 _BYTE_LINE = re.compile(rb"[^\r\n]+")
+# Windows-1252 has its ellipsis, curly quotes, bullet and dashes at 0x85 and from 0x91 to 0x97.
+_ASCII_AND_WINDOWS_PUNCTUATION = re.compile(rb"[\x00-\x7f\x85\x91-\x97]*+")
 # Files that start like this are not plain text, whatever their names. All but the last would decode as text.
 _NOT_PLAIN = {
     "rich text (RTF)": rb"\{\\rtf\d",
@@ -80,6 +82,8 @@ def _decode(path: PathLike, data: bytes) -> str:
     if b"\0" not in data and b"\x1b$" not in data:  # UTF-16 and ISO-2022 would decode as UTF-8.
         with suppress(UnicodeDecodeError):
             return data.decode()
+        if _ASCII_AND_WINDOWS_PUNCTUATION.fullmatch(data):  # chardet would often take it for Mac Roman.
+            return data.decode("cp1252")
         # ASCII says nothing of a code page, and English lines would outvote a few Czech or Russian ones.
         lines = (found.group() for found in _BYTE_LINE.finditer(data))
         sample = b"\n".join(islice((line for line in lines if not line.isascii()), SAMPLE_LINES))

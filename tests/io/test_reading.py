@@ -276,3 +276,10 @@ def test_texts_from_a_pipe(content):
     os.close(writing)
     with open(reading):
         assert read_texts(Path(f"/dev/fd/{reading}")) == ["a", "b"]
+
+
+@pytest.mark.parametrize("line", ["It’s a dog’s life.", "We’re late", "“Wait…” – ‘no’ — • go"])
+def test_english_with_windows_punctuation_is_windows_1252(line, tmp_path):
+    text = f"{line}\n" + "A plain line here.\n" * 50
+    (path := tmp_path / "t.txt").write_bytes(text.encode("cp1252"))
+    assert read_text(path) == text
