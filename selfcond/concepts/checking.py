@@ -32,11 +32,11 @@ class Check:
         return min(self.positives, self.negatives) < SMALL_CLASS
 
     @property
-    def length_stands_in(self) -> bool:
+    def length_is_confound(self) -> bool:
         return abs(self.length_auroc - 0.5) > LENGTH_MARGIN
 
     @property
-    def case_stands_in(self) -> bool:
+    def case_is_confound(self) -> bool:
         return abs(self.capitals[0] - self.capitals[1]) > CASE_MARGIN
 
     def findings(self) -> list[str]:
@@ -52,12 +52,12 @@ class Check:
             found.append(f"size: with under {SMALL_CLASS} sentences in a class, units rank high by chance")
         if not BALANCE[0] <= share <= BALANCE[1]:
             found.append(f"imbalance: {share:.0%} are positive, so an AP of {share:.2f} is chance")
-        if self.length_stands_in:
+        if self.length_is_confound:
             found.append(
                 f"length: positives are {'longer' if self.length_auroc > 0.5 else 'shorter'} (AUROC "
                 f"{self.length_auroc:.2f}), so units that count tokens will pass for experts"
             )
-        if self.case_stands_in:
+        if self.case_is_confound:
             found.append(
                 f"case: {self.capitals[0]:.0%} of positives and {self.capitals[1]:.0%} of negatives hold a "
                 "capital, so units that detect case will pass for experts"

@@ -37,7 +37,7 @@ class Contrast:
     """
 
     experts: Experts
-    writers: tuple[str, ...]  # These name each block's last site that adds to the residual stream.
+    projections: tuple[str, ...]  # These name each block's last site that adds to the residual stream.
     # A shift at a projection changes its block's output this many times as much. The gain is None where a
     # norm lies between the two.
     gains: tuple[float | None, ...]
@@ -46,11 +46,11 @@ class Contrast:
     projected: np.ndarray  # [sentences, blocks, width]: the projections' outputs
 
     def __repr__(self) -> str:
-        return f"Contrast({self.experts.concept!r}, {len(self.writers)} blocks)"
+        return f"Contrast({self.experts.concept!r}, {len(self.projections)} blocks)"
 
     def difference(self, block: int) -> np.ndarray:
         """Return a block's mean output on positives minus its mean output on negatives, [width]."""
-        check_whole("block", block, 0, len(self.writers) - 1)
+        check_whole("block", block, 0, len(self.projections) - 1)
         outputs = self.stream[:, block]
         return outputs[self.labels].mean(0) - outputs[~self.labels].mean(0)
 
@@ -62,7 +62,7 @@ class Contrast:
 
     def separation(self) -> float:
         """Return by how many standard errors the classes differ, with leave-one-out class means."""
-        outputs = self.stream[:, 2 * len(self.writers) // 3].astype(np.float64)
+        outputs = self.stream[:, 2 * len(self.projections) // 3].astype(np.float64)
         outputs = (outputs - outputs.mean(0)) / (outputs.std(0) + 1e-12)
         on, off = outputs[self.labels], outputs[~self.labels]
         if min(len(on), len(off)) < 2:
@@ -87,7 +87,7 @@ class Contrast:
         difference = self.difference(block)
         if (gain := self.gains[block]) is None:
             raise SelfcondError(
-                f"a norm lies between {self.writers[block]} and its block's output, so no shift can be "
+                f"a norm lies between {self.projections[block]} and its block's output, so no shift can be "
                 "added there; use transport, or the experts"
             )
         return self._condition_on([block], np.ones_like(difference), difference / gain).with_strength(
@@ -107,11 +107,11 @@ class Contrast:
         Example:
             selfcond.generate(model, tokenizer, "Once upon a time", contrast.transport(range(3, 9)))
         """
-        blocks = list(range(len(self.writers)) if blocks is None else blocks)
+        blocks = list(range(len(self.projections)) if blocks is None else blocks)
         if not blocks:
             raise SelfcondError("transport needs at least one block; leave `blocks` out to take them all")
         for block in blocks:
-            check_whole("block", block, 0, len(self.writers) - 1)
+            check_whole("block", block, 0, len(self.projections) - 1)
         scale, shift = np.stack([self._fit(block)[bool(suppress)] for block in blocks], 1)
         return replace(self._condition_on(blocks, scale, shift), is_additive=True).with_strength(strength)
 
@@ -142,7 +142,9 @@ class Contrast:
         site, unit = np.indices((len(blocks), self.stream.shape[2]), np.int32).reshape(2, -1)
         scale, shift = (values.astype(np.float32).ravel() for values in (scale, shift))
         facts = {"name": self.experts.concept, "identity": self.experts.identity}
-        return Condition.from_numbered([self.writers[i] for i in blocks], site, unit, scale, shift, **facts)
+        return Condition.from_numbered(
+            [self.projections[i] for i in blocks], site, unit, scale, shift, **facts
+        )
 
 
 def find_contrast(
@@ -188,12 +190,12 @@ def find_contrast(
             f"a class of {concept.name} has no sentence of two or more tokens with finite outputs; give "
             "longer sentences, and if the model runs in fp16, try bf16 or fp32"
         )
-    writers, gains = (
+    projections, gains = (
         tuple(block.projection.name for block in blocks),
         tuple(block.gain for block in blocks),
     )
     return Contrast(
-        experts, writers, gains, labels[usable], stream[indices[usable]], projected[indices[usable]]
+        experts, projections, gains, labels[usable], stream[indices[usable]], projected[indices[usable]]
     )
 
 

@@ -30,7 +30,7 @@ from selfcond.report.analysis import (
 )
 from selfcond.report.page import Detail
 from selfcond.responses.recorder import Recorder
-from selfcond.responses.sentences import spell_tokens
+from selfcond.responses.sentences import token_pieces
 from selfcond.store.folder import StoreLike
 from selfcond.store.source import ResponseSource
 from selfcond_kernels.scoring import COLUMNS
@@ -200,7 +200,7 @@ class _Serialiser:
         return [(int(row), (int(labelled.sentences[row]), site, unit)) for row in chosen]
 
     def _tokens(self, text: str, query: Query, values: np.ndarray) -> Json:
-        pieces, peaks = spell_tokens(self.tokenizer, text, self.corpus.sentences[query[0]], values)
+        pieces, peaks = token_pieces(self.tokenizer, text, self.corpus.sentences[query[0]], values)
         start = max(0, min(int(np.argmax(peaks)) - WINDOW // 2, len(peaks) - WINDOW))
         shown = slice(start, start + WINDOW)
         return {

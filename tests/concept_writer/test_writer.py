@@ -45,7 +45,7 @@ def test_a_written_concept_is_an_ordinary_file_marked_as_such(scripted, tokenize
     assert len(concept.positives) == 40 and 45 <= len(concept.negatives) <= 60  # matching may cost a few
     assert ["kites" in text for text in concept.sentences] == list(concept.labels)
     assert not any("And then" in text for text in concept.sentences)
-    assert not check_concept(concept).length_stands_in
+    assert not check_concept(concept).length_is_confound
     with pytest.raises(SelfcondError, match="exists"):
         selfcond.write_concept(model, tokenizer, "kites", path)
     assert selfcond.load_concept(path) == concept
@@ -117,7 +117,7 @@ def test_a_sample_is_smaller_and_matched_in_length(cli, tmp_path):
     whole.write_text(
         json.dumps({"source": "mine", "sentences": {"positive": positives, "negative": negatives}})
     )
-    assert check_concept(selfcond.load_concept(whole)).length_stands_in
+    assert check_concept(selfcond.load_concept(whole)).length_is_confound
     status, _, error = cli(
         "concepts", "sample", whole, "football", "--positives", 60, "--out", tmp_path / "set"
     )
@@ -125,7 +125,7 @@ def test_a_sample_is_smaller_and_matched_in_length(cli, tmp_path):
     sample = selfcond.load_concept(tmp_path / "set" / "long.json")
     assert len(sample.positives) == 60 and 200 <= len(sample.negatives) <= 250 and "mine" in sample.source
     assert {*sample.positives} < {*positives} and {*sample.negatives} < {*negatives}
-    assert not check_concept(sample).length_stands_in
+    assert not check_concept(sample).length_is_confound
     assert "model-written" in selfcond.load_concept(tmp_path / "set" / "football.json").source
     before = whole.read_bytes()
     assert cli("concepts", "sample", whole, "--out", tmp_path, "--replace")[0] == 1

@@ -238,9 +238,9 @@ def test_samples_are_seeded_independent_and_shared():
 def test_length_does_not_stand_in_by_default():
     rows = [(text, "long") for text in filler(200, longest=60, word="aaaa")]
     rows += [(text, "short") for text in filler(2000, longest=15) + filler(300, 1, 60, "bbbb")]
-    for match, stands_in in [(True, False), (False, True)]:
+    for match, is_confound in [(True, False), (False, True)]:
         (concept,) = abstract_concepts(rows, Plan(match_length=match), only=["long"]).concepts
-        assert check_concept(concept).length_stands_in == stands_in
+        assert check_concept(concept).length_is_confound == is_confound
         assert len(concept.negatives) >= 250
 
 
@@ -366,7 +366,7 @@ def test_real_corpora(cli, shared):
     ]:
         assert cli("concepts", *arguments, "--out", "set")[0] == 0
     concepts = [load_concept(source) for source in concept_sources("set")]
-    assert len(concepts) == 7 and not any(check_concept(concept).length_stands_in for concept in concepts)
+    assert len(concepts) == 7 and not any(check_concept(concept).length_is_confound for concept in concepts)
     assert not any("@-@" in text or " , " in text for text in built()["river"][0])
 
 

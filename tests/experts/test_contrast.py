@@ -70,7 +70,7 @@ def test_transport_maps_one_class_onto_the_other_and_serves_where_a_norm_bars_a_
     contrast = find_contrast(model, tokenizer, PETS)
     with pytest.raises(SelfcondError, match="use transport"):
         contrast.shift(0)
-    projection = [model.get_submodule(contrast.writers[1])]
+    projection = [model.get_submodule(contrast.projections[1])]
     on, off = (means(model, tokenizer, texts, projection)[:, 0] for texts in (PETS.positives, PETS.negatives))
     for suppress, source, target in [(False, off, on), (True, on, off)]:
         condition = contrast.transport([1], suppress=suppress)
@@ -105,7 +105,7 @@ def test_one_pass_serves_both_and_the_store_keeps_both(tokenizer, tmp_path, monk
 def test_a_sum_overwrites_and_shifts_a_shared_unit_and_folds(tokenizer):
     model = tiny_model()
     contrast = find_contrast(model, tokenizer, PETS)
-    overwrite = selfcond.Condition.from_entries([contrast.writers[0]], [5], [0.0], [2.0], name="pets")
+    overwrite = selfcond.Condition.from_entries([contrast.projections[0]], [5], [0.0], [2.0], name="pets")
     both = overwrite + contrast.shift(0)
     assert (both.name, both.scale[5], both.scale[4]) == ("pets", 0, 1)
     assert both.shift[5] == pytest.approx(2 + contrast.difference(0)[5])

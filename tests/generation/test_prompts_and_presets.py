@@ -9,7 +9,7 @@ import selfcond
 from selfcond import SelfcondError, generate
 from selfcond.generation.prompts import encode_prompt
 from selfcond.model.tokens import worth_tokenising
-from selfcond.responses.sentences import spell_tokens, tokenise
+from selfcond.responses.sentences import token_pieces, tokenise
 from tests.models import BOS, EOS, tiny_model, tiny_tokenizer
 
 PROMPTS = ["A cat", "The sun is up"]
@@ -126,7 +126,7 @@ def test_a_sentence_that_starts_with_bos_is_read_as_one_that_does_not():
     bare, rendered, indented = tokenise(tiny_model(), tokenizer, texts)
     assert bare.digest == rendered.digest and rendered.ids.tolist() == tokenizer.encode("Hi")[:-1]
     assert indented.ids.tolist() == encode_prompt(tokenizer, texts[2]) and indented.start == 2
-    assert spell_tokens(tokenizer, texts[1], rendered, np.arange(2))[0] == ["<s>H", "i"]
+    assert token_pieces(tokenizer, texts[1], rendered, np.arange(2))[0] == ["<s>H", "i"]
 
 
 @pytest.mark.parametrize(

@@ -180,8 +180,8 @@ def _build(
             [n for n, c in checks.items() if c.is_small],
             f"small, with under {SMALL_CLASS} sentences in a class",
         ),
-        ([n for n, c in checks.items() if c.length_stands_in], "length predicts the label"),
-        ([n for n, c in checks.items() if c.case_stands_in], "capitals predict the label"),
+        ([n for n, c in checks.items() if c.length_is_confound], "length predicts the label"),
+        ([n for n, c in checks.items() if c.case_is_confound], "capitals predict the label"),
     ]:
         if which:
             warnings.warn(f"{problem}: {some(which)}", SelfcondWarning, stacklevel=3)

@@ -196,7 +196,7 @@ def _trim(offsets: np.ndarray, fewest: int) -> np.ndarray:
     low, high = 0, len(order)
     while high - low > fewest:
         mean = (sums[high] - sums[low]) / (high - low)
-        if abs(mean) <= LENGTH_TOLERANCE:
+        if abs(mean) <= LENGTH_TOLERANCE + 1e-12:  # A mean exactly at the limit may round past it.
             break
         low, high = (low, high - 1) if mean > 0 else (low + 1, high)
     return order[low:high]

@@ -26,7 +26,7 @@ from selfcond.experts.table import Experts
 from selfcond.io.printing import progress_bar
 from selfcond.io.reading import as_list, excerpt
 from selfcond.model.anatomy import Tokenizer, input_device, longest_text, unwrap
-from selfcond.responses.sentences import Sentence, pick_outputs, spell_tokens, tokenise
+from selfcond.responses.sentences import Sentence, pick_outputs, token_pieces, tokenise
 from selfcond.steering.detector import READERS
 from selfcond.steering.detector.scores import Reading, Scores
 from selfcond_kernels.pooling import pool
@@ -288,7 +288,7 @@ def _split(
     split, limit = [], longest_text(model)
     for text, whole in zip(texts, tokenise(model, tokenizer, texts, truncate), strict=True):
         if truncate and len(whole.ids) == limit:
-            text = "".join(spell_tokens(tokenizer, text, whole, whole.ids[whole.start :])[0])
+            text = "".join(token_pieces(tokenizer, text, whole, whole.ids[whole.start :])[0])
         spans = _sentence_spans(text)
         own = [text[start:end] for start, end in spans]
         gaps = ["", *(text[end:start] for (_, end), (start, _) in pairwise(spans))]
@@ -303,7 +303,7 @@ def _token_scores(
     """The pieces of a whole text and their values. The space before a sentence joins its first piece."""
     pieces, values = [], []
     for (gap, text, sentence), own in zip(parts, tokens, strict=True):
-        (first, *rest), peaks = spell_tokens(tokenizer, text, sentence, own)
+        (first, *rest), peaks = token_pieces(tokenizer, text, sentence, own)
         pieces += [gap + first, *rest]
         values.append(peaks)
     return pieces, np.concatenate(values)
