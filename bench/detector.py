@@ -14,7 +14,7 @@ from bench.timing import compare
 from selfcond.bench.timing import machine
 from selfcond.io.printing import print_table
 from selfcond.model.sites import find_sites
-from selfcond.steering.detector import READERS
+from selfcond.steering.detector import DEFAULT_K
 
 SIZES = [(1, 16, 1), (1, 256, 1), (32, 32, 1), (32, 32, 100)]  # texts, tokens in each, concepts
 
@@ -22,10 +22,10 @@ SIZES = [(1, 16, 1), (1, 256, 1), (32, 32, 1), (32, 32, 100)]  # texts, tokens i
 def deepest_table(model: Any, seed: int) -> selfcond.Experts:
     """Random experts, one of them in the last site, so that the pass cannot stop early."""
     random, sites = np.random.default_rng(seed), list(find_sites(model).sites.values())
-    chosen = [sites[-1], *(sites[i] for i in random.integers(len(sites), size=READERS - 1))]
-    units = random.choice(min(site.width for site in sites), READERS, replace=False)
+    chosen = [sites[-1], *(sites[i] for i in random.integers(len(sites), size=DEFAULT_K - 1))]
+    units = random.choice(min(site.width for site in sites), DEFAULT_K, replace=False)
     columns = {"layer": [site.name for site in chosen], "unit": units}
-    values = {"ap": np.ones(READERS), "on_mean": np.ones(READERS), "off_mean": np.zeros(READERS)}
+    values = {"ap": np.ones(DEFAULT_K), "on_mean": np.ones(DEFAULT_K), "off_mean": np.zeros(DEFAULT_K)}
     return selfcond.Experts(pa.table(columns | values), str(seed))
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from selfcond.cli import options
 from selfcond.io.printing import print_table
-from selfcond.steering.detector import READERS
+from selfcond.steering.detector import DEFAULT_K
 from selfcond.steering.detector.running import score_texts
 
 if TYPE_CHECKING:
@@ -30,8 +30,8 @@ def add_parser(commands: options.Commands) -> None:
     about = "Score each line of this file, or each row if it is a table."
     given.add_argument("--texts", type=Path, metavar="FILE", help=about)
     add("--text-column", metavar="NAME", help="Read the texts from this column of --texts (default: text).")
-    about = f"Use the best K experts of each table (default: {READERS})."
-    add("-k", type=options.whole(1), default=READERS, help=about)
+    about = f"Use the best K experts of each table (default: {DEFAULT_K})."
+    add("-k", type=options.whole(1), default=DEFAULT_K, help=about)
     add("--tokens", action="store_true", help="Also score each token.")
     add("--json", action="store_true", help="Print a JSON object for each text.")
     add("--truncate", action="store_true", help="Cut texts that are longer than the model's context length.")

@@ -32,7 +32,7 @@ from selfcond.conditions.recipe import Recipe
 from selfcond.errors import SelfcondError
 from selfcond.sampling import MOST_ALTERNATIVES, Sampling
 from selfcond.serve.errors import ApiError
-from selfcond.steering.detector import READERS
+from selfcond.steering.detector import DEFAULT_K
 
 # These fields are bookkeeping and hints, which do not change the text.
 IGNORED = {
@@ -363,5 +363,5 @@ class ChatBody(Conversation):
 class ScoreBody(BaseBody):
     concept: Annotated[list[str], Field(max_length=MAX_CONDITIONS), _listed()] = []
     input: Annotated[list[str], Field(min_length=1, max_length=MAX_CHOICES), _listed()]
-    k: int = Field(READERS, ge=1, le=MAX_SCORE_K)
+    k: int = Field(DEFAULT_K, ge=1, le=MAX_SCORE_K)
     by_token: bool = False

@@ -14,7 +14,7 @@ from selfcond.io.reading import PathLike
 from selfcond.model.anatomy import Tokenizer
 from selfcond.sampling import Sampling
 from selfcond.steering.candidates import steering_sweeps, suppression_sweeps
-from selfcond.steering.detector import READERS
+from selfcond.steering.detector import DEFAULT_K
 from selfcond.steering.evaluate import Evaluation, settings_of
 from selfcond.steering.evaluation_set import make_evaluation_set
 from selfcond.steering.judges import ExpertJudge, Judge, given_judge
@@ -193,5 +193,5 @@ def _why_nothing_works(found: Search) -> str:
 
 def _judging_experts(contrast: Contrast) -> Mapping[str, Any]:
     """Return the experts that judge texts. They are saved so that `evaluate` needs only the condition."""
-    table = contrast.experts.table.slice(0, READERS).select(["layer", "unit", "ap", "on_mean", "off_mean"])
+    table = contrast.experts.table.slice(0, DEFAULT_K).select(["layer", "unit", "ap", "on_mean", "off_mean"])
     return {"pool": contrast.experts.pool, "table": table.to_pydict()}

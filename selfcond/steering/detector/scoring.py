@@ -27,7 +27,7 @@ from selfcond.io.printing import progress_bar
 from selfcond.io.reading import as_list, excerpt
 from selfcond.model.anatomy import Tokenizer, input_device, longest_text, unwrap
 from selfcond.responses.sentences import Sentence, pick_outputs, token_pieces, tokenise
-from selfcond.steering.detector import READERS
+from selfcond.steering.detector import DEFAULT_K
 from selfcond.steering.detector.scores import Reading, Scores
 from selfcond_kernels.pooling import pool
 
@@ -185,10 +185,10 @@ class _Scorer:
 
 
 def _best(fit: Fit, experts: Experts, k: int) -> list[_Expert]:
-    """Return those of the first max(k, READERS) experts that respond more to positives than to negatives."""
+    """Return those of the first max(k, DEFAULT_K) experts that respond more strongly to positives."""
     columns = experts.table.column_names
     on = "on_mean" if "on_mean" in columns else "on_p50"
-    rows = experts.table.slice(0, max(k, READERS)).to_pylist() if {on, "off_mean"} <= set(columns) else []
+    rows = experts.table.slice(0, max(k, DEFAULT_K)).to_pylist() if {on, "off_mean"} <= set(columns) else []
     best = [
         _Expert((row["layer"], row["unit"]), row[on], row["off_mean"], rank < k)
         for rank, row in enumerate(rows)
@@ -217,7 +217,7 @@ def score(
     experts: Experts | Iterable[Experts],
     texts: str | Iterable[str],
     *,
-    k: int = READERS,
+    k: int = DEFAULT_K,
     by_token: bool = True,
     truncate: bool = False,
     progress: bool | None = False,
