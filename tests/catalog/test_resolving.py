@@ -1,4 +1,4 @@
-"""One recipe and one tuned k, whichever way a condition is asked for."""
+"""One recipe and one tuned k, however a condition is asked for."""
 
 import json
 import shutil
@@ -14,7 +14,8 @@ import selfcond
 from selfcond import Recipe, SelfcondError
 from selfcond.catalog.catalog import Catalog
 from selfcond.catalog.parsing import ConditionError, UnknownConcept, UnreadableFolder, parse_condition
-from selfcond.catalog.tuned import CachedK
+from selfcond.catalog.resolving import Entry, resolve
+from selfcond.catalog.tuned import CachedK, TunedK
 from selfcond.conditions.fit import Fit
 from selfcond.conditions.recipe import Setting
 from selfcond.tuning.record import record_in_table
@@ -220,3 +221,14 @@ def test_a_bad_json_condition_names_its_field(given, where):
 def test_json_conditions_are_names_objects_or_lists():
     assert parse_condition(None) == parse_condition([]) == ()
     assert parse_condition(["a", {"concept": "b", "k": 3, "value": None}]) == (Recipe("a"), Recipe("b", k=3))
+
+
+def test_every_k_is_checked_before_any_entry_is_loaded():
+    def entry(name, tuned):
+        return Entry(name, lambda: pytest.fail(f"{name} was loaded"), TunedK(name, tuned), units=10)
+
+    good = [(entry("good", {"completion": 5}), Recipe())]
+    with pytest.raises(SelfcondError, match="late has no tuned k"):
+        resolve([good, [(entry("late", {}), Recipe())]], chat=False)
+    with pytest.raises(SelfcondError, match="has 10 units"):
+        resolve([good, [(entry("late", {"completion": 11}), Recipe())]], chat=False)
