@@ -76,7 +76,7 @@ from .steering.texts import generate_texts as generate_texts
 from .store.folder import Store as Store
 from .study import plan_study as plan_study
 from .study import run_parity as run_parity
-from .study.texts import baseline_texts as baseline_texts
+from .study.running import baseline_texts as baseline_texts
 from .tuning.commands import evaluate_checkpoint as evaluate_checkpoint
 from .tuning.commands import steer_checkpoint as steer_checkpoint
 from .tuning.plot import plot_tuning as plot_tuning

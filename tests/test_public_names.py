@@ -89,7 +89,7 @@ def test_the_commands_calls_need_no_torch_and_a_star_import_needs_no_extra():
 import sys, selfcond
 assert selfcond.concepts.concept_sources and selfcond.tuning and selfcond.Recipe(k=3) and selfcond.Checkpoint
 from selfcond import BenchPlan, Plan, Sampling, Settings, Sources, Texts, score_texts, steer_checkpoint
-import selfcond.catalog.parsing, selfcond.steering.texts, selfcond.study.texts
+import selfcond.catalog.parsing, selfcond.steering.texts, selfcond.study.running
 import selfcond.export.running, selfcond.serve.running, selfcond.tuning.running, selfcond.cli
 assert not {"torch", "transformers", "fastapi", "starlette", "pydantic"} & sys.modules.keys()
 sys.modules.update(dict.fromkeys(["ray", "fastapi", "uvicorn", "prometheus_client", "matplotlib"]))

@@ -100,6 +100,9 @@ class Catalog:
             return None
         files, entries = zip(*(self._usable(recipe.concept) for recipe in recipes), strict=True)
         try:
+            for entry, recipe in zip(entries, recipes, strict=True):
+                if not (chat or recipe.positions):
+                    _refuse_if_for_chat(entry)
             (condition,) = resolve([zip(entries, recipes, strict=True)], chat, build=self._build)
         except UnreadableFolder:
             raise
@@ -192,6 +195,15 @@ class Catalog:
 
     def _without_paths(self, error: Exception) -> str:
         return str(error).replace(f"{self.folder}{os.sep}", "")
+
+
+def _refuse_if_for_chat(entry: Entry) -> None:
+    """Check the saved condition itself, because a new strength or a combination drops its measures."""
+    if entry.tuned is None and isinstance(saved := entry.load(), Condition) and saved.is_for_chat:
+        raise ConditionError(
+            f"the condition {entry.name!r} was measured on chat replies, and a chat model often writes "
+            "nothing after a plain prompt; use /v1/chat/completions, or set `positions` to force it anyway"
+        )
 
 
 def _holds_condition(path: Path) -> bool:

@@ -106,7 +106,7 @@ def run(args: Namespace) -> None:
     texts = Texts(prompts, sampling=options.sampling(args), **{name: getattr(args, name) for name in shared})
     progress = False if args.quiet else None
     if args.method in BASELINES:
-        from selfcond.study.texts import baseline_texts
+        from selfcond.study.running import baseline_texts
 
         rows = baseline_texts(
             options.checkpoint(args),

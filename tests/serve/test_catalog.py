@@ -42,6 +42,26 @@ def test_tables_come_change_and_go_without_a_restart(serve, tmp_path, tables, ex
         assert server.text(**body("sheet")) == expected["pets"]
 
 
+def test_a_condition_for_chat_needs_a_chat_or_its_positions(serve, tmp_path, tables, library, expected):
+    replace(tables["pets"].top(20), measures={"chat": True}).save(tmp_path / "talk.parquet")
+    tables["rain"].save(tmp_path / "rain.parquet")
+    messages = [{"role": "user", "content": "Hi"}]
+    with serve(tmp_path) as server:
+        chat = {"messages": messages, "condition": "talk", "temperature": 0, "max_tokens": 8}
+        message = server.ask("/v1/chat/completions", chat)[1]["choices"][0]["message"]
+        assert message["content"] == library([messages], tables["pets"].top(20), 8, 0)[0]
+        for asked in (
+            {"condition": "talk"},
+            {"condition": {"concept": "talk", "strength": 0.5}},
+            {"condition": [{"concept": "rain", "k": 5}, {"concept": "talk"}]},
+            {"model": f"{server.service.name}:talk"},
+        ):
+            status, reply = server.ask(PATH, {"prompt": "The cat"} | asked)
+            assert status == 400 and "/v1/chat/completions" in reply["error"]["message"]
+        everywhere = {"concept": "talk", "positions": "all"}
+        assert server.text(prompt="The cat", temperature=0, condition=everywhere) == expected["pets"]
+
+
 @pytest.mark.filterwarnings("ignore::selfcond.SelfcondWarning")
 def test_a_bad_table_harms_no_other(serve, tmp_path, folder, tables, expected, bos_tokenizer):
     whole = (folder / "pets.parquet").read_bytes()
