@@ -9,11 +9,13 @@ import pytest
 import torch
 
 import selfcond
+from bench import lean_blocks
 from bench import overhead as developers
 from selfcond.bench import BenchPlan, timing
 from selfcond.bench.conditions import distinct_conditions
 from selfcond.bench.overhead import GENERATE, HOOKS, measure_overhead, overhead, summarise
 from selfcond.bench.timing import Times, make_hooks, run_transformers
+from selfcond_kernels.linear import HAS_KERNEL
 from tests.engine.test_running_ahead import EagerGraphs
 from tests.models import PETS, plain_hooks, tiny_model
 
@@ -178,6 +180,22 @@ def test_another_models_table_is_refused(cli, tokenizer, tiny_folder, tmp_path):
     selfcond.find_experts(tiny_model(seed=1), tokenizer, PETS).save(path := tmp_path / "t.parquet")
     status, _, error = cli("bench", "--model", tiny_folder, "--experts", path, "--out", tmp_path / "b.json")
     assert status == 1 and "model" in error and not (tmp_path / "b.json").exists()
+
+
+@pytest.mark.skipif(not HAS_KERNEL, reason="the C++ kernels are not built")
+def test_the_benchmark_of_lean_blocks_turns_them_off_for_one_copy_only(monkeypatch, capsys):
+    counts, begin = {}, timing._begin
+
+    def note(stack, variant, *arguments):
+        engine, requests = begin(stack, variant, *arguments)
+        counts.setdefault(variant.model, set()).add(len(engine.forward.lean.blocks))
+        return engine, requests
+
+    monkeypatch.setattr(timing, "_begin", note)
+    monkeypatch.setattr(lean_blocks, "NEW", 2)
+    lean_blocks.main(["--model", "random:tiny", "--device", "cpu", "--rounds", "1", "--sentences", "2"])
+    assert list(counts.values()) == [{0}, {2}]
+    assert "a prompt of 512 tokens" in capsys.readouterr().out
 
 
 def test_the_developers_benchmark_adds_folding_and_the_roofline(tmp_path, monkeypatch):

@@ -17,7 +17,7 @@ SITES = ["model.layers.0.self_attn.v_proj", "model.layers.0.mlp.up_proj", "model
 
 
 def small(device="cpu"):
-    """The interpreter takes its time over each block and head."""
+    """The model is tiny, because Triton's interpreter is slow on each block and head."""
     return tiny_model("llama", num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1).to(device)
 
 

@@ -184,7 +184,7 @@ def test_merged_weights_stay_the_models_own(tmp_path):
 
 
 def on_gpu(family="llama"):
-    """The interpreter takes its time over each block and head."""
+    """The model is tiny, because Triton's interpreter is slow on each block and head."""
     sizes = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
     return unsettled(family, **sizes), unsettled(family, **sizes).to("cuda")
 
