@@ -1,4 +1,4 @@
-"""The conditions in use, packed as the kernels read them."""
+"""The conditions in use, packed as the kernels read them, and the rule that gives each token its slot."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from selfcond.conditions.fit import Fit
 from selfcond.errors import check_whole
 from selfcond.model.sites import Layout, select_sites
 
-MOST_UNITS = 2**30
+MAX_UNITS = 2**30
 
 UNFORCED = -1  # This is the slot of a token that no condition touches.
 
@@ -52,7 +52,7 @@ class Capacity:
     sites: str | Sequence[str] | None = "*"
 
     def __post_init__(self) -> None:
-        check_whole("the capacity's units", self.units, 0, MOST_UNITS)
+        check_whole("the capacity's units", self.units, 0, MAX_UNITS)
 
 
 class Tables(NamedTuple):
@@ -85,7 +85,8 @@ class Bank:
     ) -> None:
         self.fit = Fit(model, layout)
         self.sites = list(self.fit.layout.sites.values())
-        self.in_use: set[int] = set()  # numbers of the sites that are or were forced, or reserved
+        # It holds the numbers of the sites that are reserved or were ever forced.
+        self.in_use: set[int] = set()
         if capacity and capacity.sites is not None:
             reserved = set(select_sites(self.sites, capacity.sites))
             self.in_use = {number for number, site in enumerate(self.sites) if site in reserved}
@@ -95,9 +96,9 @@ class Bank:
         self._checked: WeakKeyDictionary[Condition, list[int]] = WeakKeyDictionary()
         self._live: set[int] | None = None
         self._free = list(reversed(range(slots)))
-        self._end = 0  # entries from here on are free
-        self._changed_from: int | None = None  # the first entry that the devices lack
-        # Built on the host, then mirrored on every device that holds a site.
+        self._end = 0  # The entries from this index on are free.
+        self._changed_from: int | None = None  # This is the first entry that the devices lack.
+        # The tables are built on the host, and then copied to every device that holds a site.
         self._host = _tables(len(self.sites), slots, capacity.units if capacity else 0)
         self.tables = {torch.device("cpu"): self._host}
         for device in {weight.device for weight in model.parameters()} - {torch.device("meta")}:
@@ -117,7 +118,7 @@ class Bank:
         return self.tables[device]
 
     def acquire(self, condition: Condition | None) -> int:
-        """The condition's slot. Call `upload` before the next forward pass."""
+        """Return the condition's slot. Call `upload` before the next forward pass."""
         if condition is None or not len(condition):
             return UNFORCED
         if condition not in self._held:
@@ -146,7 +147,7 @@ class Bank:
         """Declare conditions that are about to be acquired, and make room for all of them."""
         new = [condition for condition in dict.fromkeys(conditions) if condition not in self._held]
         self.declare(new)
-        new = list(filter(len, new))  # an empty condition takes no slot
+        new = list(filter(len, new))  # An empty condition takes no slot.
         slots, entries = self._host.spans.shape[1], len(self._host.units)
         lacks_slots = len(new) > len(self._free)
         if not lacks_slots and self._end + sum(map(len, new)) <= entries:
@@ -161,7 +162,7 @@ class Bank:
             for device in devices:
                 self.on(device)
             self.version += 1
-        self._end = 0  # close the gaps that released conditions left
+        self._end = 0  # Writing the conditions again closes the gaps that released ones left.
         for condition in self._held:
             self._write(condition)
 
@@ -176,7 +177,7 @@ class Bank:
                     _send(source[changed], target[changed])
 
     def _sites_of(self, condition: Condition) -> list[int]:
-        """The numbers of its sites. A condition is checked against the model only the first time."""
+        """Return the numbers of the condition's sites. It is checked only the first time."""
         if (sites := self._checked.get(condition)) is None:
             sites = self._checked[condition] = self.fit.check(condition).tolist()
         return sites
@@ -193,12 +194,12 @@ class Bank:
 
 
 def _send(source: torch.Tensor, target: torch.Tensor) -> None:
-    """Through a pinned copy, since CUDA may wait for its stream to take pageable memory."""
+    """Copy through pinned memory, since CUDA may wait for its stream before it takes pageable memory."""
     target.copy_(source.pin_memory() if target.is_cuda else source, non_blocking=True)
 
 
 def _tables(sites: int, slots: int, entries: int) -> Tables:
-    entries = max(1024, 1 << (entries - 1).bit_length())  # few distinct sizes, so few recompiles
+    entries = max(1024, 1 << (entries - 1).bit_length())  # Few sizes mean few recompiles.
     with torch.inference_mode(False), torch.device("cpu"):
         return Tables(
             torch.zeros(sites, slots, 2, dtype=torch.int32),

@@ -1,4 +1,4 @@
-"""A condition: z <- scale * z + shift on some units. Overwriting, blending and suppression are all one."""
+"""A condition, z <- scale * z + shift on some units, which covers overwriting, blending and suppression."""
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,8 +18,8 @@ from selfcond.errors import SelfcondError, check_number
 from selfcond.io.outputs import read_parquet, write_parquet
 from selfcond.model.identity import Identity
 
-VERSION = 3  # a file states the oldest version that can hold it
-# The facts that came after version 1: what their absence means, and the version that added them.
+VERSION = 3  # A file states the oldest version that can hold it.
+# These fields were added after version 1. Each has its default and the version that added it.
 ADDED_FACTS: dict[str, tuple[Any, int]] = {
     "forced_tokens": (None, 2),
     "skip_first": (False, 2),
@@ -27,12 +27,12 @@ ADDED_FACTS: dict[str, tuple[Any, int]] = {
     "is_additive": (False, 3),
     "parts": ([], 3),
 }
-PART_FACTS = ("positions", "forced_tokens", "is_additive")  # in which the parts of a condition may differ
-ENDLESS = 2**31 - 1  # the end of a range of positions that has none
+PART_FACTS = ("positions", "forced_tokens", "is_additive")  # The parts of a condition may differ in these.
+ENDLESS = 2**31 - 1  # A range of positions that never ends stops here.
 
 
 def number_layers(layers: Any) -> tuple[list[str], np.ndarray]:
-    """The distinct names in the order of first use, and each item's index among them."""
+    """Return the distinct layer names in the order of first use, and each item's index among them."""
     # Given a chunked array, `chunked_array` would make a Python object of each item.
     column = layers if isinstance(layers, pa.ChunkedArray) else pa.chunked_array([layers])
     encoded = pc.dictionary_encode(column.cast(pa.string()).combine_chunks())
@@ -65,14 +65,14 @@ class Condition:
     shift: np.ndarray  # float32 [entries]
     name: str = ""
     identity: Identity | None = None
-    positions: str | None = None  # None: "reply" for a chat prompt, "all" for any other
-    extents: tuple[Extent, ...] = ()  # of the tables that it comes from, where they name no model
-    forced_tokens: int | None = None  # how many of the new tokens; None is all
-    skip_first: bool = False  # whether a text's first token is left alone
-    measures: Mapping[str, Any] | None = None  # what `steer` measured; any change to the condition drops them
-    is_additive: bool = False  # true of transport, which `combine` adds although its scales are not 1
-    # Set where conditions for different positions were combined. The entries above are then those of all
-    # parts together, the positions cover those of every part, and `stages` tells what is forced where.
+    positions: str | None = None  # None means "reply" for a chat prompt and "all" for any other.
+    extents: tuple[Extent, ...] = ()  # They describe its source tables, if those name no model.
+    forced_tokens: int | None = None  # The number of new tokens that are forced. None means all.
+    skip_first: bool = False  # Whether a text's first token is left alone.
+    measures: Mapping[str, Any] | None = None  # What `steer` measured. Any change to the condition drops it.
+    is_additive: bool = False  # It is set for transport, which `combine` adds although its scales are not 1.
+    # Parts are kept when conditions for different positions are combined. The entries above are then those of
+    # all parts together, the positions cover those of every part, and `stages` tells what is forced where.
     parts: tuple["Condition", ...] = ()
 
     @classmethod
@@ -81,9 +81,9 @@ class Condition:
 
         Args:
             layers: Each unit's site, by its module path.
-            units: Its index in that site's output.
-            scale: What its output is multiplied by.
-            shift: What is then added.
+            units: Each unit's index in that site's output.
+            scale: The factor by which each unit's output is multiplied.
+            shift: The value that is then added to each unit's output.
             facts: `name`, `positions`, `forced_tokens` and `skip_first`, if any.
 
         Example:
@@ -112,7 +112,7 @@ class Condition:
         shift: np.ndarray,
         **facts: Any,
     ) -> "Condition":
-        """`from_entries` for arrays of the fields' types, where entry i lies in the layer names[site[i]]."""
+        """Like `from_entries`, for arrays of the right dtypes. Entry i lies in the layer names[site[i]]."""
         _check_finite(scale, shift)
         keys = site.astype(np.int64) << 32 | units
         order = np.argsort(keys)
@@ -130,10 +130,10 @@ class Condition:
         return len(self.units)
 
     def __bool__(self) -> bool:
-        return True  # with no units it is still a condition, not None
+        return True  # A condition with no units must not be mistaken for None.
 
     def __add__(self, other: "Condition") -> "Condition":
-        """Both at once. A shared unit gets the sum of their changes, even if both overwrite it."""
+        """Apply both conditions. A shared unit gets the sum of their changes, even if both overwrite it."""
         if not isinstance(other, Condition):
             return NotImplemented
         parts = _placed_parts([self, other])
@@ -147,7 +147,7 @@ class Condition:
 
     @property
     def table(self) -> pa.Table:
-        """layer, unit, scale, shift."""
+        """The entries, as a table with the columns layer, unit, scale and shift."""
         site = np.repeat(np.arange(len(self.layers)), np.diff(self.offsets))
         layer = pa.array(self.layers, pa.string()).take(site)
         return pa.table({"layer": layer, "unit": self.units, "scale": self.scale, "shift": self.shift})
@@ -158,7 +158,7 @@ class Condition:
             yield layer, self.units[begin:end], self.scale[begin:end], self.shift[begin:end]
 
     def forced(self, prompt_length: int, chat: bool = False) -> range:
-        """The positions that are forced in a text whose first `prompt_length` tokens are the prompt.
+        """Return the positions that are forced in a text whose first `prompt_length` tokens are the prompt.
 
         Position 0 is the first token that is not padding. A range with no end stops at `ENDLESS`.
         """
@@ -168,7 +168,9 @@ class Condition:
         return range(start, ENDLESS if new is None else prompt_length + new)
 
     def stages(self, prompt_length: int, chat: bool = False) -> list[Stage]:
-        """`forced`, cut wherever a part starts or ends. The stages follow each other with no gap."""
+        """Split the forced positions wherever a part starts or ends. The stages follow each other with no
+        gap.
+        """
         if not self.parts:
             return [Stage(span, self)] if (span := self.forced(prompt_length, chat)) else []
         spans = [part.forced(prompt_length, chat) for part in self.parts]
@@ -185,7 +187,7 @@ class Condition:
 
     @cached_property
     def _stages(self) -> dict[tuple[int, ...], "Condition"]:
-        """By the numbers of their parts. Rows that get the same object share a slot in the batch."""
+        """The stages' conditions, by the numbers of their parts. Rows with the same object share a slot."""
         return {}
 
     @property
@@ -199,7 +201,7 @@ class Condition:
         return all(part.forced(2) == range(ENDLESS) for part in self.parts or [self])
 
     def with_strength(self, strength: float) -> "Condition":
-        """Go this share of the way from the plain output to the forced one: 0 is the plain model."""
+        """Interpolate between the plain output, at strength 0, and the forced output, at strength 1."""
         check_number("strength", strength)
         if strength == 1:
             return self
@@ -216,11 +218,11 @@ class Condition:
     def with_positions(
         self, positions: str | None, *, forced_tokens: int | None = None, skip_first: bool = False
     ) -> "Condition":
-        """The same units and values at other positions. All three arguments replace the condition's own.
+        """Return the condition for other positions. All three arguments replace the condition's own.
 
         Args:
             positions: "all" tokens, the "reply" (the last prompt token onward), or the "prompt" alone.
-            forced_tokens: force only so many of the new tokens.
+            forced_tokens: the number of new tokens to force; by default all.
             skip_first: leave a text's first token alone.
 
         Example:
@@ -233,7 +235,7 @@ class Condition:
         return replace(self, positions=positions, **limits, measures=None, parts=())
 
     def any_model(self) -> "Condition":
-        """The same condition for any model with the same layers, such as a fine-tune."""
+        """Return the same condition for any model with the same layers, such as a fine-tune."""
         return replace(self, identity=self.identity and replace(self.identity, signs=""))
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -260,7 +262,7 @@ class Condition:
         return {name: getattr(self, name) for name in names}
 
 
-Conditions = Condition | Sequence[Condition | None] | None  # for every row, or one for each
+Conditions = Condition | Sequence[Condition | None] | None  # One for all rows, or one for each row.
 
 
 def load_condition(path: str | os.PathLike[str]) -> Condition:
@@ -301,7 +303,8 @@ def combine(*conditions: Condition) -> Condition:
     """Force several conditions at once, each at its own positions.
 
     Where several overwrite one unit, fully or in part, it gets the mean of what each would make it. Shifts
-    and transport are then added to that in full.
+    and transport are then added to that in full. Pass all conditions in one call: in a result that is
+    combined again, a unit that was both overwritten and shifted counts as one overwrite.
 
     Args:
         conditions: They must be for one model. If all that name `positions` agree, the others follow them.
@@ -316,7 +319,7 @@ def combine(*conditions: Condition) -> Condition:
 
 
 def _shared_facts(conditions: Sequence[Condition]) -> dict[str, Any]:
-    """The facts of these conditions together, but for `PART_FACTS`. It refuses those of different models."""
+    """Return these conditions' joint fields, except `PART_FACTS`. They must all be for one model."""
     known = [condition for condition in conditions if condition.identity is not None]
     strictest = max((c.identity for c in known if c.identity), key=lambda i: len(i.signs), default=None)
     for condition in known:
@@ -331,7 +334,7 @@ def _shared_facts(conditions: Sequence[Condition]) -> dict[str, Any]:
 
 
 def _placed_parts(conditions: Sequence[Condition]) -> list[Condition]:
-    """Their parts. One that names no positions takes those of the others, if the others agree."""
+    """Return the conditions' parts. One that names no positions takes the others', if those agree."""
     parts = [part for condition in conditions for part in condition.parts or [condition]]
     named = {part.positions for part in parts} - {None}
     shared = named.pop() if len(named) == 1 else None
@@ -348,7 +351,7 @@ def _differ_in_positions(parts: Sequence[Condition]) -> bool:
 
 
 def _join(parts: Sequence[Condition], facts: dict[str, Any], average: bool = True) -> Condition:
-    """One condition from several that have no parts themselves. Without `average`, every change is added."""
+    """Join conditions that have no parts themselves. Without `average`, every change is added."""
     names = list(dict.fromkeys(layer for part in parts for layer in part.layers))
     numbers = {name: number for number, name in enumerate(names)}
     sites = [np.repeat(np.array([numbers[n] for n in p.layers], np.int64), np.diff(p.offsets)) for p in parts]
@@ -386,7 +389,7 @@ def _check_finite(scale: np.ndarray, shift: np.ndarray) -> None:
 
 
 def per_row(conditions: Conditions) -> list[Condition | None] | None:
-    """The conditions as a list, or None where a single one serves every row."""
+    """Return the conditions as a list, or None if a single condition serves every row."""
     single = conditions is None or isinstance(conditions, Condition)
     if single:
         return None

@@ -1,4 +1,4 @@
-"""`conditioned`: conditions on stock `model(...)` and `model.generate` calls."""
+"""`conditioned`, which applies conditions to transformers' own `model(...)` and `model.generate` calls."""
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
@@ -56,7 +56,7 @@ def conditioned(
         openings = reply_openings(tokenizer_of(inner) if tokenizer is None else tokenizer)
         live = Conditioning(stack, inner, conditions, backend, capacity, openings)
         live.start_reply(reply_start)
-        for owner in dict.fromkeys([inner, uncompiled(model)]):  # PEFT's wrapper has its own
+        for owner in dict.fromkeys([inner, uncompiled(model)]):  # PEFT's wrapper has a `generate` of its own.
             if hasattr(type(owner), "generate"):
                 live.threads.follow_generate(stack, owner)
         yield live
@@ -78,14 +78,16 @@ class Conditioning:
         self._rows = CallRows(model, conditions, capacity, openings)
         self.threads = Threads()
         self._call = self.threads.call
-        self._has_checkpoint = False  # whether a checkpoint of the caller's has run steered
-        # On a stack of its own, a site that `update` patches also outlasts the calls that `end` waits for.
+        self._has_checkpoint = False  # Whether a checkpoint that the caller made has run with conditions.
+        # The sites get their own stack, so that those which `update` patches later also stay patched while
+        # `Threads.end` waits for running calls.
         self._forcing = Forcing(stack.enter_context(ExitStack()), self._rows.bank, self._slots_for, backend)
         self.update(conditions)
         fit = self._rows.bank.fit
         forcible = {fit.layout.sites[name].module for name in fit.forcible}
         for trunk in fit.layout.trunks:
-            if not forcible.isdisjoint(trunk.modules()):  # a vision tower's batch is not one of rows
+            # A vision tower is skipped, since its batch holds images and not rows.
+            if not forcible.isdisjoint(trunk.modules()):
                 wrap_method(
                     stack, trunk, "forward", partial(self._blocks, _names(trunk)), keep_signature=True
                 )
@@ -106,7 +108,7 @@ class Conditioning:
         self._rows.start_reply(reply_start)
 
     def bind(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """`function`, with its calls of the model steered in whichever thread it runs."""
+        """Wrap `function` so that its calls of the model are steered in whichever thread it runs."""
         return self.threads.bind(function)
 
     def _generate(self, generate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -119,7 +121,7 @@ class Conditioning:
         prompts = [tensor for tensor in given if isinstance(tensor, Tensor)]
         rows, length = prompts[0].shape[:2] if prompts else (1, 1)
         self._rows.check(rows)
-        if isinstance(mask := kwargs.get("attention_mask"), Tensor):  # it also covers a prefix in a cache
+        if isinstance(mask := kwargs.get("attention_mask"), Tensor):  # The mask also covers a cached prefix.
             length = max(length, mask.shape[-1])
         chat_ends = self._rows.chat_ends(prompts[-1] if prompts else None)
         before, call.prompt = call.prompt, (torch.tensor(length, device=self._rows.device), chat_ends)
@@ -153,7 +155,8 @@ class Conditioning:
         try:
             if is_compiling() or not (torch.is_grad_enabled() or will_run_again()):
                 return forward(*args, **kwargs)
-            with ExitStack() as stack:  # for this call only, since checkpointing may be turned on at any time
+            # The patch is for this call only, since checkpointing may be turned on at any time.
+            with ExitStack() as stack:
                 for module in self._model.modules():
                     if CHECKPOINT_ATTRIBUTE in vars(module):
                         wrap_method(stack, module, CHECKPOINT_ATTRIBUTE, self._checkpoint)
@@ -172,7 +175,7 @@ class Conditioning:
         return not (is_compiling() or self._has_checkpoint) and is_second_run()
 
     def _guard_backward(self, output: Any) -> None:
-        """For checkpointing that is not transformers' own, whose second run cannot be reached."""
+        """Refuse a backward pass in which the caller's own checkpoint would run again unconditioned."""
         held, self._has_checkpoint = self._rows.held, True
 
         def check(gradient: object) -> None:
@@ -186,7 +189,7 @@ class Conditioning:
         on_backward(output, check)
 
     def _checkpoint(self, checkpoint: Callable[..., Any], block: Any, *args: Any, **kwargs: Any) -> Any:
-        """The backward pass runs `block` again: later, and on a GPU in another thread."""
+        """Keep the slots for `block`, which the backward pass runs again, perhaps in another thread."""
         slots, held, call = self._call.slots, self._rows.held, self._call
 
         def replay(*args: Any, **kwargs: Any) -> Any:
@@ -222,7 +225,7 @@ class Conditioning:
         )
 
     def _slots_outside(self, tokens: int) -> Tensor | None:
-        """For a site that runs outside a steered call of the model."""
+        """Return the slots for a site that runs outside a steered call of the model."""
         # Under transformers' checkpointing, this is the backward pass of a call that was not steered.
         if not self._call.steered or any(map(_is_checkpointed, self._model.modules())):
             return None

@@ -1,4 +1,4 @@
-"""Whether a condition belongs to a model."""
+"""Checking that a condition was made for a given model."""
 
 import numpy as np
 from transformers import PreTrainedModel
@@ -12,7 +12,7 @@ from selfcond.model.sites import Layout, find_sites
 
 
 class Fit:
-    """Tells whether conditions belong to a model."""
+    """Checks conditions against one model's identity, sites and widths."""
 
     def __init__(self, model: PreTrainedModel, layout: Layout | None = None) -> None:
         self.layout = layout or find_sites(model)
@@ -29,7 +29,7 @@ class Fit:
         }
 
     def check(self, condition: Condition) -> np.ndarray:
-        """Refuse a condition for another model; returns the number of the site of each of its layers."""
+        """Refuse a condition for another model. Return the site number of each of the condition's layers."""
         what = f"the condition {condition.name}".strip()
         if condition.identity not in self._accepted:
             assert condition.identity is not None
@@ -38,11 +38,11 @@ class Fit:
         for extent in set(condition.extents) - self._accepted:
             extent.check(self._sizes, self._ranked, what, self.identity.name)
             self._accepted.add(extent)
-        mend = f"it is for a different model than {self.identity.name}; find the experts on this one"
+        fix = f"it is for a different model than {self.identity.name}; find the experts on this one"
         try:
             numbers = np.array([self._numbers[layer] for layer in condition.layers], int)
         except KeyError as error:
-            raise SelfcondError(f"{what} names the unknown site {error.args[0]}: {mend}") from None
+            raise SelfcondError(f"{what} names the unknown site {error.args[0]}: {fix}") from None
         if idle := self.unforcible.intersection(numbers.tolist()):
             raise SelfcondError(
                 f"{what} forces {list(self.layout.sites)[min(idle)]}, which does not run once on every token "
@@ -51,5 +51,5 @@ class Fit:
         highest = condition.units[condition.offsets[1:] - 1]
         if len(past := np.flatnonzero(highest >= self._widths[numbers])):
             layer = condition.layers[past[0]]
-            raise SelfcondError(f"{what} forces unit {highest[past[0]]}, past the end of {layer}: {mend}")
+            raise SelfcondError(f"{what} forces unit {highest[past[0]]}, past the end of {layer}: {fix}")
         return numbers

@@ -31,9 +31,11 @@ def check_backend(backend: str | None, on_cuda: bool) -> None:
 
 
 class Forcing:
-    """`slots_for(rows)` gives the slot of each token of rows [..., features], as int32 [tokens].
+    """Patches a model's sites so that they apply the bank's conditions.
 
-    Where it gives None, the call is plain.
+    `slots_for(rows)` gives the slot of each token of rows [..., features], as int32 [tokens].
+
+    If it gives None, the call is not conditioned.
     """
 
     def __init__(
@@ -78,7 +80,7 @@ class Forcing:
         z = z.contiguous()
         if (slots := self.slots_for(z)) is None:
             return z
-        if z.dtype not in FLOATS:  # no kernel takes float64
+        if z.dtype not in FLOATS:  # No kernel takes float64.
             return overwrite_reference(z.flatten(0, -2), *self._arguments(number, slots, z)).view_as(z)
         if is_compiling() or self._write or z.requires_grad or not (z.is_cpu and slots.is_cpu):
             overwrite_(z.view(-1, z.shape[-1]), *self._arguments(number, slots, z), backend=self._write)

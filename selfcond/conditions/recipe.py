@@ -7,14 +7,14 @@ from selfcond.errors import SelfcondError, check_choice, check_number, check_who
 KINDS = ("top", "bottom", "random", "det0", "aura")
 VALUES = ("on_mean", "on_p50", "on_p90", "off_mean")
 POSITIONS = ("all", "reply", "prompt")
-MOST_FORCED_TOKENS = 2**24
+MAX_FORCED_TOKENS = 2**24
 
 
 def check_positions(positions: str | None, forced_tokens: int | None, skip_first: bool) -> None:
     if positions is not None:
         check_choice("positions", positions, POSITIONS)
     if forced_tokens is not None:
-        check_whole("forced_tokens", forced_tokens, 0, MOST_FORCED_TOKENS)
+        check_whole("forced_tokens", forced_tokens, 0, MAX_FORCED_TOKENS)
         if positions == "prompt":
             raise SelfcondError("positions `prompt` forces no new token; leave forced_tokens out")
     if not isinstance(skip_first, bool):
@@ -30,10 +30,10 @@ class Recipe:
         kind: "top" steers to the concept; "det0" and "aura" suppress it; "bottom" and "random" are controls.
         k: how many units to force. None stands for the tuned k, and "aura" takes none.
         value: the column to force; by default "on_mean".
-        strength: 0 is the plain model, and 1 goes all the way.
+        strength: 0 is the plain model, and 1 is the full overwrite.
         positions: "all", "reply" or "prompt"; by default "reply" for a chat prompt and "all" for any other.
         seed: chooses the units of "random".
-        forced_tokens: force only so many of the new tokens.
+        forced_tokens: the number of new tokens to force; by default all.
         skip_first: leave a text's first token alone.
 
     Example:
@@ -94,19 +94,19 @@ class Recipe:
 
 @dataclass(frozen=True)
 class Setting:
-    """What a tuned k holds for: a recipe's kind, value, strength and positions, in chat or not."""
+    """The options for which a k was tuned: a recipe's kind, value, strength and positions, and chat mode."""
 
     recipe: Recipe = Recipe()
     chat: bool = False
 
     @property
     def key(self) -> str:
-        """Its name in `Experts.tuned`: the mode, then whatever is not the default."""
+        """The key in `Experts.tuned`. It names the mode, and then each option that is not at its default."""
         changes = (f"{name}={value}" for name, value in self._changes.items())
         return ",".join(["chat" if self.chat else "completion", *changes])
 
     def untuned(self, concept: str, has_one_for_chat: bool = False) -> SelfcondError:
-        """The error for a concept that has no k for this setting."""
+        """Return the error for a concept that has no tuned k for this setting."""
         if self.recipe.is_control:
             return SelfcondError(f"{self.recipe.kind} is a control and has no tuned k; give k (-k)")
         flags = [

@@ -20,12 +20,14 @@ from selfcond.model.anatomy import input_device
 from selfcond.model.private_api import is_stateful
 
 IGNORED_LABEL = -100
-MASKED = -1e3  # an additive mask is below this where a token is hidden
+MASKED = -1e3  # An additive mask is below this value where a token is hidden.
+ReplyStart = int | Sequence[int] | Tensor | str | None
+SAMPLE_LENGTH = 3  # In a prompt of this length, the last token is not one of the first two.
 
 
-def real_tokens(mask: Any, length: int, cache: Any, past: Tensor) -> Tensor | None:
-    """bool [rows or 1, length], false at padding; None where the mask tells of none."""
-    if isinstance(mask, Mapping):  # one for each kind of layer
+def _real_tokens(mask: Any, length: int, cache: Any, past: Tensor) -> Tensor | None:
+    """Return bool [rows or 1, length], which is false at padding, or None if the mask shows no padding."""
+    if isinstance(mask, Mapping):  # There is a mask for each kind of layer.
         masks = [value for value in mask.values() if isinstance(value, Tensor)]
         flat = [value for value in masks if value.ndim == 2]
         mask = next(iter(flat or masks), None)
@@ -34,60 +36,58 @@ def real_tokens(mask: Any, length: int, cache: Any, past: Tensor) -> Tensor | No
     mask = mask.to(past.device)
     if mask.ndim == 2:
         if mask.shape[1] > length and getattr(cache, "is_compileable", False) and past.ndim:
-            # The mask of a static cache may reach past the tokens so far.
+            # The mask of a static cache may be longer than the text so far.
             first = past.view(1).clamp(max=mask.shape[1] - length)
             return mask.index_select(1, first + torch.arange(length, device=mask.device)) != 0
         return mask[:, -length:] != 0
     if mask.ndim != 4 or mask.shape[2] != length:
         return None
     seen = mask[:, 0] > MASKED if mask.is_floating_point() else mask[:, 0] != 0  # [rows, queries, keys]
-    if cache is None:  # padding does not see itself
+    if cache is None:  # A padding token does not attend to itself.
         return seen.diagonal(mask.shape[-1] - length, 1, 2)
-    return seen.any(-1)  # padding on the left sees nothing
+    return seen.any(-1)  # Padding on the left attends to nothing.
 
 
-def last_true(flags: Tensor) -> Tensor:
-    """[rows, length] -> [rows, 1]: each row's last true column, or -1."""
+def _last_true(flags: Tensor) -> Tensor:
+    """Return [rows, 1] with the last true column in each row of `flags`, or -1."""
     columns = torch.arange(flags.shape[1], device=flags.device)
     return torch.where(flags, columns, -1).amax(1, keepdim=True)
 
 
-def before_labels(labels: Tensor) -> Tensor:
-    """[rows, 1]: the column that predicts each row's first scored token."""
+def _before_labels(labels: Tensor) -> Tensor:
+    """Return [rows, 1] with the column that predicts each row's first scored token."""
     return ((labels != IGNORED_LABEL).cumsum(1) == 0).sum(1, keepdim=True) - 1
 
 
-def end_of_opening(ids: Tensor, openings: Sequence[Tensor]) -> Tensor:
-    """[rows, 1]: the last column at which a chat template opens a reply, or -1 in a row that is no chat."""
+def _end_of_opening(ids: Tensor, openings: Sequence[Tensor]) -> Tensor:
+    """Return [rows, 1] with the last column at which a chat template opens a reply, or -1 if none does."""
     end = torch.full((ids.shape[0], 1), -1, device=openings[0].device)
     for opening in openings:
         if ids.shape[1] >= len(opening):
-            found = last_true((ids.to(end.device).unfold(1, len(opening), 1) == opening).all(-1))
+            found = _last_true((ids.to(end.device).unfold(1, len(opening), 1) == opening).all(-1))
             end = torch.where(found >= 0, end.maximum(found + len(opening) - 1), end)
     return end
 
 
-ReplyStart = int | Sequence[int] | Tensor | str | None
-PROBE = 3  # a prompt's length at which its last token is not one of the first two
-
-
-class Bounds(NamedTuple):
+class _Bounds(NamedTuple):
     """`Condition.forced`, in a form that holds for a prompt of any length."""
 
-    code: int = 0  # forcing starts at the last prompt token if code + is_chat >= 2
-    new_tokens: int = ENDLESS - PROBE  # that are forced
+    # It is 0 for "all" positions, 2 for "reply", and 1 if that depends on whether the row is a chat. So
+    # forcing starts at the last prompt token if code + is_chat >= 2.
+    code: int = 0
+    new_tokens: int = ENDLESS - SAMPLE_LENGTH  # The number of new tokens that are forced.
     skip_first: int = 0
 
     @classmethod
-    def of(cls, condition: Condition | None) -> "Bounds":
+    def of(cls, condition: Condition | None) -> "_Bounds":
         if condition is None or not len(condition):
             return cls()
-        code = sum(condition.forced(PROBE, chat).start == PROBE - 1 for chat in (False, True))
-        return cls(code, condition.forced(PROBE).stop - PROBE, condition.forced(1).start)
+        code = sum(condition.forced(SAMPLE_LENGTH, chat).start == SAMPLE_LENGTH - 1 for chat in (False, True))
+        return cls(code, condition.forced(SAMPLE_LENGTH).stop - SAMPLE_LENGTH, condition.forced(1).start)
 
     @property
     def ends(self) -> bool:
-        return self.new_tokens != Bounds().new_tokens
+        return self.new_tokens != _Bounds().new_tokens
 
 
 class CallRows:
@@ -106,14 +106,14 @@ class CallRows:
         self.held: list[Condition | None] = []
         with torch.inference_mode(False), torch.device(self.device):
             self.slots = torch.full((self.count or 1,), UNFORCED, dtype=torch.int32)
-            self._bounds = torch.zeros(self.count or 1, len(Bounds._fields), dtype=torch.int64)
+            self._bounds = torch.zeros(self.count or 1, len(_Bounds._fields), dtype=torch.int64)
             self._openings = [torch.tensor(ids) for ids in openings]
         # With a capacity, one compiled graph has to serve all positions alike.
         self.by_position = self._is_limited = capacity is not None
         self._needs_prompt = self._counts = self._any_limit = False
         self._acquired: list[Condition] = []
-        # Only where a condition has parts: int64 [rows, (plain, chat), stages, (start, slot)]. A stage's
-        # start counts from the last prompt token.
+        # This is set only if a condition has parts. It is int64 [rows, (plain, chat), stages, (start, slot)],
+        # and a stage's start counts from the last prompt token.
         self._stages: Tensor | None = None
         self._start: Tensor | str | None = None
         # In older transformers a recurrent cache does not know its length.
@@ -125,14 +125,14 @@ class CallRows:
             raise SelfcondError(f"{len(rows)} conditions cannot replace {self.count or 'a single one'}")
         rows = rows or [conditions] * (self.count or 1)
         given = [condition for condition in rows if condition is not None]
-        for condition in dict.fromkeys(given):  # a bad one leaves the old ones in force
+        for condition in dict.fromkeys(given):  # If one is refused, the old conditions stay in force.
             self.bank.fit.check(condition)
         for condition in self._acquired:
             self.bank.release(condition)
         self.held = rows
         self._acquire(rows)
-        self._bounds.copy_(torch.tensor(list(map(Bounds.of, rows))))
-        bounds = [Bounds.of(part) for row in rows for part in (row and row.parts) or [row]]
+        self._bounds.copy_(torch.tensor(list(map(_Bounds.of, rows))))
+        bounds = [_Bounds.of(part) for row in rows for part in (row and row.parts) or [row]]
         self._needs_prompt = any(row.code == 2 or row.ends for row in bounds)
         self._counts = any(row.ends and row.new_tokens for row in bounds)
         self._any_limit = any(row.ends or row.skip_first for row in bounds)
@@ -147,17 +147,20 @@ class CallRows:
             self.bank.reserve(self._acquired)
             self.slots.copy_(torch.tensor([self.bank.acquire(row) for row in rows]))
             return
-        staged = [row.stages(PROBE, chat) if row else [] for row in rows for chat in (False, True)]
+        staged = [row.stages(SAMPLE_LENGTH, chat) if row else [] for row in rows for chat in (False, True)]
         self._acquired = [stage.condition for stages in staged for stage in stages]
         self.bank.reserve(self._acquired)
         table = np.full((len(staged), max(map(len, staged)), 2), ENDLESS)
         table[:, 0] = -ENDLESS, UNFORCED
         for own, stages in zip(table, staged, strict=True):
             for number, (span, condition) in enumerate(stages):
-                own[number] = span.start - (PROBE - 1) if number else -ENDLESS, self.bank.acquire(condition)
+                own[number] = (
+                    span.start - (SAMPLE_LENGTH - 1) if number else -ENDLESS,
+                    self.bank.acquire(condition),
+                )
         with torch.inference_mode(False):
             self._stages = torch.tensor(table, device=self.device).unflatten(0, (len(rows), 2))
-        self.slots.zero_()  # `token_slots` puts a stage's slot wherever it leaves a token forced
+        self.slots.zero_()  # `token_slots` replaces this with a stage's slot wherever a token is forced.
 
     def start_reply(self, start: ReplyStart) -> None:
         if start is None or (isinstance(start, str) and start == "end"):
@@ -169,7 +172,7 @@ class CallRows:
         with torch.inference_mode(False):
             column = torch.tensor(indices, device=self.device)[:, None]
         if isinstance(self._start, Tensor) and self._start.shape == column.shape:
-            self._start.copy_(column)  # a CUDA graph reads this tensor
+            self._start.copy_(column)  # A CUDA graph may read this tensor.
         else:
             self._start = column
 
@@ -181,21 +184,22 @@ class CallRows:
             )
 
     def chat_ends(self, ids: Any) -> Tensor | None:
-        """[rows, 1]: where each row's template opens its last reply, or -1. None if chats cannot be told."""
+        """Return `_end_of_opening` for these ids, or None if chats cannot be recognised."""
         known = self._openings and isinstance(ids, Tensor) and ids.ndim == 2
-        return end_of_opening(ids, self._openings) if known else None
+        return _end_of_opening(ids, self._openings) if known else None
 
     def token_slots(self, rows: int, length: int, given: dict[str, Any], call: ThreadState) -> Tensor:
-        """int32 [rows, length], for the arguments `given` to the model's blocks."""
+        """Return the int32 slots [rows, length] for the arguments `given` to the model's blocks."""
         if call.prompt is None or rows % len(self.slots):
             self.check(rows)
         slots = _spread(self.slots[:, None], rows).expand(rows, length)
         caches = [value for value in given.values() if isinstance(value, Cache)]
         cache = caches[0] if caches else None
-        past = torch.zeros((), dtype=torch.int64, device=self.device)  # [1, 1] where a cache tells it
+        # It becomes [1, 1] if a cache gives the length.
+        past = torch.zeros((), dtype=torch.int64, device=self.device)
         if cache is not None and not self._recurrent:
             past = past.view(1, 1) + cache.get_seq_length()
-        real = real_tokens(given.get("attention_mask"), length, cache, past)
+        real = _real_tokens(given.get("attention_mask"), length, cache, past)
         if real is not None:
             slots = torch.where(real, slots, UNFORCED)
         if self._recurrent and self._any_limit:
@@ -208,7 +212,7 @@ class CallRows:
             else:
                 ids, labels, may_score = call.outer or (given.get("input_ids"), None, False)
                 ends = self.chat_ends(ids)
-                last = last if real is None else last_true(real)
+                last = last if real is None else _last_true(real)
                 start = self._reply_column(rows, last, past, ends, labels, may_score and length > 1)
             codes, new_tokens, skips = _spread(self._bounds, rows).split(1, dim=1)
             codes = codes if ends is None else codes + _spread(ends >= 0, rows)
@@ -220,10 +224,11 @@ class CallRows:
             if self._stages is not None:
                 slots = torch.where(slots == UNFORCED, slots, self._stage_slots(rows, columns - start, ends))
             slots = slot_at(columns, slots, torch.where(codes >= 2, start, 0), stop)
-        return slots.clone(memory_format=torch.contiguous_format)  # `update` must not reach it
+        # A later `update` must not change the result.
+        return slots.clone(memory_format=torch.contiguous_format)
 
     def _stage_slots(self, rows: int, offsets: Tensor, ends: Tensor | None) -> Tensor:
-        """int32 [rows, length], for tokens at `offsets` [rows or 1, length] from the last prompt token."""
+        """Return the int32 slots of tokens at `offsets` [rows or 1, length] from the last prompt token."""
         assert self._stages is not None
         plain, chat = _spread(self._stages, rows).unbind(1)
         own = plain if ends is None else torch.where(_spread(ends >= 0, rows)[..., None], chat, plain)
@@ -235,7 +240,7 @@ class CallRows:
     def _reply_column(
         self, rows: int, last: Tensor, past: Tensor, ends: Tensor | None, labels: Any, may_score: bool
     ) -> Tensor:
-        """[rows or 1, 1]: the column of the last prompt token in a plain call; below 0 if it is cached."""
+        """Return [rows or 1, 1] with the last prompt token's column, which is negative if it is cached."""
         if isinstance(self._start, Tensor):
             if len(self._start) not in (1, rows):
                 raise SelfcondError(
@@ -243,7 +248,7 @@ class CallRows:
                 )
             return self._start - 1 - past
         if self._start is None and isinstance(labels, Tensor):
-            start = before_labels(labels.to(self.device))
+            start = _before_labels(labels.to(self.device))
             # Labels on a whole chat do not make its template a reply.
             return start if ends is None else torch.where(start <= 0, start.maximum(ends), start)
         if self._start is None and may_score:
@@ -260,18 +265,18 @@ class CallRows:
                 "forced_tokens cannot be counted in a call that continues a cache; give conditioned the "
                 "index of the first new token as reply_start"
             )
-        return torch.where(past > 0, -1, last)  # a call that continues a cache is all reply
+        return torch.where(past > 0, -1, last)  # A call that continues a cache is all reply.
 
     def _lacks_opening(self, ends: Tensor) -> bool:
         codes, new_tokens, _ = self._bounds.T
-        needs_prompt = (codes == 2) | (new_tokens != Bounds().new_tokens)
+        needs_prompt = (codes == 2) | (new_tokens != _Bounds().new_tokens)
         if self._stages is not None:
             needs_prompt = needs_prompt | ((self._stages[:, 0, 1:, 0] != ENDLESS).any(-1))
         return bool(((ends[:, 0] < 0) & needs_prompt).any())
 
 
 def _recurrent_past(length: int, cache: Cache | None, call: ThreadState, none: Tensor) -> Tensor:
-    """How many tokens came before this call's. `generate` feeds the prompt, then one more each time."""
+    """Return the number of tokens before this call's. `generate` feeds the prompt, then one at a time."""
     if call.prompt is not None:
         call.fed = (call.prompt[0] if call.fed is None else call.fed + 1).clamp(min=length)
         return (call.fed - length).view(1, 1)
@@ -284,5 +289,5 @@ def _recurrent_past(length: int, cache: Cache | None, call: ThreadState, none: T
 
 
 def _spread(column: Tensor, rows: int) -> Tensor:
-    """`generate` puts a prompt's beams and samples next to each other."""
+    """Repeat each prompt's value for its beams and samples, which `generate` puts next to each other."""
     return column if len(column) in (1, rows) else column.repeat_interleave(rows // len(column), 0)

@@ -23,12 +23,14 @@ class ThreadState(threading.local):
 
     def __init__(self) -> None:
         self.steered = False
-        self.handed_plain = False  # it runs a `generate` that a thread outside the block handed to it
-        self.prompt: tuple[Tensor, Tensor | None] | None = None  # in `generate`: its length, its chat rows
-        self.fed: Tensor | None = None  # in `generate` on a recurrent model: the tokens so far
-        self.outer: tuple[Any, Any, bool] | None = None  # in the model: ids, labels, whether it may score
-        self.slots: Tensor | None = None  # in the blocks: int32 [rows, length]
-        self.unrecorded = False  # whether a forced site has run there with gradients off, or checkpointed
+        self.handed_plain = False  # Whether it runs a `generate` handed over by a thread outside the block.
+        # In `generate`, this holds the prompt's length and where each row's reply opens.
+        self.prompt: tuple[Tensor, Tensor | None] | None = None
+        self.fed: Tensor | None = None  # In `generate` on a recurrent model, this counts the tokens so far.
+        # In the model's forward, this holds the ids, the labels, and whether the call may score tokens.
+        self.outer: tuple[Any, Any, bool] | None = None
+        self.slots: Tensor | None = None  # In the blocks, this is int32 [rows, length].
+        self.unrecorded = False  # Whether a forced site has run with gradients off or in a checkpoint.
 
 
 class Threads:
@@ -64,7 +66,7 @@ class Threads:
         return steered
 
     def check_plain(self, kwargs: dict[str, Any]) -> None:
-        """A new thread that streams may be working for the block, through a function of the caller's."""
+        """Refuse a streaming call from a new thread, since it is unclear whether it should be steered."""
         is_new = threading.current_thread() not in self._older
         if kwargs.get("streamer") is not None and is_new and not self.call.handed_plain:
             _refuse(
@@ -74,7 +76,7 @@ class Threads:
             )
 
     def follow_generate(self, stack: ExitStack, model: Any) -> None:
-        """Make `model.generate` steered or plain as the thread that reads it is, whichever thread calls it.
+        """Steer `model.generate` if the thread that looks it up is steered, whichever thread then calls it.
 
         Only a descriptor on the class learns who reads an attribute. Other instances are passed through.
         """
@@ -103,7 +105,7 @@ class Threads:
 
 
 class _Generate:
-    """Stands for a class's `generate` while any of its models is in a block."""
+    """Replaces a class's `generate` while any of its models is in a `conditioned` block."""
 
     def __init__(self, kind: Any) -> None:
         self.kind, self.is_own = kind, "generate" in vars(kind)
@@ -111,7 +113,7 @@ class _Generate:
         self.models: dict[int, Callable[..., Any]] = {}
 
     def __get__(self, model: Any, kind: Any = None) -> Any:
-        if type(model) is not self.kind:  # read from the class, or for a subclass
+        if type(model) is not self.kind:  # It was read from the class, or from an instance of a subclass.
             return self.method.__get__(model, kind)
         generate = vars(model).get("generate") or self.method.__get__(model, kind)
         hand_over = self.models.get(id(model))
@@ -134,7 +136,7 @@ class _Generate:
 
 def _refuse(message: str, kwargs: dict[str, Any]) -> NoReturn:
     if (streamer := kwargs.get("streamer")) is not None:
-        streamer.end()  # or its reader would wait for ever
+        streamer.end()  # Its reader would otherwise wait for ever.
     raise SelfcondError(message)
 
 
@@ -151,7 +153,8 @@ def on_backward(output: Any, hook: Callable[[Any], None]) -> None:
     for value in output.values() if isinstance(output, Mapping) else output:
         if isinstance(value, Tensor) and value.requires_grad:
             value.register_hook(hook)
-    for frame in _checkpoints():  # a reentrant one records no graph, and stands in the caller's as one node
+    # A reentrant checkpoint records no graph, and is one node in the caller's graph.
+    for frame in _checkpoints():
         if (node := checkpoint_node(frame)) is not None:
             node.register_prehook(hook)
 

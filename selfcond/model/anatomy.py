@@ -1,4 +1,4 @@
-"""Plain facts about a causal language model, whatever it is wrapped in."""
+"""Facts about a causal language model, such as its context length, and removing its wrappers."""
 
 from typing import Any
 
@@ -9,15 +9,21 @@ from selfcond.errors import SelfcondError
 from selfcond.model.private_api import is_compile_wrapper, uncompiled
 
 Tokenizer = PreTrainedTokenizerBase
-DEFAULT_CONTEXT = 8192  # attention can take memory by the square of a text's length, so some limit is needed
+# Attention can need memory by the square of a text's length, so there must be a limit.
+DEFAULT_CONTEXT = 8192
 
 
 def unwrap(model: Any) -> PreTrainedModel:
-    """The transformers model inside torch.compile's and PEFT's wrappers. LoRA layers stay in it."""
+    """Return the transformers model inside torch.compile's and PEFT's wrappers. LoRA layers stay in it."""
     while not isinstance(model, PreTrainedModel):
         if is_compile_wrapper(model):
             model = uncompiled(model)
-        elif hasattr(model, "get_base_model") and not model.active_peft_config.is_prompt_learning:
+        elif hasattr(model, "get_base_model"):
+            if model.active_peft_config.is_prompt_learning:
+                raise SelfcondError(
+                    f"this {type(model).__name__} uses prompt learning, such as prefix tuning, whose "
+                    "virtual tokens selfcond cannot follow; use a LoRA adapter, or the base model"
+                )
             model = model.get_base_model()
         else:
             raise SelfcondError(
@@ -26,7 +32,7 @@ def unwrap(model: Any) -> PreTrainedModel:
             )
     if model.config.is_encoder_decoder:
         raise SelfcondError(f"{type(model).__name__} is an encoder-decoder; use a causal language model")
-    # Some decoders' configs carry is_decoder=False too; their attention layers tell the truth.
+    # Some decoders' configs also have is_decoder=False, so the attention layers decide.
     if not getattr(model.config, "is_decoder", True) and not any(
         getattr(module, "is_causal", False) for module in model.modules()
     ):
@@ -63,7 +69,7 @@ def _is_active(model: Any, adapter: str) -> bool:
 
 
 def context_length(model: PreTrainedModel) -> int | None:
-    """The most tokens the model takes, or None where it states no limit."""
+    """Return the most tokens that the model takes, or None if its config states no limit."""
     config = text_config(model)
     length = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
     if not length or length < 0:
@@ -80,12 +86,12 @@ def _scaled_length(length: int, rope: dict[str, Any]) -> int:
 
 
 def longest_text(model: PreTrainedModel) -> int:
-    """The most tokens that a text may have: the model's context length, or a default where it states none."""
+    """Return the model's context length, or a default limit if its config states none."""
     return context_length(model) or DEFAULT_CONTEXT
 
 
 def _rope_parameters(model: PreTrainedModel) -> list[dict[str, Any]]:
-    """One set for the whole model, or one for each type of layer."""
+    """Return the RoPE parameters: one set for the whole model, or one for each type of layer."""
     rope = getattr(text_config(model), "rope_parameters", None) or {}
     return [kind for kind in (rope, *rope.values()) if isinstance(kind, dict) and "rope_type" in kind]
 
@@ -95,7 +101,7 @@ def has_dynamic_rope(model: PreTrainedModel) -> bool:
 
 
 def rope_switch(model: PreTrainedModel) -> int | None:
-    """The length past which a text's length changes its angles, as it does under long and dynamic RoPE."""
+    """Return the length past which long or dynamic RoPE changes its frequencies, or None for other RoPE."""
     if has_dynamic_rope(model):
         return text_config(model).max_position_embeddings
     long = (rope for rope in _rope_parameters(model) if rope["rope_type"] == "longrope")
@@ -103,7 +109,7 @@ def rope_switch(model: PreTrainedModel) -> int | None:
 
 
 def describe_limit(model: PreTrainedModel) -> str:
-    """`longest_text`, for a message about a text that is past it."""
+    """Describe the limit from `longest_text`, for a message about a text that exceeds it."""
     if stated := context_length(model):
         return f"the model's context length of {stated:,}"
     return (
@@ -120,7 +126,8 @@ def embedding_weight(model: PreTrainedModel) -> torch.Tensor:
 
 def input_device(model: PreTrainedModel) -> torch.device:
     device = embedding_weight(model).device
-    return torch.device("cpu") if device.type == "meta" else device  # offloaded: accelerate moves the input
+    # If the embeddings are offloaded, accelerate moves the input.
+    return torch.device("cpu") if device.type == "meta" else device
 
 
 def check_vocabulary(model: PreTrainedModel, highest_id: int) -> None:

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A model for a call to load once it has checked all else.
+    """The name and loading options of a model. A command loads it after checking its other arguments.
 
     Args:
         name, device, dtype, device_map, trust_remote_code, revision: As for `load_model`.
@@ -34,7 +34,7 @@ class Checkpoint:
         object.__setattr__(self, "name", os.path.expanduser(self.name))
 
     def with_name(self, name: str) -> Self:
-        """Another model, loaded in the same way. A revision belongs to one repository, so it is dropped."""
+        """Return another model with the same options, but without this repository's revision."""
         return self if name == self.name else replace(self, name=name, revision=None)
 
     def load(self) -> tuple[torch.nn.Module, Tokenizer]:

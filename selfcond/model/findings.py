@@ -1,6 +1,7 @@
-"""What trying a model has shown, which is kept only while it is unchanged and runs no foreign code.
+"""A cache of what trial runs have shown about a model, and the detection of foreign code in it.
 
-Such code can depend on anything, so a trial of the model says nothing about its next call.
+Foreign code is a hook, patch or subclass from outside the libraries that make the model. It can depend on
+anything, so results are cached only while the model is unchanged and runs no such code.
 """
 
 import gc
@@ -8,7 +9,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from enum import Enum
-from functools import partial
+from functools import cached_property, partial
 from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, MethodType
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
@@ -16,7 +17,14 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface, PretrainedConfig, PreTrainedModel
+from transformers import (
+    AttentionInterface,
+    AttentionMaskInterface,
+    Cache,
+    PretrainedConfig,
+    PreTrainedModel,
+    cache_utils,
+)
 
 from selfcond.model.anatomy import text_config
 from selfcond.model.identity import fingerprint
@@ -31,7 +39,7 @@ from selfcond.model.private_api import (
     own_parameters,
 )
 
-# The packages of which a model is made as it is loaded.
+# Code from these packages is part of a model as it is loaded. Any other code is foreign.
 OWN = {
     "torch",
     "transformers",
@@ -47,9 +55,15 @@ OWN |= {"liger_kernel", "xformers", "xlstm", "timm", "torchvision", "scipy"}
 OWN |= {"bitsandbytes", "torchao", "compressed_tensors", "optimum", "gptqmodel", "awq", "aqlm", "hqq"}
 OWN |= sys.stdlib_module_names
 
+T = TypeVar("T")
+SMALL_TENSOR = 1024  # A buffer with more elements than this counts as a weight.
+_PLAIN = frozenset([bool, int, float, str, type(None)])
+_BOOKKEEPING = frozenset(vars(nn.Module()))
+_ACCESSORS = property, cached_property, classmethod  # These hold code but are not callable.
+
 
 def find_foreign(code: Iterable[Any]) -> str:
-    """The name of the first function, class or object among `code` that is not from OWN, or else ""."""
+    """Return the name of the first function, class or object in `code` that is not from OWN, or ""."""
     for value in code:
         if isinstance(value, BuiltinFunctionType):
             continue
@@ -57,6 +71,8 @@ def find_foreign(code: Iterable[Any]) -> str:
             found = find_foreign(filter(callable, [value.func, *value.args, *value.keywords.values()]))
         elif isinstance(value, MethodType | staticmethod | classmethod):
             found = find_foreign([value.__func__])
+        elif isinstance(value, property | cached_property):
+            found = find_foreign([value.fget if isinstance(value, property) else value.func])
         elif not isinstance(value, FunctionType):
             kind = value if isinstance(value, type) else type(value)
             is_mock = kind.__module__ == "unittest.mock"  # A mock runs whatever it was given.
@@ -96,35 +112,29 @@ def _is_own(module: object) -> bool:
     return package in OWN or package.startswith("namedtuple_")  # Python generates a named tuple's code.
 
 
-T = TypeVar("T")
-SMALL_TENSOR = 1024  # A buffer with more elements than this counts as a weight.
-_PLAIN = frozenset([bool, int, float, str, type(None)])
-_BOOKKEEPING = frozenset(vars(nn.Module()))
-
-
 class Findings:
-    """The verdicts on a model in one state."""
+    """The results of trial runs on a model in one state."""
 
     def __init__(self, state: object = None, foreign_code: str = "") -> None:
         self.state = state
-        self.foreign_code = foreign_code  # This is the name of some that the model runs, or "".
+        self.foreign_code = foreign_code  # The name of one foreign function or class, or "".
         self.is_in_use = False  # While a runner has the model, nobody else may change it.
-        self._verdicts: dict[object, Any] = {}
+        self._results: dict[object, Any] = {}
 
     def remember(self, name: object, find: Callable[[], T]) -> T:
         """Return what `find` gives, and call it only the first time."""
-        if name not in self._verdicts:
-            self._verdicts[name] = find()
-        return self._verdicts[name]
+        if name not in self._results:
+            self._results[name] = find()
+        return self._results[name]
 
 
 _found: WeakKeyDictionary[nn.Module, Findings] = WeakKeyDictionary()
 
 
 def findings(model: PreTrainedModel) -> Findings:
-    """The model's findings. They start empty if it has changed or runs foreign code.
+    """Return the model's findings. They start empty if the model has changed or runs foreign code.
 
-    The values of the weights take no part, and neither do our own patches.
+    New values of the weights do not count as a change, and neither do our own patches.
     """
     known = _found.get(model)
     if known is not None and known.is_in_use:
@@ -141,7 +151,7 @@ def findings(model: PreTrainedModel) -> Findings:
 
 
 def hold_findings(stack: ExitStack, model: PreTrainedModel) -> Findings:
-    """The findings of a model that this thread has claimed. Our patches do not count as changes to it."""
+    """Return the findings of a model that this thread has claimed, and keep them until the stack closes."""
     found = findings(model)
     if not found.is_in_use:
         found.is_in_use = True
@@ -160,7 +170,7 @@ def is_unpatched(module: nn.Module) -> bool:
 
 
 def settings(module: nn.Module) -> dict[str, Any]:
-    """A copy of the module's attributes by value, without its config, its weights and its `forward`."""
+    """Return a copy of the module's attributes by value, without its config, weights and `forward`."""
     return {
         name: by_value(value)
         for name, value in _attributes(module).items()
@@ -169,7 +179,7 @@ def settings(module: nn.Module) -> dict[str, Any]:
 
 
 def by_value(value: Any) -> Any:
-    """A copy made of plain values, which a later change in place does not reach.
+    """Return a copy made of plain values, which a later in-place change does not affect.
 
     It is the same in every process. A function counts by its name, and an unknown object by its class.
     """
@@ -196,7 +206,7 @@ def by_value(value: Any) -> Any:
 
 
 def _attributes(module: nn.Module) -> dict[str, Any]:
-    """The attributes that are not torch's bookkeeping, as they were before we patched any."""
+    """Return the attributes that are not torch's bookkeeping, as they were before we patched any."""
     attributes = vars(module)
     if "__getstate__" in attributes:  # `patch` keeps the originals there, and marks those that were absent.
         originals = attributes["__getstate__"].args[1]
@@ -205,7 +215,7 @@ def _attributes(module: nn.Module) -> dict[str, Any]:
 
 
 def _module_state(module: nn.Module, attributes: dict[str, Any], configs: dict[int, object]) -> object:
-    """Many modules share a config, so `configs` keeps those that have been copied."""
+    """Describe a module for later comparison. `configs` holds the shared configs that are already copied."""
     values = {}
     for name, value in attributes.items():
         if type(value) in _PLAIN:
@@ -227,7 +237,7 @@ def _module_state(module: nn.Module, attributes: dict[str, Any], configs: dict[i
 
 
 def _attached_code(module: nn.Module, attributes: dict[str, Any]) -> Iterator[Any]:
-    """The code that belongs to this one module."""
+    """Yield the hooks and callable attributes of this one module."""
     yield from (*forward_pre_hooks(module).values(), *forward_hooks(module).values())
     yield from filter(callable, attributes.values())
     pending = [] if (hook := accelerate_hook(module)) is None else [hook]  # These hooks can nest.
@@ -237,12 +247,17 @@ def _attached_code(module: nn.Module, attributes: dict[str, Any]) -> Iterator[An
 
 
 def _shared_code(model: PreTrainedModel, modules: list[nn.Module]) -> list[Any]:
-    """The code that a monkeypatch or a global setting can replace."""
+    """Return the code that a monkeypatch or a global setting can replace."""
     kinds = dict.fromkeys(map(type, modules))
-    classes = dict.fromkeys(base for kind in (*kinds, Tensor) for base in kind.__mro__)
     name = str(by_value(attention_implementation(text_config(model))))
     attention = [table()[name] for table in (AttentionInterface, AttentionMaskInterface) if name in table()]
     files = dict.fromkeys(sys.modules.get(getattr(code, "__module__", "")) for code in (*kinds, *attention))
+    # The decode loop does not use transformers' caches, so it would miss a patch of their classes.
+    caches = [value for value in vars(cache_utils).values() if isinstance(value, type)]
+    for file in filter(None, files):
+        caches += [v for v in list(vars(file).values()) if isinstance(v, type) and Cache in v.__mro__]
+    classes = dict.fromkeys(base for kind in (*kinds, Tensor, *caches) for base in kind.__mro__)
+    members = (value for kind in classes for value in vars(kind).values())
     tensors = (
         t for module in modules for t in (*own_parameters(module).values(), *own_buffers(module).values())
     )
@@ -252,7 +267,7 @@ def _shared_code(model: PreTrainedModel, modules: list[nn.Module]) -> list[Any]:
         *dict.fromkeys(map(type, tensors)),
         *classes,
         *attention,
-        *(value for kind in classes for value in vars(kind).values() if callable(value)),
+        *(value for value in members if callable(value) or isinstance(value, _ACCESSORS)),
         *(
             value
             for file in (*filter(None, files), nn.functional, torch)

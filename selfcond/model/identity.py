@@ -1,4 +1,4 @@
-"""A model's identity: a loose one that survives a change of dtype, and its weights' exact fingerprint."""
+"""Identifying a model: loosely, whatever its dtype, or exactly, by a fingerprint of its weights."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -18,11 +18,17 @@ from selfcond.model.anatomy import embedding_weight
 from selfcond.model.sites import Layout
 from selfcond_kernels.checksum import checksum
 
-BYTES_AT_ONCE = 1 << 30  # so that tensors which are loaded one by one need not all be held
+BYTES_AT_ONCE = 1 << 30  # Tensors that are loaded one by one then need not all be in memory.
+# Stored tables and conditions depend on these three and on `_signs`: changing them is a new format.
+SAMPLED_SITES = 4
+EMBEDDING_SAMPLES = 64
+SITE_SAMPLES = 32
+# Rounding keeps a weight's sign or makes it zero; in an unrelated model half of the signs differ.
+MAX_FLIPPED = 0.08
 
 
 def fingerprint(tensors: Iterable[Tensor]) -> bytes:
-    """16 bytes that depend on the dtype, shape and every byte of `tensors`, and not on their device.
+    """Return 16 bytes that depend on the dtype, shape and every byte of `tensors`, but not their device.
 
     Stores are keyed by it, so changing it is a new format. A meta tensor counts by its dtype and shape.
     """
@@ -31,7 +37,7 @@ def fingerprint(tensors: Iterable[Tensor]) -> bytes:
     size = 0
     for tensor in chain.from_iterable(map(_plain, tensors)):
         layouts.update(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
-        if not tensor.is_contiguous():  # a transposed weight is read as it lies
+        if not tensor.is_contiguous():  # A transposed weight is read in its order in memory.
             order = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
             layouts.update(bytes(order))
             tensor = tensor.permute(order).contiguous()
@@ -51,7 +57,7 @@ def _checksums(pieces: list[Tensor]) -> bytes:
 
 def _plain(tensor: Tensor) -> Iterator[Tensor]:
     tensor = tensor.detach()
-    if hasattr(tensor, "__tensor_flatten__"):  # a quantised tensor made of plain ones
+    if hasattr(tensor, "__tensor_flatten__"):  # This is a quantised tensor that is made of plain ones.
         for name in tensor.__tensor_flatten__()[0]:
             yield from _plain(getattr(tensor, name))
     elif tensor.is_quantized:
@@ -61,7 +67,7 @@ def _plain(tensor: Tensor) -> Iterator[Tensor]:
 
 
 def _words(tensor: Tensor) -> list[Tensor]:
-    """The bytes of a contiguous tensor in whole words of 8, the last filled up with zeros."""
+    """Return a contiguous tensor's bytes as whole 8-byte words. The last word is padded with zeros."""
     if not tensor.is_cpu and tensor.data_ptr() % 8:
         tensor = tensor.clone()
     if not (rest := tensor.nbytes % 8):
@@ -70,19 +76,11 @@ def _words(tensor: Tensor) -> list[Tensor]:
     return [data[:-rest], torch.nn.functional.pad(data[-rest:], (0, 8 - rest))]
 
 
-# Stored tables and conditions depend on these three and on `_signs`: changing them is a new format.
-SAMPLED_SITES = 4
-EMBEDDING_SAMPLES = 64
-SITE_SAMPLES = 32
-# Rounding keeps a weight's sign or makes it zero; in an unrelated model half of the signs differ.
-MOST_FLIPPED = 0.08
-
-
 @dataclass(frozen=True)
 class Identity:
-    name: str  # only for messages
-    shapes: str  # a hash of every linear layer's name and shape
-    signs: str  # of sampled weights, two bits each, in hex; empty to accept any weights
+    name: str  # It is used only in messages.
+    shapes: str  # A hash of every linear layer's name and shape.
+    signs: str  # The signs of sampled weights, two bits each, in hex. If it is empty, any weights match.
 
     def __post_init__(self) -> None:
         digits = (EMBEDDING_SAMPLES + SAMPLED_SITES * SITE_SAMPLES) // 2
@@ -112,7 +110,7 @@ class Identity:
         if not (self.signs and other.signs):
             return
         agreement = _decode(self.signs) * _decode(other.signs)
-        if (agreement < 0).sum() > MOST_FLIPPED * np.count_nonzero(agreement):
+        if (agreement < 0).sum() > MAX_FLIPPED * np.count_nonzero(agreement):
             raise SelfcondError(
                 f"{what} was made on {self.name}, a different model: {other.name} has other weights; find "
                 "the experts on this model, or for a fine-tune pass --any-model (in Python, .any_model())"
@@ -133,7 +131,7 @@ def _signs(layer: Any, weight: torch.Tensor | None, count: int) -> np.ndarray:
 
 @torch.no_grad()
 def _unmerged_changes(layer: Any) -> Iterator[torch.Tensor]:
-    """What merging a PEFT layer's active adapters would add to its weight, each as [width, inputs]."""
+    """Yield what merging each active adapter of a PEFT layer would add to its weight, as [width, inputs]."""
     if not hasattr(layer, "get_delta_weight") or layer.merged or layer.disable_adapters:
         return
     for adapter in layer.active_adapters:

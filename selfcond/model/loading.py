@@ -33,6 +33,9 @@ from selfcond.model.private_api import optional_file
 from selfcond.model.tokens import can_chat, remember_tokenizer
 
 Part = Literal["config", "tokenizer", "weights", "adapter"]
+DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tekken.json")
+_folders: WeakKeyDictionary[torch.nn.Module, Path] = WeakKeyDictionary()
 NO_TOKENIZER = "it has no tokenizer.json; save its tokenizer there with tokenizer.save_pretrained"
 NO_SAFETENSORS = "it has no safetensors weights, and pickled ones are never loaded; convert it first"
 FIXES = {
@@ -43,16 +46,87 @@ FIXES = {
 }
 
 
+def load_model(
+    name: str | os.PathLike[str],
+    *,
+    revision: str | None = None,
+    device: str | None = None,
+    dtype: str | None = None,
+    device_map: str | None = None,
+    trust_remote_code: bool = False,
+) -> tuple[torch.nn.Module, Tokenizer]:
+    """Load a causal language model's safetensors weights, and its tokenizer.
+
+    Args:
+        name: A Hugging Face name or a folder, of a model or of a PEFT adapter that names its base model.
+        revision: A branch, tag or commit of a repository on the hub; by default its main branch.
+        device: Such as "cpu" or "cuda:1"; by default CUDA if there is one.
+        dtype: "fp32", "fp16", "bf16", or "auto" for the checkpoint's. By default fp32 on a CPU, else "auto".
+        device_map: Such as "auto", to spread a large model over devices. Give no `device` with it.
+        trust_remote_code: Whether to run code that comes with the model.
+
+    Example:
+        model, tokenizer = selfcond.load_model("openai-community/gpt2")
+    """
+    check_choice("dtype", dtype or "auto", ["auto", *DTYPES])
+    if device_map and device:
+        raise SelfcondError("a device and a device map were both given; give one")
+    if device_map and find_spec("accelerate") is None:
+        raise SelfcondError("a device map needs accelerate; install selfcond with the extra `large`")
+    target = choose_device(device)
+    dtype = dtype or ("fp32" if target.type == "cpu" else "auto")
+    given = ModelFiles(os.path.expanduser(name), revision)
+    if revision and os.path.isdir(given.name):
+        message = f"{given.name} is a folder, which has no revisions, so revision {revision!r} has no effect"
+        warnings.warn(message, SelfcondWarning, stacklevel=2)
+    base, adapter = _base_and_adapter(given)
+    with base.loading("config"):
+        source: dict[str, Any] = {"revision": base.revision, "trust_remote_code": trust_remote_code}
+        config = AutoConfig.from_pretrained(base.name, **source)
+        config_file = base.find("config.json")
+    if config_file is None:
+        raise base.refusal("it has no config.json; give a folder written by save_pretrained")
+    has_own_tokenizer = adapter and any(map(given.find, TOKENIZER_FILES))
+    tokenizer = _load_tokenizer(
+        given if has_own_tokenizer else base.at_commit_of(config_file), trust_remote_code
+    )
+    with base.loading("weights"):
+        model, info = auto_class(config.model_type).from_pretrained(
+            base.name,
+            dtype=DTYPES.get(dtype, dtype),
+            device_map=device_map,
+            use_safetensors=True,  # The other checkpoint format is a pickle, which can run code.
+            output_loading_info=True,
+            **source,
+        )
+    _check_whole(base, info["missing_keys"], "causal language model")
+    if adapter and base is not given:  # transformers has loaded an adapter that lies beside its base model.
+        with given.loading("adapter"):
+            info = model.load_adapter(str(adapter))
+        if any("lora_magnitude_vector" in key for key in info.missing_keys):
+            raise given.refusal(
+                "it is a DoRA adapter, which transformers loads only in part; load it with PEFT and pass the "
+                "PeftModel, or merge it with merge_and_unload and save the result"
+            )
+        _check_whole(given, info.missing_keys, "adapter")
+        model.name_or_path = given.name
+    check_adapters(unwrap(model))  # `unwrap` refuses an encoder.
+    remember_tokenizer(model, tokenizer)
+    _folders[model] = config_file.parent.absolute()
+    with base.loading("weights"):
+        return (model if device_map else model.to(target)), tokenizer
+
+
 @dataclass(frozen=True)
 class ModelFiles:
     """The files of a folder, or of one revision of a repository on the hub."""
 
     name: str
     revision: str | None = None
-    needed_by: str | None = None  # the adapter whose base model this is
+    needed_by: str | None = None  # The name of the adapter whose base model this is.
 
     def find(self, file: str) -> Path | None:
-        """The file on this machine, downloaded if need be. It is None if the checkpoint has no such file."""
+        """Return the file's local path, downloading it if necessary, or None if there is no such file."""
         found = optional_file(self.name, file, self.revision)
         return Path(found) if found else None
 
@@ -61,7 +135,7 @@ class ModelFiles:
         return path and json.loads(path.read_text(encoding="utf-8"))
 
     def at_commit_of(self, found: Path) -> "ModelFiles":
-        """The files that belong with one already found. The hub's cache names a folder by its commit."""
+        """Return the files of the same commit as `found`. The hub's cache names a folder by its commit."""
         return self if Path(self.name).is_dir() else replace(self, revision=found.parent.name)
 
     @contextmanager
@@ -118,84 +192,13 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__ or error.__context__
 
 
-DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
-TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tekken.json")
-_folders: WeakKeyDictionary[torch.nn.Module, Path] = WeakKeyDictionary()
-
-
-def load_model(
-    name: str | os.PathLike[str],
-    *,
-    revision: str | None = None,
-    device: str | None = None,
-    dtype: str | None = None,
-    device_map: str | None = None,
-    trust_remote_code: bool = False,
-) -> tuple[torch.nn.Module, Tokenizer]:
-    """Load a causal language model's safetensors weights, and its tokenizer.
-
-    Args:
-        name: A Hugging Face name or a folder, of a model or of a PEFT adapter that names its base model.
-        revision: A branch, tag or commit of a repository on the hub; by default its main branch.
-        device: Such as "cpu" or "cuda:1"; by default CUDA if there is one.
-        dtype: "fp32", "fp16", "bf16", or "auto" for the checkpoint's. By default fp32 on a CPU, else "auto".
-        device_map: Such as "auto", to spread a large model over devices. Give no `device` with it.
-        trust_remote_code: Whether to run code that comes with the model.
-
-    Example:
-        model, tokenizer = selfcond.load_model("openai-community/gpt2")
-    """
-    check_choice("dtype", dtype or "auto", ["auto", *DTYPES])
-    if device_map and device:
-        raise SelfcondError("a device and a device map were both given; give one")
-    if device_map and find_spec("accelerate") is None:
-        raise SelfcondError("a device map needs accelerate; install selfcond with the extra `large`")
-    target = choose_device(device)
-    dtype = dtype or ("fp32" if target.type == "cpu" else "auto")
-    given = ModelFiles(os.path.expanduser(name), revision)
-    if revision and os.path.isdir(given.name):
-        message = f"{given.name} is a folder, which has no revisions, so revision {revision!r} has no effect"
-        warnings.warn(message, SelfcondWarning, stacklevel=2)
-    base, adapter = _base_and_adapter(given)
-    with base.loading("config"):
-        source: dict[str, Any] = {"revision": base.revision, "trust_remote_code": trust_remote_code}
-        config = AutoConfig.from_pretrained(base.name, **source)
-        config_file = base.find("config.json")
-    if config_file is None:
-        raise base.refusal("it has no config.json; give a folder written by save_pretrained")
-    has_own_tokenizer = adapter and any(map(given.find, TOKENIZER_FILES))
-    tokenizer = _load_tokenizer(
-        given if has_own_tokenizer else base.at_commit_of(config_file), trust_remote_code
-    )
-    with base.loading("weights"):
-        model, info = auto_class(config.model_type).from_pretrained(
-            base.name,
-            dtype=DTYPES.get(dtype, dtype),
-            device_map=device_map,
-            use_safetensors=True,  # the other checkpoint format is a pickle
-            output_loading_info=True,
-            **source,
-        )
-    _check_whole(base, info["missing_keys"], "causal language model")
-    if adapter and base is not given:  # transformers has loaded an adapter that lies beside its base model.
-        with given.loading("adapter"):
-            info = model.load_adapter(str(adapter))
-        _check_whole(given, info.missing_keys, "adapter")
-        model.name_or_path = given.name
-    check_adapters(unwrap(model))  # `unwrap` refuses an encoder.
-    remember_tokenizer(model, tokenizer)
-    _folders[model] = config_file.parent.absolute()
-    with base.loading("weights"):
-        return (model if device_map else model.to(target)), tokenizer
-
-
 def loaded_from(model: torch.nn.Module) -> Path | None:
-    """The folder, perhaps in the hub's cache, from which `load_model` read this model's config."""
+    """Return the folder, perhaps in the hub's cache, from which `load_model` read this model's config."""
     return _folders.get(model)
 
 
 def _base_and_adapter(given: ModelFiles) -> tuple[ModelFiles, Path | None]:
-    """The files of the model itself, and the folder of an adapter if `given` holds one.
+    """Return the files of the base model, and the adapter's folder if `given` holds an adapter.
 
     transformers can do this too, but it would ask the base model's repository for the adapter's revision,
     drop the adapter where PEFT is missing, and load pickled weights.
@@ -223,7 +226,8 @@ def _load_tokenizer(files: ModelFiles, trust_remote_code: bool) -> Tokenizer:
         tokenizer: Any = AutoTokenizer.from_pretrained(
             files.name, revision=files.revision, trust_remote_code=trust_remote_code
         )
-        if not tokenizer.get_vocab().keys() - set(tokenizer.all_special_tokens):  # made up, for want of files
+        # Where the files are missing, transformers makes a tokenizer that has only special tokens.
+        if not tokenizer.get_vocab().keys() - set(tokenizer.all_special_tokens):
             raise files.refusal(NO_TOKENIZER)
         # Older multimodal checkpoints keep the template in a file that only their processor reads.
         if not can_chat(tokenizer) and (legacy := files.read_json("chat_template.json")):
@@ -232,7 +236,7 @@ def _load_tokenizer(files: ModelFiles, trust_remote_code: bool) -> Tokenizer:
 
 
 def _check_whole(files: ModelFiles, missing: Collection[str], kind: str) -> None:
-    """transformers fills missing weights with random numbers."""
+    """Refuse a checkpoint with missing weights, which transformers would fill with random numbers."""
     if missing:
         raise SelfcondError(
             f"{files.name!r} lacks {len(missing)} of its weights, such as {min(missing)}; use a whole {kind}"

@@ -12,8 +12,8 @@ import torch
 from selfcond.errors import SelfcondError
 
 MEMBERSHIP, CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
-# By the controller's name in MEMBERSHIP (none in version 2): the files of the limit and the use, and the
-# prefix of the lines in memory.stat that count the group's children too.
+# Each key is a controller's name in MEMBERSHIP, which is empty in cgroup v2. Each value holds the file of the
+# limit, the file of the usage, and the prefix of the lines in memory.stat that include child groups.
 CGROUP_FILES = {
     "": ("memory.max", "memory.current", ""),
     "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
@@ -23,7 +23,7 @@ NO_MEMORY = re.compile(r"(allocate|not enough|out of) memory|bad_alloc|can't sta
 
 
 def free_memory(device: torch.device | str = "cpu") -> int:
-    """Bytes that can be allocated on `device`. On the host, the process's own limits count too."""
+    """Return the bytes that can be allocated on `device`. On the host, the process's limits count too."""
     device = torch.device(device)
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
@@ -32,19 +32,19 @@ def free_memory(device: torch.device | str = "cpu") -> int:
 
 
 @contextmanager
-def enough_memory(what: str, mend: str = "free some, raise the limit, or use less input") -> Iterator[None]:
-    """Turn a failed allocation in the block into "not enough memory for `what`; `mend`"."""
+def enough_memory(what: str, fix: str = "free some, raise the limit, or use less input") -> Iterator[None]:
+    """Turn a failed allocation in the block into "not enough memory for `what`; `fix`"."""
     try:
         yield
     except (MemoryError, RuntimeError, OSError) as error:
         known = isinstance(error, MemoryError | torch.OutOfMemoryError)
         if not (known or getattr(error, "errno", 0) == errno.ENOMEM or NO_MEMORY.search(str(error).lower())):
             raise
-        raise SelfcondError(f"not enough memory for {what}; {mend}") from error
+        raise SelfcondError(f"not enough memory for {what}; {fix}") from error
 
 
 def _under_rlimits() -> Iterator[int]:
-    if psutil.LINUX:  # other systems have no such limits, or do not enforce them
+    if psutil.LINUX:  # Other systems have no such limits, or do not enforce them.
         process = psutil.Process()
         used = process.memory_info()
         for kind, taken in ((psutil.RLIMIT_AS, used.vms), (psutil.RLIMIT_DATA, used.data)):
@@ -53,7 +53,7 @@ def _under_rlimits() -> Iterator[int]:
 
 
 def _under_cgroups() -> Iterator[int]:
-    """The room in this process's control group and in each above it. Cached files give way."""
+    """Yield the free bytes in this process's control group and each above it. Cached files count as free."""
     for line in MEMBERSHIP.read_text().splitlines() if MEMBERSHIP.exists() else ():
         _, controller, name = line.split(":", 2)
         if controller not in CGROUP_FILES:
@@ -61,7 +61,7 @@ def _under_cgroups() -> Iterator[int]:
         limit_file, use_file, prefix = CGROUP_FILES[controller]
         group = Path(name.lstrip("/"))
         for folder in (CGROUPS / controller / level for level in (group, *group.parents)):
-            with suppress(OSError, ValueError):  # the level is hidden from a container, or its limit is "max"
+            with suppress(OSError, ValueError):  # A container may hide this level, or its limit may be "max".
                 if (limit := int((folder / limit_file).read_text())) < 1 << 60:
                     stat = (folder / "memory.stat").read_text()
                     cached = re.findall(rf"^{prefix}(?:in)?active_file (\d+)$", stat, re.MULTILINE)

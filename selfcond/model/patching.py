@@ -26,14 +26,16 @@ from selfcond.model.private_api import called_module
 from selfcond.model.sites import Site
 from selfcond_kernels.activation import gelu_tanh
 
-# Not cuDNN's, which builds a plan for every new shape; nearly each of our batches has its own.
+# cuDNN's attention is left out. It builds a plan for every new shape, and nearly every batch has a new one.
 ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+PATIENCE = 10.0  # Seconds to wait for a call that another thread has already begun.
 
 _users: WeakKeyDictionary[nn.Module, tuple[int, str]] = WeakKeyDictionary()  # model -> (thread, purpose)
-_users_lock = threading.RLock()  # the garbage collector may end a block at any time
+_users_lock = threading.RLock()  # It is reentrant, since the garbage collector may end a block at any time.
 _stance, _eager_users = ExitStack(), list[None]()
-_passing = threading.local()  # its `model` is the one that this thread runs under `inference`
+_inference_state = threading.local()  # Its `model` is the one that this thread runs under `inference`.
 _ABSENT = object()
+Change = Callable[[Tensor], Tensor]
 
 
 def patch(stack: ExitStack, owner: Any, name: str, value: Any) -> None:
@@ -47,13 +49,14 @@ def patch(stack: ExitStack, owner: Any, name: str, value: Any) -> None:
         originals = {name: attributes.get(name, _ABSENT), "__getstate__": _ABSENT}
         originals |= earlier.args[1] if earlier else {}
         _shadow(stack, attributes, "__getstate__", partial(_unpatched_state, owner, originals))
-    elif isinstance(value, str):  # a config writes all its attributes as JSON, so it cannot be given more
-        value = _Setting(value)
+    # A config writes all its attributes as JSON, so it cannot hold a `__getstate__`.
+    elif isinstance(value, str):
+        value = _PatchedString(value)
         value.original = getattr(owner, name, None)
     _shadow(stack, attributes, name, value)
 
 
-class _Setting(str):
+class _PatchedString(str):
     """A patched string, which is copied and pickled as the value that it shadows."""
 
     original: Any
@@ -88,14 +91,14 @@ def wrap_method(
     def call(*args: Any, **kwargs: Any) -> Any:
         return wrapper(method, *args, **kwargs)
 
-    if keep_signature:  # transformers reads it to decide what to pass
+    if keep_signature:  # transformers reads the signature to decide which arguments to pass.
         call.__signature__ = inspect.signature(method)  # type: ignore[attr-defined]
     patch(stack, owner, name, call)
 
 
 @contextmanager
 def claimed(model: nn.Module, purpose: str) -> Iterator[None]:
-    """Be the model's only patcher: a second one would change the results of both."""
+    """Claim the sole right to patch the model. Two users' patches would change each other's results."""
     with _users_lock:
         if model in _users:
             thread, other = _users[model]
@@ -112,14 +115,14 @@ def claimed(model: nn.Module, purpose: str) -> Iterator[None]:
 
 
 def claim_of(model: nn.Module) -> str | None:
-    """What this thread has claimed the model for, if anything."""
+    """Return the purpose for which this thread has claimed the model, or None."""
     thread, purpose = _users.get(model, (None, None))
     return purpose if thread == threading.get_ident() else None
 
 
 @contextmanager
 def _eager() -> Iterator[None]:
-    """torch has one stance for the process, and work on two models may end in either order."""
+    """Turn torch.compile off. The setting is global, so it is restored only when its last user ends."""
     with _users_lock:
         if not _eager_users:
             _stance.enter_context(torch.compiler.set_stance("force_eager"))
@@ -134,7 +137,7 @@ def _eager() -> Iterator[None]:
 
 
 def prepare_inference(stack: ExitStack, model: PreTrainedModel) -> None:
-    """No dropout, no compiled graphs that would miss our patches, and no trace of earlier calls."""
+    """Turn off dropout, compiled graphs that would miss our patches, and RoPE's memory of earlier calls."""
     stack.enter_context(_eager())
     for module in model.modules():
         if module.training:
@@ -161,7 +164,7 @@ def _without_history(
 
 
 def use_fast_ops(stack: ExitStack, model: PreTrainedModel, linears: Mapping[nn.Module, Any]) -> None:
-    """Faster ops for the same maths, with the `forward` in `linears` for each of those modules."""
+    """Use faster ops for the same maths. `linears` maps modules to the `forward` that replaces theirs."""
     for module in model.modules():
         if module in linears:
             patch(stack, module, "forward", linears[module])
@@ -176,24 +179,21 @@ def use_fast_ops(stack: ExitStack, model: PreTrainedModel, linears: Mapping[nn.M
 
 @contextmanager
 def inference(model: PreTrainedModel) -> Iterator[None]:
-    """No gradients, and the model's own dtype even under the caller's autocast."""
-    before, _passing.model = getattr(_passing, "model", None), model
+    """Run without gradients, and in the model's own dtype even under the caller's autocast."""
+    before, _inference_state.model = getattr(_inference_state, "model", None), model
     try:
         with torch.inference_mode(), torch.autocast(input_device(model).type, enabled=False):
             yield
     finally:
-        _passing.model = before
+        _inference_state.model = before
 
 
 def is_in_pass(model: nn.Module) -> bool:
-    return getattr(_passing, "model", None) is model
-
-
-PATIENCE = 10.0  # seconds, for a call that is under way
+    return getattr(_inference_state, "model", None) is model
 
 
 class Gate:
-    """Until the stack closes, `trunks` run only in our own passes, or in the thread `owner`."""
+    """Refuses calls of `trunks` until the stack closes, except in our passes and in the thread `owner`."""
 
     def __init__(self, stack: ExitStack, model: nn.Module, trunks: Iterable[nn.Module], purpose: str) -> None:
         self.owner: int | None = threading.get_ident()
@@ -218,7 +218,7 @@ class Gate:
 
 
 def _calls_elsewhere(model: nn.Module) -> Iterator[FrameType]:
-    """A call that began before the gate was there has left no sign but its thread's stack."""
+    """Yield the frames in which other threads run the model. A call that began earlier shows only there."""
     for thread, top in sys._current_frames().items():
         frame = None if thread == threading.get_ident() else top
         while frame is not None:
@@ -227,11 +227,8 @@ def _calls_elsewhere(model: nn.Module) -> Iterator[FrameType]:
             frame = frame.f_back
 
 
-Change = Callable[[Tensor], Tensor]
-
-
 class _Logits(TorchFunctionMode):
-    """A router chooses in the call that computes its logits, so a hook on its output comes too late."""
+    """Changes a router's logits as they are computed. A hook would run after the experts are chosen."""
 
     def __init__(self, width: int, change: Change) -> None:
         super().__init__()
@@ -252,7 +249,7 @@ def call_changed(site: Site, change: Change, forward: Callable[..., Any], *args:
 
 
 def watch_site(stack: ExitStack, site: Site, show: Callable[[Any], object]) -> None:
-    """Show what the site gives in each call, after any forcing, until the stack closes."""
+    """Call `show` with the site's output in each call, after any forcing, until the stack closes."""
 
     def hook(module: object, args: object, output: Any) -> None:
         show(output[0] if site.kind != "linear" and isinstance(output, tuple | list) else output)
@@ -271,6 +268,6 @@ def _show_logits(site: Site, show: Callable[[Any], object], forward: Any, *args:
         return logits
 
     output = call_changed(site, keep, forward, *args, **kwargs)
-    for logits in seen:  # only now, since a forcing further in writes to them after `keep`
+    for logits in seen:  # They are shown only now, since an inner forcing writes to them after `keep`.
         show(logits)
     return output

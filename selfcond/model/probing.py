@@ -1,4 +1,4 @@
-"""Which sites run once on every token of a text, learnt from one tiny forward pass."""
+"""Finding the sites that run once on every token of a text, with one tiny forward pass."""
 
 import threading
 from collections import OrderedDict, defaultdict
@@ -23,14 +23,14 @@ _unable_to_run: WeakSet[PreTrainedModel] = WeakSet()
 
 
 def token_sites(model: PreTrainedModel, layout: Layout) -> frozenset[str]:
-    """The names of the sites that give one output for each token."""
+    """Return the names of the sites that give one output for each token."""
     if model in _unable_to_run:
         return frozenset(layout.sites)
     return findings(model).remember("token sites", lambda: _probe(model, layout))
 
 
 def assume_token_sites(model: PreTrainedModel) -> None:
-    """For a model that cannot run: take it that all its sites do."""
+    """Assume that every site runs on every token. This is for a model that cannot be run."""
     _unable_to_run.add(model)
 
 
@@ -57,14 +57,14 @@ def _probe(model: PreTrainedModel, layout: Layout) -> frozenset[str]:
 
 
 def ran_on_each_token(site: Site, outputs: list[Any]) -> bool:
-    """Whether all that a site gave for PROBE is one output for each token."""
+    """Whether the site's `outputs` for PROBE hold exactly one vector for each token."""
     rows, length = len(PROBE), len(PROBE[0])
     shapes = [getattr(output, "shape", None) for output in outputs]
     return shapes in ([(rows, length, site.width)], [(rows * length, site.width)])
 
 
 def _suspend_hooks(stack: ExitStack, model: PreTrainedModel) -> None:
-    """The caller's hooks should see only the caller's calls. The libraries' own make the model run."""
+    """Hide this pass from the caller's hooks. The libraries' own hooks stay, since the model needs them."""
     for module in model.modules():
         for kind in HOOK_ATTRIBUTES:
             hooks = getattr(module, kind)

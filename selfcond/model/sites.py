@@ -14,10 +14,10 @@ from selfcond.errors import SelfcondError
 from selfcond.model.anatomy import text_config
 from selfcond.model.private_api import own_parameters, uncompiled_name
 
-# A linear layer's output, the logits by which a router chooses, or the output of a whole routed block.
-# A "block" is only ever read, for the residual stream, and is in no layout.
+# A site is a linear layer's output, a router's logits, or the output of a mixture-of-experts layer. A "block"
+# site is a whole block's output. It is only read, for the residual stream, and is in no layout.
 Kind = Literal["linear", "router", "mixture", "block"]
-ROUTERS = ("gate", "router")  # what transformers calls the module beside `experts`
+ROUTERS = ("gate", "router")  # These are transformers' names for the module beside `experts`.
 
 
 @dataclass(frozen=True)
@@ -25,12 +25,14 @@ class Site:
     name: str
     module: nn.Module
     inputs: int
-    width: int  # its number of units
+    width: int  # The number of units.
     kind: Kind = "linear"
 
     @property
     def is_linear_layer(self) -> bool:
-        """Some routers are too. Only these sites make a model's identity."""
+        """Whether the module is a linear layer, as some routers are. Only these sites enter a model's
+        identity.
+        """
         layer = getattr(self.module, "base_layer", self.module)
         return self.kind == "linear" or (self.kind == "router" and _linear_shape(layer) is not None)
 
@@ -40,7 +42,7 @@ class Site:
 
     @property
     def weight(self) -> torch.Tensor | None:
-        """[width, inputs] without any adapter, or None where it is quantised or offloaded."""
+        """The weight [width, inputs] without any adapter, or None if it is quantised or offloaded."""
         layer: Any = getattr(self.module, "base_layer", self.module)
         weight = getattr(layer, "weight", None)
         if self.kind == "mixture" or type(weight) not in (nn.Parameter, torch.Tensor):
@@ -53,16 +55,17 @@ class Site:
     @property
     def is_plain(self) -> bool:
         """Whether the module computes x @ weight.T + bias and nothing else, so a kernel may stand in."""
-        stock = type(self.module) in (nn.Linear, Conv1D) and "forward" not in vars(self.module)
-        return stock and self.weight is not None
+        is_unchanged = type(self.module) in (nn.Linear, Conv1D) and "forward" not in vars(self.module)
+        return is_unchanged and self.weight is not None
 
 
 @dataclass
 class Layout:
-    sites: dict[str, Site] = field(default_factory=dict)  # in the order of the module tree
-    skipped: dict[str, tuple[nn.Module, str]] = field(default_factory=dict)  # with why it holds no unit
+    sites: dict[str, Site] = field(default_factory=dict)  # They are in the order of the module tree.
+    # Each module comes with the reason why it holds no unit.
+    skipped: dict[str, tuple[nn.Module, str]] = field(default_factory=dict)
     blocks: list[nn.Module] = field(default_factory=list)
-    trunks: list[nn.Module] = field(default_factory=list)  # the modules that own a list of blocks
+    trunks: list[nn.Module] = field(default_factory=list)  # These modules each own a list of blocks.
 
 
 def find_sites(model: PreTrainedModel) -> Layout:
@@ -74,7 +77,7 @@ def find_sites(model: PreTrainedModel) -> Layout:
 
 
 def select_sites(sites: Sequence[Site], patterns: str | Sequence[str] | None) -> list[Site]:
-    """The sites whose names match any glob; a string may hold several, separated by commas."""
+    """Return the sites whose names match any glob. A string may hold several, separated by commas."""
     if patterns is None:
         return list(sites)
     globs = [glob.strip() for glob in (patterns.split(",") if isinstance(patterns, str) else patterns)]
@@ -122,13 +125,13 @@ def _search_block(module: nn.Module, path: str, layout: Layout, hidden: int) -> 
         else:
             _search_block(child, name, layout, hidden)
     if experts is not None:
-        # Where the experts lie in the block itself, no module holds just them and their router.
+        # If the experts are direct children of the block, no module holds just them and their router.
         name, mixture = (f"{path}.experts", experts) if module is layout.blocks[-1] else (path, module)
         layout.sites[name] = Site(name, mixture, hidden, hidden, "mixture")
 
 
 def _router_shape(module: nn.Module) -> tuple[int, int] | None:
-    """(inputs, experts), unless the logits are the output of a linear layer, which is a site already."""
+    """Return (inputs, experts), or None if the logits come from a linear layer, which is a site already."""
     layer: Any = getattr(module, "base_layer", module)
     if shape := _linear_shape(layer):
         return shape if hasattr(layer, "top_k") else None
@@ -138,7 +141,7 @@ def _router_shape(module: nn.Module) -> tuple[int, int] | None:
 
 
 def _linear_shape(module: nn.Module) -> tuple[int, int] | None:
-    """(inputs, width). LoRA and quantised layers are not nn.Linear, but name their sizes as it does."""
+    """Return (inputs, width). LoRA and quantised layers are not nn.Linear, but use its names for sizes."""
     names = ("nx", "nf") if isinstance(module, Conv1D) else ("in_features", "out_features")
     inputs, width = (getattr(module, name, None) for name in names)
     return (inputs, width) if isinstance(inputs, int) and isinstance(width, int) else None

@@ -1,4 +1,4 @@
-"""A checkpoint's model without loading it: enough to name its sites and tell its identity, at any size."""
+"""A checkpoint's model without loading its weights, which is enough to find its sites and identity."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,9 +15,9 @@ from selfcond.model.probing import assume_token_sites
 
 
 class Skeleton:
-    """`model` cannot run. Its matrices are views of the safetensors `files`, read only where they are used.
+    """Holds a `model` that cannot run, whose matrices are memory-mapped views of the safetensors `files`.
 
-    Those that the files lack, or hold in another shape, stay on the meta device.
+    Matrices that the files lack, or hold in another shape, stay on the meta device.
     """
 
     def __init__(
@@ -44,7 +44,7 @@ class Skeleton:
         self._attach(files)
 
     def stored_name(self, path: str) -> str:
-        """A module's path in the checkpoint."""
+        """Return the path under which the checkpoint stores this module."""
         return self._stored.get(path, path)
 
     def _attach(self, files: Sequence[str]) -> None:
@@ -62,9 +62,9 @@ class Skeleton:
                             shape = tuple(tensors.get_slice(key).get_shape())
                             if len(shape) == 2 and shape == weights[name].shape:
                                 stored = torch.nn.Parameter(tensors.get_tensor(key), requires_grad=False)
-                                torch.utils.swap_tensors(weights[name], stored)  # tied weights stay tied
+                                torch.utils.swap_tensors(weights[name], stored)  # Tied weights stay tied.
                             break
 
     def _note(self, name: str, key: str) -> None:
-        for levels in (1, 2):  # the weight's module, and the module around that
+        for levels in (1, 2):  # Note the weight's module and the module around it.
             self._stored.setdefault(name.rsplit(".", levels)[0], key.rsplit(".", levels)[0])

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from itertools import takewhile
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -13,8 +13,11 @@ from selfcond.errors import TooLong
 from selfcond.io.reading import excerpt
 from selfcond.model.anatomy import DEFAULT_CONTEXT, Tokenizer
 
-FIRST_GUESS, MOST = 8, 64  # characters in a token, on average over a text
-MARGIN = 64  # tokens; a cut changes how the last few are split
+FIRST_GUESS, MAX_CHARACTERS = 8, 64  # These are mean numbers of characters in a token.
+MARGIN = 64  # This many extra tokens are read, since a cut changes how the last few are split.
+Message = Mapping[str, Any]  # Its content is a string, or a list of parts of the type "text".
+QUESTIONS = ("Name a tree", "Is it 7?", "Count to 12")  # Their ends are tokenised differently.
+_tokenizers: WeakKeyDictionary[PreTrainedModel, Tokenizer | None] = WeakKeyDictionary()
 
 
 def starts_with_bos(tokenizer: Tokenizer, text: str) -> bool:
@@ -26,13 +29,13 @@ def starts_with_bos(tokenizer: Tokenizer, text: str) -> bool:
 
 
 def encode_text(tokenizer: Tokenizer, text: str) -> list[int]:
-    """The text's token ids. The tokenizer adds its special tokens unless the text starts with BOS."""
+    """Return the text's token ids. The tokenizer adds special tokens unless the text starts with BOS."""
     adds = not starts_with_bos(tokenizer, text)
     return list(tokenizer(text, add_special_tokens=adds, verbose=False)["input_ids"])
 
 
 def worth_tokenising(tokenizer: Tokenizer, text: str, limit: int) -> str:
-    """`text`, or a start of it that already has more than `limit` tokens, the first `limit` as in `text`.
+    """Return `text`, or a prefix that has more than `limit` tokens and the same first `limit` tokens.
 
     A tokenizer needs about a hundred times a text's size in memory.
     """
@@ -40,7 +43,7 @@ def worth_tokenising(tokenizer: Tokenizer, text: str, limit: int) -> str:
     while size < len(text):
         if len(tokenizer(text[:size], verbose=False)["input_ids"]) > limit + MARGIN:
             return text[:size]
-        if size >= MOST * (limit + MARGIN):
+        if size >= MAX_CHARACTERS * (limit + MARGIN):
             raise TooLong(
                 f"the text {excerpt(text[:80])} has {len(text):,} characters, far past the model's limit of "
                 f"{limit:,} tokens; shorten it"
@@ -49,17 +52,12 @@ def worth_tokenising(tokenizer: Tokenizer, text: str, limit: int) -> str:
     return text
 
 
-Message = Mapping[str, Any]  # Its content is a string, or a list of parts of the type "text".
-QUESTIONS = ("Name a tree", "Is it 7?", "Count to 12")  # their ends tokenise differently
-_tokenizers: WeakKeyDictionary[PreTrainedModel, Tokenizer | None] = WeakKeyDictionary()
-
-
 def remember_tokenizer(model: PreTrainedModel, tokenizer: Tokenizer) -> None:
     _tokenizers[model] = tokenizer
 
 
 def tokenizer_of(model: PreTrainedModel) -> Tokenizer | None:
-    """The one that the model was last given with, or else the one saved beside it. Nothing is downloaded."""
+    """Return the tokenizer last used with the model, or the one saved beside it. Nothing is downloaded."""
     if model not in _tokenizers:
         _tokenizers[model] = _saved_tokenizer(str(model.name_or_path)) if model.name_or_path else None
     return _tokenizers[model]
@@ -68,12 +66,12 @@ def tokenizer_of(model: PreTrainedModel) -> Tokenizer | None:
 def _saved_tokenizer(name: str) -> Any:
     try:
         return AutoTokenizer.from_pretrained(name, local_files_only=True, trust_remote_code=False)
-    except Exception:  # there is none, or none that loads; the tokenizers library raises this very class
+    except Exception:  # No tokenizer loads. The tokenizers library raises this very class.
         return None
 
 
 def can_chat(tokenizer: Tokenizer | None) -> bool:
-    """Mistral's own tokenizers have their template in code."""
+    """Whether the tokenizer has a chat template. Mistral's own tokenizers have theirs in code."""
     backend = getattr(tokenizer, "backend", None)
     return bool(getattr(tokenizer, "chat_template", None)) or backend == "mistral_common"
 
@@ -81,7 +79,7 @@ def can_chat(tokenizer: Tokenizer | None) -> bool:
 def encode_chat(
     tokenizer: Any, messages: list[Message], variables: Mapping[str, Any], limit: int = DEFAULT_CONTEXT
 ) -> list[int]:
-    """The ids that `apply_chat_template` gives. Of a chat far past `limit` tokens, only a start is read.
+    """Return the ids from `apply_chat_template`. A chat far past `limit` tokens is read only in part.
 
     Besides the template's own variables, `variables` may hold `continue_final_message` and
     `add_generation_prompt`. The second is true by default, unless the final message is continued.
@@ -104,7 +102,7 @@ def encode_chat(
 def _encode_with_mistral(
     tokenizer: Any, messages: list[Message], effort: str | None, ending: dict[str, Any], limit: int
 ) -> list[int]:
-    # The older tokenizers never reason unasked, and they refuse to be told so.
+    # The older tokenizers have no reasoning mode, and they refuse even the effort "none".
     has_efforts = getattr(tokenizer.tokenizer.instruct_tokenizer.tokenizer, "model_settings_builder", None)
     asked = {"reasoning_effort": effort} if effort and (has_efforts or effort != "none") else {}
     messages = _with_texts(messages, lambda text: worth_tokenising(tokenizer, text, limit))
@@ -112,10 +110,10 @@ def _encode_with_mistral(
 
 
 def _in_readable_form(tokenizer: Any, messages: list[Message], variables: Mapping[str, Any]) -> list[Message]:
-    """The messages as they were given, unless the template would then lose or garble their text.
+    """Return the messages as given, or in another form if the template would lose or garble their text.
 
     Some templates read only strings, and print a list of parts as Python does. Others read only parts,
-    and drop a string. A trial with markers in place of the texts shows which form this template reads.
+    and drop a string. Trials with markers in place of the texts show which form it reads for each role.
     """
     markers: list[str] = []
 
@@ -124,18 +122,31 @@ def _in_readable_form(tokenizer: Any, messages: list[Message], variables: Mappin
         return markers[-1]
 
     marked = _with_texts(messages, mark)
-    best, most = _as_given, -1
-    for form in (_as_given, _as_string, _as_parts):
+    roles = list(dict.fromkeys(message.get("role") for message in messages))
+    forms = _as_given, _as_string, _as_parts
+
+    def convert(messages: list[Message], choice: tuple[Any, ...]) -> list[Message]:
+        return [choice[roles.index(message.get("role"))](message) for message in messages]
+
+    @cache
+    def shown(choice: tuple[Any, ...]) -> tuple[set[str], int]:
+        """Return the markers that appear with this form for each role, and how many appear ungarbled."""
         try:
-            text = tokenizer.apply_chat_template(list(map(form, marked)), tokenize=False, **variables)
+            text = tokenizer.apply_chat_template(convert(marked, choice), tokenize=False, **variables)
         except Exception:  # A template is a program, and may raise anything.
-            continue
-        shown = 0 if "'text': 'Marker" in text else len(set(re.findall(r"Marker\d+\.", text)))
-        if shown > most:
-            best, most = form, shown
-        if shown == len(markers):
-            break
-    return list(map(best, messages))
+            return set(), -1
+        found = set(re.findall(r"Marker\d+\.", text))
+        return found, len(found - set(re.findall(r"'text': '(Marker\d+\.)", text)))
+
+    best = given = (_as_given,) * len(roles)
+    for changed in (roles, *([role] for role in roles)):  # Most templates read one form for all roles.
+        for form in forms:
+            if shown(best)[1] == len(markers):
+                return convert(messages, best)
+            choice = tuple(form if role in changed else old for role, old in zip(roles, best, strict=True))
+            if shown(choice)[0] >= shown(given)[0] and shown(choice)[1] > shown(best)[1]:
+                best = choice
+    return convert(messages, best)
 
 
 def _as_given(message: Message) -> Message:
@@ -162,7 +173,7 @@ def _with_texts(messages: list[Message], change: Callable[[str], str]) -> list[M
 
 
 def reply_openings(tokenizer: Tokenizer | None) -> tuple[tuple[int, ...], ...]:
-    """The ids between a user's words and the reply: in a finished turn, and in a prompt if it has more."""
+    """Return the ids between a user's message and the reply, in a finished turn and in a prompt."""
     return _openings(tokenizer, str(tokenizer.chat_template)) if tokenizer and can_chat(tokenizer) else ()
 
 
@@ -183,10 +194,10 @@ def _openings(tokenizer: Any, template: str) -> tuple[tuple[int, ...], ...]:
 
     try:
         prompts, turn = [encode(question) for question in QUESTIONS], encode(QUESTIONS[0], "Oak")
-    except Exception:  # it takes no plain conversation, and a template may raise anything
+    except Exception:  # The template refuses a plain conversation, and it may raise anything.
         return ()
     prompt = prompts[0]
     start = len(prompt) - shared([ids[::-1] for ids in prompts])
     found = prompt[start : shared([prompt, turn])], prompt[start:]
-    # Mere white space, as some dialogue models' templates have, is in any text.
+    # Some dialogue models' templates have only white space there, which any text may contain.
     return tuple(dict.fromkeys(tuple(ids) for ids in found if tokenizer.decode(ids).strip()))

@@ -1,1 +1,1 @@
-"""A condition for each request inside stock vLLM. No other package imports vLLM."""
+"""The plugin that gives each request in vLLM its own condition. No other package imports vLLM."""

@@ -1,4 +1,4 @@
-"""From a request's `condition` to a condition that the workers can force, or a refusal."""
+"""Turning a request's `condition` into a condition that the workers can force, or call_or_refuse it."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -14,26 +14,27 @@ from selfcond.catalog.parsing import ConditionError, parse_condition
 from selfcond.conditions.condition import Condition
 from selfcond.conditions.recipe import Recipe
 from selfcond.engine.sampler import check_scorable
-from selfcond.vllm.ledger import Ticket
+from selfcond.vllm.condition_cache import ForcedSpans
 
-CONDITION, CHAT = "condition", "selfcond_chat"  # in a request's extra arguments
+CONDITION, CHAT = "condition", "selfcond_chat"  # These are keys of a request's extra arguments.
 LONGEST_TEXT = 8192
-TYPICAL_PROMPT = 3  # every longer prompt gives a condition the same stages
-# Far past any useful value. Larger ones overflow, and vLLM would leave NaN in cache blocks that it reuses.
+TYPICAL_PROMPT = 3  # Every longer prompt gives a condition the same stages.
+# This is far past any useful value. Larger ones overflow, and vLLM would leave NaN in cache blocks that it
+# reuses.
 LARGEST_VALUE = 1e6
 
 
 class Report(TypedDict):
-    """What a worker tells of itself."""
+    """A worker's limits."""
 
-    refused: dict[str, str]  # why it cannot force a site, by the site's name
-    slots: int  # its room for conditions
-    units: int  # and for their entries
-    largest: float  # the largest number of the model's dtype
+    refused: dict[str, str]  # The reason why a site cannot be forced, by the site's name.
+    slots: int  # The most conditions that it can hold.
+    units: int  # The most forced units that it can hold.
+    largest: float  # The largest finite value of the model's dtype.
 
 
 class Admission:
-    """Any thread may call it."""
+    """Checks requests against the catalog and the workers' limits. Any thread may call it."""
 
     def __init__(self, catalog: Catalog, reports: Sequence[Report]) -> None:
         self.catalog = catalog
@@ -44,34 +45,34 @@ class Admission:
         self._digests: WeakKeyDictionary[Condition, str] = WeakKeyDictionary()
 
     def admit(self, arguments: Mapping[str, Any], scores_prompt: bool) -> Condition | None:
-        """None where nothing is to be forced. Raises a SelfcondError."""
+        """Return the request's condition, or None if it forces nothing. A bad one raises SelfcondError."""
         recipes, chat = _recipes(arguments), bool(arguments.get(CHAT))
         condition = self.catalog.recall(recipes, chat) or self.catalog.condition(recipes, chat)
         if condition is None or not len(condition):
             return None
         self._checked_digest(condition)
-        if condition.parts:  # so that a frontend, which has no tokens yet, also refuses what will not fit
-            self.ticket(condition, TYPICAL_PROMPT, chat)
+        if condition.parts:  # The frontend has no tokens yet, but must also refuse what will not fit.
+            self.spans(condition, TYPICAL_PROMPT, chat)
         if scores_prompt:
             check_scorable(condition, chat)
         return condition
 
-    def ticket(
+    def spans(
         self, condition: Condition, prompt_length: int, chat: bool
-    ) -> tuple[Ticket, dict[str, Condition]]:
-        """What a request is to force where, and the entries that this needs, by digest.
+    ) -> tuple[ForcedSpans, dict[str, Condition]]:
+        """Return the spans that a request forces, and the condition of each span by its digest.
 
         A digest covers the entries alone, so conditions with the same one share a slot and cached blocks.
         """
-        ticket, entries, units = [], {}, 0
+        spans, entries, units = [], {}, 0
         for span, own in condition.stages(prompt_length, chat):
             if size := len(own):
                 digest = self._checked_digest(own)
-                ticket.append((digest, span.start, span.stop))
+                spans.append((digest, span.start, span.stop))
                 units += size * (digest not in entries)
                 entries[digest] = own
         self._check_room(condition, units)
-        return tuple(ticket), entries
+        return tuple(spans), entries
 
     def knows(self, arguments: Mapping[str, Any]) -> bool:
         """Whether `admit` would find the condition with no file to read and nothing to make."""

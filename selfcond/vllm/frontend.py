@@ -1,6 +1,6 @@
-"""Where requests come in. Only here is it known that one is a chat, and a refusal can precede a stream.
+"""Checks in vLLM's frontend, which alone can recognise a chat and refuse a request before it streams.
 
-The engine admits every request again, so one that comes by another way is still steered or refused.
+The engine admits every request again, so one that bypasses these checks is still steered or refused.
 """
 
 import asyncio
@@ -14,13 +14,13 @@ from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 
 from selfcond.vllm.admission import CHAT, CONDITION, Admission, scores_prompt
 from selfcond.vllm.methods import Method
-from selfcond.vllm.served import open_admission, refusal, refusing
+from selfcond.vllm.served import call_or_refuse, open_admission, refusal
 
 _admissions: WeakKeyDictionary[Any, Admission] = WeakKeyDictionary()  # by engine
 
 
 async def check_body(check_model: Method, serving: Any, body: Any) -> Any:
-    """Every HTTP route checks its body's model name first."""
+    """Check an HTTP request's condition. This wraps the check of the model name, which every route calls."""
     given = _take_condition(serving, body)
     if (error := await check_model(serving, body)) is not None or given is None:
         return error
@@ -37,10 +37,10 @@ async def check_body(check_model: Method, serving: Any, body: Any) -> Any:
                     reports = await engine.collective_rpc("selfcond_report")
                     _admissions[engine] = await asyncio.to_thread(open_admission, engine.vllm_config, reports)
         admission = _admissions[engine]
-        check = partial(refusing, admission.admit, body.vllm_xargs, _scores_prompt(body, chat))
+        check = partial(call_or_refuse, admission.admit, body.vllm_xargs, _scores_prompt(body, chat))
         if admission.knows(body.vllm_xargs):
-            check()  # going to a thread and back would take longer than the check
-        else:  # reading a table or making a condition would hold up every stream on the event loop
+            check()  # Going to a thread and back would take longer than the check.
+        else:  # Reading a table or making a condition would hold up every stream on the event loop.
             await asyncio.to_thread(check)
     return None
 
@@ -52,7 +52,10 @@ def _scores_prompt(body: Any, chat: bool) -> bool:
 
 
 def _take_condition(serving: Any, body: Any) -> object:
-    """Also where `selfcond serve` takes it, which vLLM would ignore: a field, or the model's name."""
+    """Return the request's condition, from `vllm_xargs`, a `condition` field or the model's name.
+
+    `selfcond serve` accepts the last two, and vLLM would silently ignore the field.
+    """
     extra, field = getattr(body, "vllm_xargs", None), getattr(body, CONDITION, None)
     given = [
         extra.get(CONDITION) if isinstance(extra, dict) else None,
@@ -71,12 +74,12 @@ def _take_condition(serving: Any, body: Any) -> object:
 def check_offline(
     add: Method, engine: Any, request_id: str, prompt: Any, params: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    """`LLM.generate` then raises, where it would return an empty text."""
+    """Check an offline request, so that `LLM.generate` raises an error instead of returning an empty text."""
     arguments = getattr(params, "extra_args", None) or {}
     if arguments.get(CONDITION) is not None:
         if engine not in _admissions:
             _admissions[engine] = open_admission(engine.vllm_config, engine.collective_rpc("selfcond_report"))
-        refusing(_admissions[engine].admit, arguments, scores_prompt(params))
+        call_or_refuse(_admissions[engine].admit, arguments, scores_prompt(params))
     return add(engine, request_id, prompt, params, *args, **kwargs)
 
 

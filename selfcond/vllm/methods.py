@@ -1,4 +1,4 @@
-"""Wrapping a method for good. vLLM's processes never go back to being plain."""
+"""Wrapping a method permanently. The plugin is never removed from a vLLM process."""
 
 from collections.abc import Callable
 from functools import partial, wraps
@@ -11,6 +11,6 @@ def wrap(owner: Any, name: str, wrapper: Method) -> None:
     """Send the calls of a class's, object's or module's function to `wrapper(function, ...)`."""
     method = getattr(owner, name)
     wrapped: Method = partial(wrapper, method)
-    if isinstance(owner, type):  # only a function is given `self`, but a partial is quicker to call
+    if isinstance(owner, type):  # A partial is quicker to call, but only a function is given `self`.
         wrapped = lambda *args, **kwargs: wrapper(method, *args, **kwargs)  # noqa: E731
     setattr(owner, name, wraps(method)(wrapped))

@@ -1,4 +1,4 @@
-"""Where a site of the transformers model lies in this rank's vLLM model, which merges and shards layers."""
+"""Finding a transformers site in this rank's vLLM model, which merges and shards layers."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -14,26 +14,26 @@ from selfcond.model.sites import Layout, Site
 from selfcond.model.skeleton import Skeleton
 
 SAMPLED_INPUTS = 8
-MOST_FLIPPED = 0.25  # quantisation flips few signs of the weights, and another order flips half
+MAX_FLIPPED = 0.25  # Quantisation flips few signs of the weights, and another order flips half.
 
 
-class Unreachable(Exception):
-    """Its text follows "the site, which"."""
+class UnforcibleSite(Exception):
+    """vLLM's model has no place to force a site. The message completes "the site, which ..."."""
 
 
 @dataclass(frozen=True)
 class Place:
     module: Any
-    width: int  # of the module's output on this rank
+    width: int  # The width of the module's output on this rank.
     parts: list[tuple[int, int, int]]  # (first unit of the site, count, first column of the output)
-    is_addend: bool = False  # the ranks' outputs are summed later, and another rank adds the shift
+    is_addend: bool = False  # Whether the ranks' outputs are summed later and another rank adds the shift.
 
 
 class Placer:
     def __init__(self, model: nn.Module, skeleton: Skeleton, layout: Layout) -> None:
         self.skeleton, self.layout = skeleton, layout
         self.modules: dict[str, Any] = dict(model.named_modules(remove_duplicate=False))
-        self.merged: dict[str, list[str]] = {}  # such as qkv_proj: q_proj, k_proj, v_proj
+        self.merged: dict[str, list[str]] = {}  # For example, qkv_proj maps to q_proj, k_proj and v_proj.
         for module in self.modules.values():
             self.merged |= getattr(module, "packed_modules_mapping", {})
         mapper = getattr(model, "hf_to_vllm_mapper", None)
@@ -53,10 +53,10 @@ class Placer:
                     siblings = [f"{site.name.rpartition('.')[0]}.{leaf}" for leaf in leaves]
                     sites = [self.layout.sites[name] for name in siblings if name in self.layout.sites]
                     return _linear(self.modules[f"{parent}.{name}"], sites, site)
-        raise Unreachable("is no layer of its own in vLLM's form of this model")
+        raise UnforcibleSite("is no layer of its own in vLLM's form of this model")
 
     def _paths(self, site: Site) -> Iterator[str]:
-        """vLLM names its layers after the checkpoint's, which transformers may have renamed."""
+        """Yield the site's possible paths. vLLM keeps the checkpoint's names, and transformers may not."""
         for name in (self.skeleton.stored_name(site.name), site.name):
             yield (self._rename(f"{name}.weight") or "").removesuffix(".weight") or name
         yield site.name
@@ -65,26 +65,26 @@ class Placer:
 def _mixture(module: Any, site: Site) -> Place:
     experts = getattr(module, "experts", None)
     if not isinstance(experts, MoERunner):
-        raise Unreachable("is no whole routed block in vLLM's form of this model")
+        raise UnforcibleSite("is no whole routed block in vLLM's form of this model")
     config = experts.moe_config
     if config.skip_final_all_reduce and max(config.tp_size, config.ep_size) > 1:
-        raise Unreachable("vLLM sums over its ranks only in a later layer")
+        raise UnforcibleSite("vLLM sums over its ranks only in a later layer")
     return Place(module, site.width, [(0, site.width, 0)])
 
 
 def _linear(module: Any, sites: Sequence[Site], site: Site) -> Place:
-    """`sites` lie end to end in the module's whole output. Each piece of that is split over the ranks."""
+    """Place `site` among `sites`, which lie end to end in the output. Each piece is split over the ranks."""
     if not isinstance(module, LinearBase) or (module.skip_bias_add and module.bias is not None):
-        raise Unreachable("vLLM does not expose as the output of a linear layer")
+        raise UnforcibleSite("vLLM does not expose as the output of a linear layer")
     pieces = _pieces(module)
     if site not in sites or sum(whole for _, _, whole in pieces) != sum(one.width for one in sites):
-        raise Unreachable("has another width in vLLM's form of this model")
+        raise UnforcibleSite("has another width in vLLM's form of this model")
     begin = sum(one.width for one in sites[: sites.index(site)])
     columns = list(accumulate((size for _, size, _ in pieces), initial=0))
     wholes = accumulate((whole for _, _, whole in pieces), initial=0)
     parts = []
     for (offset, size, _), column, before in zip(pieces, columns, wholes, strict=False):
-        first = before + offset - begin  # the unit at this piece's first column
+        first = before + offset - begin  # This is the unit at the piece's first column.
         low, high = max(first, 0), min(first + size, site.width)
         if low < high:
             parts.append((low, high - low, column + low - first))
@@ -94,12 +94,13 @@ def _linear(module: Any, sites: Sequence[Site], site: Site) -> Place:
 
 
 def _pieces(module: Any) -> list[tuple[int, int, int]]:
-    """For each of q, k and v, say: (where this rank's share starts, its size, the whole size)."""
+    """Return (this rank's offset, its size, the whole size) for each merged piece, such as q, k and v."""
     if not isinstance(module, ColumnParallelLinear) or module.gather_output:
         return [(0, module.output_size, module.output_size)]
     pieces = []
     for number, size in enumerate(module.output_partition_sizes):
-        copies = getattr(module, "num_kv_head_replicas", 1) if number else 1  # few heads go to several ranks
+        # With few key/value heads, several ranks hold copies of each.
+        copies = getattr(module, "num_kv_head_replicas", 1) if number else 1
         pieces.append((module.tp_rank // copies * size, size, size * module.tp_size // copies))
     return pieces
 
@@ -113,7 +114,8 @@ def keeps_order(place: Place, site: Site, dtype: torch.dtype, device: torch.devi
     if site.weight is None or not isinstance(place.module, ColumnParallelLinear):
         return True
     sampled = min(SAMPLED_INPUTS, site.inputs)
-    inputs = torch.zeros(sampled + 1, site.inputs, dtype=dtype, device=device)  # the last row gives the bias
+    # The last row is zero and so gives the bias.
+    inputs = torch.zeros(sampled + 1, site.inputs, dtype=dtype, device=device)
     inputs[:sampled].fill_diagonal_(64)
     output = place.module(inputs)
     z = (output[0] if isinstance(output, tuple) else output).float().cpu()
@@ -125,4 +127,4 @@ def keeps_order(place: Place, site: Site, dtype: torch.dtype, device: torch.devi
         ],
         dim=1,
     )
-    return bool((agreement < 0).sum() <= MOST_FLIPPED * agreement.count_nonzero())
+    return bool((agreement < 0).sum() <= MAX_FLIPPED * agreement.count_nonzero())

@@ -1,4 +1,4 @@
-"""The entry point. If importing it fails, vLLM only logs that and runs unsteered, so it imports little."""
+"""The plugin's entry point. It imports little, since vLLM only logs a failed import and runs unsteered."""
 
 import os
 from importlib.metadata import version

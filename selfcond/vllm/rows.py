@@ -1,4 +1,4 @@
-"""In a worker: the condition of each running request, and from that the slot of each token in a step."""
+"""A worker's record of each running request's condition, from which it finds each token's slot."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -8,21 +8,22 @@ import numpy as np
 
 from selfcond.conditions.bank import UNFORCED, Bank, slot_at
 from selfcond.conditions.condition import Condition
-from selfcond.vllm.ledger import TICKET, Changes
+from selfcond.vllm.condition_cache import SPANS, Changes
 
 
 class RunningRequests:
-    """It works on the host's own counts, so it never waits for the device."""
+    """Fills the slots for each step from counts on the host, so it never waits for the device."""
 
     def __init__(self, bank: Bank, rows: int, tokens: int) -> None:
         self.bank = bank
-        self.slots = np.full(tokens, UNFORCED, np.int32)  # of each token, as the device must have them
+        self.slots = np.full(tokens, UNFORCED, np.int32)  # Each token's slot, as the device needs it.
         self._held: dict[str, Condition] = {}  # by digest
         self._slot_of: dict[str, int] = {}
-        self._counts = np.zeros(rows, np.int32)  # of each row's stages; a plain row has none
+        self._counts = np.zeros(rows, np.int32)  # Each row's number of stages. A plain row has none.
         self._set_stages(np.zeros((3, 1, rows), np.int32))
         nothing = np.zeros(0, np.int32)
-        self.update(nothing.astype(np.intp), nothing, nothing, 0)  # compiles, so that no request waits for it
+        # This compiles the kernel, so that no request waits for that.
+        self.update(nothing.astype(np.intp), nothing, nothing, 0)
 
     def apply(self, changes: Changes) -> None:
         for digest in changes.dropped:
@@ -39,7 +40,7 @@ class RunningRequests:
         for request in requests:
             row, arguments = row_of[request.req_id], request.sampling_params.extra_args
             count = 0
-            for digest, start, stop in arguments.get(TICKET, ()) if arguments else ():
+            for digest, start, stop in arguments.get(SPANS, ()) if arguments else ():
                 if count == len(views):
                     self._set_stages(np.concatenate([self._stages, self._stages], axis=1))
                     views = self._views

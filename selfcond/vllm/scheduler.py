@@ -1,4 +1,4 @@
-"""In vLLM's engine: admits requests, keys their cached blocks, and tells the workers what to hold."""
+"""The part in vLLM's engine, which admits requests, keys cached blocks and sends conditions to workers."""
 
 from collections.abc import Iterator
 from copy import copy
@@ -8,9 +8,9 @@ from vllm.logger import init_logger
 from vllm.utils import length_from_prompt_token_ids_or_embeds
 
 from selfcond.vllm.admission import CHAT, CONDITION, scores_prompt
-from selfcond.vllm.ledger import TICKET, Ledger, block_key
+from selfcond.vllm.condition_cache import SPANS, ConditionCache, block_key
 from selfcond.vllm.methods import Method, wrap
-from selfcond.vllm.served import open_admission, refusal, refusing
+from selfcond.vllm.served import call_or_refuse, open_admission, refusal
 
 log = init_logger("vllm.selfcond")
 
@@ -22,10 +22,10 @@ def start(step: Method, core: Any) -> None:
 
 
 def block_keys(own_keys: Method, request: Any, begin: int, end: int, *args: Any) -> Any:
-    """Blocks before the first forced position keep their plain keys, and stay shared."""
+    """Add the condition to a block's hash keys. Blocks before the first forced position stay shared."""
     keys, next_input = own_keys(request, begin, end, *args)
-    ticket = (request.sampling_params.extra_args or {}).get(TICKET)
-    if ticket and (key := block_key(ticket, end)):
+    spans = (request.sampling_params.extra_args or {}).get(SPANS)
+    if spans and (key := block_key(spans, end)):
         keys = (*(keys or ()), ("selfcond", key))
     return keys, next_input
 
@@ -34,8 +34,8 @@ class SchedulerPlugin:
     def __init__(self, core: Any) -> None:
         config, self.scheduler = core.vllm_config, core.scheduler
         self.admission = open_admission(config, core.collective_rpc("selfcond_report"))
-        self.ledger = Ledger(self.admission.slots, self.admission.units)
-        self._is_full = False  # whether a request found no room in this step
+        self.condition_cache = ConditionCache(self.admission.slots, self.admission.units)
+        self._is_full = False  # Whether a request found no room in this step.
         wrap(core, "preprocess_add_request", self._admit)
         wrap(self.scheduler, "_handle_blocked_waiting_request", self._may_run)
         wrap(self.scheduler, "schedule", self._schedule)
@@ -51,29 +51,31 @@ class SchedulerPlugin:
         arguments = request.sampling_params.extra_args
         if not arguments:
             return preprocess(request)
-        if TICKET in arguments:
-            raise refusal(f"{TICKET} is the server's own; leave it out")
+        if SPANS in arguments:
+            raise refusal(f"{SPANS} is set by the server itself; leave it out")
         if request.resumable and arguments.get(CONDITION) is not None:
             raise refusal("a condition cannot follow a prompt that is streamed in; send the whole prompt")
-        condition = refusing(self.admission.admit, arguments, scores_prompt(request.sampling_params))
+        condition = call_or_refuse(self.admission.admit, arguments, scores_prompt(request.sampling_params))
         if condition is None:
             return preprocess(request)
         length = length_from_prompt_token_ids_or_embeds(request.prompt_token_ids, request.prompt_embeds)
-        ticket, entries = refusing(self.admission.ticket, condition, length, bool(arguments.get(CHAT)))
-        if not ticket:
+        spans, entries = call_or_refuse(self.admission.spans, condition, length, bool(arguments.get(CHAT)))
+        if not spans:
             return preprocess(request)
-        request.sampling_params = copy(request.sampling_params)  # the n samples of a prompt share theirs
-        request.sampling_params.extra_args = arguments | {TICKET: ticket}
-        request.block_hashes = None  # a frontend's know nothing of the condition
+        # The n samples of a prompt share their parameters.
+        request.sampling_params = copy(request.sampling_params)
+        request.sampling_params.extra_args = arguments | {SPANS: spans}
+        request.block_hashes = None  # Hashes from the frontend do not cover the condition.
         scheduled, wave = preprocess(request)
-        scheduled.selfcond = entries  # it keeps these entries to its end, even if the table is replaced
+        # The request keeps these entries to its end, even if the table is replaced.
+        scheduled.selfcond = entries
         return scheduled, wave
 
     def _may_run(self, is_ready: Method, request: Any) -> bool:
-        """Without room, a request waits. Later conditions wait behind it, so its turn comes."""
+        """Hold a request back until its condition fits. Later ones wait behind it, so it cannot starve."""
         ready = is_ready(request)
         if ready and (entries := getattr(request, "selfcond", None)):
-            self._is_full = self._is_full or not self.ledger.hold(entries, self._running)
+            self._is_full = self._is_full or not self.condition_cache.hold(entries, self._running)
             return not self._is_full
         return ready
 
@@ -84,5 +86,5 @@ class SchedulerPlugin:
         self._is_full = False
         step = schedule(*args, **kwargs)
         if step.scheduled_new_reqs:
-            step.selfcond = self.ledger.take_changes()
+            step.selfcond = self.condition_cache.take_changes()
         return step

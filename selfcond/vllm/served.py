@@ -1,4 +1,4 @@
-"""The model that vLLM serves, as transformers sees it: that is what tables name and are checked against."""
+"""The served model as transformers sees it, against which tables and requests are checked."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -16,11 +16,12 @@ from selfcond.vllm.admission import CONDITION, Admission, Report
 from selfcond.vllm.settings import PluginSettings, experts_folder
 
 T = TypeVar("T")
-SAFETENSORS = ("auto", "hf", "safetensors", "fastsafetensors")  # the load formats that read local files of it
+# These load formats read local safetensors files.
+SAFETENSORS = ("auto", "hf", "safetensors", "fastsafetensors")
 
 
 def served_skeleton(config: Any) -> Skeleton:
-    """Call it once vLLM has loaded the model, so that nothing is downloaded."""
+    """Return the served model's skeleton. Call it after vLLM has loaded the model, to avoid a download."""
     model, files = config.model_config, []
     if config.load_config.load_format in SAFETENSORS:
         files = DefaultModelLoader(config.load_config)._prepare_weights(
@@ -44,20 +45,20 @@ def served_skeleton(config: Any) -> Skeleton:
 def open_admission(config: Any, reports: Sequence[Report]) -> Admission:
     model = served_skeleton(config).model
     served = config.model_config.served_model_name
-    model.name_or_path = served  # clients see it in messages
+    model.name_or_path = served  # Clients see this name in messages.
     return Admission(Catalog(experts_folder(), Fit(model), PluginSettings.of(config).any_model), reports)
 
 
-def refusing(check: Callable[..., T], *arguments: Any) -> T:
+def call_or_refuse(check: Callable[..., T], *arguments: Any) -> T:
     """Call a method of an `Admission`, and raise what is wrong with the request as vLLM's own error."""
     try:
         return check(*arguments)
-    except UnreadableFolder:  # the fault is the server's
+    except UnreadableFolder:  # This is the server's error, not the client's.
         raise
     except SelfcondError as error:
         raise refusal(str(error)) from None
 
 
 def refusal(message: str) -> Exception:
-    """vLLM answers it with a 400."""
+    """Return an error that vLLM answers with the status 400."""
     return VLLMValidationError(message, parameter=CONDITION)

@@ -8,17 +8,18 @@ from typing import Any
 from selfcond.errors import SelfcondError, check_choice, check_whole
 
 FOLDER = "SELFCOND_EXPERTS"
-KEY = "selfcond"  # in vLLM's additional_config
+KEY = "selfcond"  # This is our key in vLLM's additional_config.
+TESTED = "0.36.0"
 
 
 @dataclass(frozen=True)
 class PluginSettings:
-    """They travel in vLLM's config, which reaches every worker and is part of the compile cache's key."""
+    """The settings travel in vLLM's config, which every worker gets and which keys the compile cache."""
 
-    sites: str | None = None  # globs over the sites to hook; None is all
-    units: int | None = None  # room for forced units, summed over the distinct conditions in a batch
+    sites: str | None = None  # Globs over the sites to hook. None means all.
+    units: int | None = None  # The room for forced units, summed over a batch's distinct conditions.
     any_model: bool = False
-    version: str = ""  # of selfcond, so that an upgrade compiles anew
+    version: str = ""  # This is selfcond's version, so that an upgrade compiles again.
 
     @classmethod
     def from_environment(cls, version: str) -> "PluginSettings":
@@ -33,18 +34,19 @@ class PluginSettings:
     @classmethod
     def of(cls, config: Any) -> "PluginSettings":
         if KEY not in config.additional_config:
-            raise SelfcondError("selfcond did not see this engine's config made; make it with EngineArgs")
+            raise SelfcondError(
+                "this engine's config was made without selfcond's settings; make it with EngineArgs"
+            )
         return cls(**config.additional_config[KEY])
 
 
 def experts_folder() -> Path:
     given = os.environ[FOLDER]
     if not (given and (folder := Path(given).expanduser().absolute()).is_dir()):
-        raise SelfcondError(f"{FOLDER} is {given!r}, which is no folder; name the one that holds your tables")
+        raise SelfcondError(
+            f"{FOLDER} is {given!r}, which is not a folder; name the one that holds your tables"
+        )
     return folder
-
-
-TESTED = "0.36.0"
 
 
 def check_version(version: str) -> None:
@@ -55,7 +57,7 @@ def check_version(version: str) -> None:
 
 
 def check_features(config: Any, rust_frontend: bool) -> None:
-    """`config` is a VllmConfig."""
+    """Refuse a VllmConfig that turns on a feature with which the plugin is not tested."""
     model, parallel = config.model_config, config.parallel_config
     context_ranks = parallel.prefill_context_parallel_size * parallel.decode_context_parallel_size
     executor = parallel.distributed_executor_backend

@@ -19,7 +19,7 @@ from selfcond.vllm.settings import FOLDER, KEY
 def time_batches(
     options: dict[str, Any], batches: list[list[str | None]], prompt_tokens: int, new_tokens: int, rounds: int
 ) -> dict[str, Any]:
-    """A batch names each row's condition. The batches take turns, and the first round is not timed."""
+    """Time the batches in turns, after one untimed round. Each batch lists its rows' conditions by name."""
     llm = LLM(**options)
     config = llm.llm_engine.vllm_config
     if FOLDER in os.environ and KEY not in config.additional_config:
@@ -31,7 +31,7 @@ def time_batches(
     for turn in range(1 + rounds):
         for number in rng.permutation(len(batches)):
             names = batches[number]
-            # New prompts each time, so that the prefix cache favours no batch.
+            # The prompts are new each time, so that the prefix cache favours no batch.
             ids = rng.integers(config.model_config.get_vocab_size() // 2, size=(len(names), prompt_tokens))
             prompts = [{"prompt_token_ids": row} for row in ids.tolist()]
             params = [SamplingParams(**settings, extra_args=name and {CONDITION: name}) for name in names]

@@ -1,4 +1,4 @@
-"""In each of vLLM's workers: hooks the model, proves that the hooks run, and fills their tables."""
+"""The part in each vLLM worker, which hooks the model, checks that the hooks run, and fills their tables."""
 
 import re
 from collections import defaultdict
@@ -10,28 +10,40 @@ import torch
 from torch import Tensor
 from vllm.utils.torch_utils import async_tensor_h2d
 
-from selfcond.conditions.bank import MOST_UNITS, UNFORCED, Bank, Capacity, Tables
+from selfcond.conditions.bank import MAX_UNITS, UNFORCED, Bank, Capacity, Tables
 from selfcond.conditions.condition import Condition
 from selfcond.errors import SelfcondError
 from selfcond.model.sites import Site, find_sites, select_sites
 from selfcond.vllm.admission import Report
 from selfcond.vllm.methods import Method, wrap
-from selfcond.vllm.placing import Place, Placer, Unreachable, keeps_order
+from selfcond.vllm.placing import Place, Placer, UnforcibleSite, keeps_order
 from selfcond.vllm.rows import RunningRequests
 from selfcond.vllm.served import served_skeleton
 from selfcond.vllm.settings import PluginSettings
 from selfcond_kernels.overwrite import overwrite_merged_
 
-_hooks: WeakValueDictionary[int, "Hook"] = WeakValueDictionary()  # by the address of their parts
+# The key is the address of a hook's `parts`.
+_hooks: WeakValueDictionary[int, "Hook"] = WeakValueDictionary()
+# The default room is at least MIN_UNITS, and holds this many conditions that force every unit.
+MIN_UNITS, WHOLE_MODELS = 3 << 20, 4
+MIN_SLOTS = 1024  # Conditions stay on the workers between batches, so there are more slots than rows.
+# The tables are larger than the room by this share. Full ones would be packed anew for every new condition.
+SPARE = 1 / 8
+PROBE_TOKENS, PROBE_SITES = 129, 16
 
 
 class Hook:
-    """A compiled graph holds only the call and `parts`, so blocks compile alike and a probe sees it run."""
+    """Forces the sites in one module's output.
+
+    A compiled graph holds only the call and `parts`, so all blocks compile alike and a probe sees the hook
+    run.
+    """
 
     def __init__(self, module: Any, parts: Tensor, slots: Tensor, tables: Tables) -> None:
         self.parts, self.slots, self.tables = parts, slots, tables
         self.is_on = True
-        self.seen: list[tuple[int, int]] | None = None  # during a probe: the shape of each output
+        # During a probe, it collects the shape of each output.
+        self.seen: list[tuple[int, int]] | None = None
         _hooks[parts.data_ptr()] = self
         module.selfcond_parts = parts
         module.register_forward_hook(_after_forward)
@@ -42,7 +54,8 @@ class Hook:
         z = z.view(-1, z.shape[-1])
         if self.seen is not None:
             self.seen.append((len(z), z.shape[1]))
-        elif len(z) <= len(self.slots):  # else its rows are not tokens, and the probe will turn it off
+        # Otherwise its rows are not tokens, and the probe will turn the hook off.
+        elif len(z) <= len(self.slots):
             spans, *entries = self.tables
             overwrite_merged_(z, self.slots[: len(z)], spans, self.parts, *entries)
 
@@ -58,13 +71,6 @@ def _force(z: Tensor, parts: Tensor) -> None:
 
 _force_op = torch.library.custom_op("selfcond::force_", _force, mutates_args=("z",))
 _force_op.register_fake(lambda z, parts: None)
-
-
-LEAST_UNITS, WHOLE_MODELS = 3 << 20, 4  # the default room: so many conditions that force every unit
-LEAST_SLOTS = 1024  # conditions stay on the workers between batches, so there are more slots than rows
-# The tables are larger than the room by this share. Full ones would be packed anew for every new condition.
-SPARE = 1 / 8
-PROBE_TOKENS, PROBE_SITES = 129, 16
 
 
 class Extension:
@@ -87,11 +93,12 @@ class Extension:
 
 def _load_model(worker: Extension, load: Method, *args: Any, **kwargs: Any) -> None:
     load(*args, **kwargs)
-    worker.selfcond = WorkerForcing(worker.model_runner)  # before vLLM measures its memory and compiles
+    # This must come before vLLM measures its memory and compiles.
+    worker.selfcond = WorkerForcing(worker.model_runner)
 
 
 class WorkerForcing:
-    """No table ever moves, so compiled code and CUDA graphs see each new condition."""
+    """Forces conditions in one worker. No table ever moves, so compiled code and CUDA graphs see new ones."""
 
     def __init__(self, runner: Any) -> None:
         self.runner, settings = runner, PluginSettings.of(runner.vllm_config)
@@ -104,12 +111,12 @@ class WorkerForcing:
             try:
                 self.places[site] = placer.place(site)
                 del self.refused[site.name]
-            except Unreachable as why:
+            except UnforcibleSite as why:
                 self.refused[site.name] = str(why)
         all_units = sum(site.width for site in layout.sites.values())
-        self.units = settings.units or max(LEAST_UNITS, WHOLE_MODELS * all_units)
-        self.slot_count = max(LEAST_SLOTS, runner.max_num_reqs)
-        entries = min(int(self.units * (1 + SPARE)), MOST_UNITS)
+        self.units = settings.units or max(MIN_UNITS, WHOLE_MODELS * all_units)
+        self.slot_count = max(MIN_SLOTS, runner.max_num_reqs)
+        entries = min(int(self.units * (1 + SPARE)), MAX_UNITS)
         self.bank = Bank(skeleton.model, self.slot_count, Capacity(entries, None))
         self.rows = RunningRequests(self.bank, runner.max_num_reqs, runner.max_num_tokens)
         self.slots = torch.full((runner.max_num_tokens,), UNFORCED, dtype=torch.int32, device=runner.device)
@@ -135,10 +142,10 @@ class WorkerForcing:
         }
 
     def _prepare_inputs(self, prepare: Method, step: Any, *args: Any, **kwargs: Any) -> Any:
-        """All that the plugin does in a worker for a step that runs as a CUDA graph."""
+        """Update the slots. In a step that runs as a CUDA graph, the plugin does nothing else in a worker."""
         batch = prepare(step, *args, **kwargs)
         if step.scheduled_new_reqs:
-            if changes := getattr(step, "selfcond", None):  # vLLM's own warm-up steps have none
+            if changes := getattr(step, "selfcond", None):  # vLLM's own warm-up steps carry no changes.
                 self.rows.apply(changes)
             self.rows.assign(step.scheduled_new_reqs, self.runner.req_states.req_id_to_index)
         padded = batch.num_tokens_after_padding
@@ -154,8 +161,8 @@ class WorkerForcing:
 
     @torch.inference_mode()
     def probe(self) -> None:
-        """Refuse each site that could not be forced rightly, and then force some as a request would."""
-        for tokens in (min(PROBE_TOKENS, len(self.slots)), 1):  # small batches may take other kernels
+        """Refuse each site that cannot be forced correctly, and then force some sites as a request would."""
+        for tokens in (min(PROBE_TOKENS, len(self.slots)), 1):  # Small batches may use other kernels.
             self._refuse_idle(tokens)
         self._refuse_reordered()
         live = [site.name for site in self.places if site.name not in self.refused][-PROBE_SITES:]
@@ -180,11 +187,11 @@ class WorkerForcing:
             hook.seen = None
 
     def _refuse_reordered(self) -> None:
-        verdicts: dict[str, bool] = {}  # a layer is loaded alike in every block
+        is_ordered: dict[str, bool] = {}  # A layer is loaded alike in every block.
         for site, place in self.places.items():
-            if (kind := re.sub(r"\.\d+\.", ".", site.name)) not in verdicts:
-                verdicts[kind] = keeps_order(place, site, self.runner.dtype, self.slots.device)
-            if not verdicts[kind]:
+            if (kind := re.sub(r"\.\d+\.", ".", site.name)) not in is_ordered:
+                is_ordered[kind] = keeps_order(place, site, self.runner.dtype, self.slots.device)
+            if not is_ordered[kind]:
                 self.refused[site.name] = "has its units in another order in vLLM's form of this model"
 
     def _changes_output(self, sites: list[str]) -> bool:
@@ -205,7 +212,7 @@ class WorkerForcing:
         return not torch.equal(*outputs)
 
     def _decode_one_token(self) -> torch.Tensor:
-        """The last hidden state of a dummy decode step, which runs as a CUDA graph where requests would."""
+        """Return the last hidden state of a dummy decode step, which uses a CUDA graph if requests would."""
         prepare = self.runner.prepare_dummy_attn
         wrap(self.runner, "prepare_dummy_attn", _without_padding)
         try:

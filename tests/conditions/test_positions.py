@@ -1,4 +1,4 @@
-"""Every way to force a condition forces the same positions."""
+"""Every engine and entry point forces a condition at the same positions."""
 
 import json
 from contextlib import ExitStack
@@ -57,7 +57,7 @@ def test_engines_force_them(family):
 
 
 @torch.no_grad()
-def test_stock_calls_and_perplexities_force_them():
+def test_transformers_calls_and_perplexities_force_them():
     model, text = tiny_model("llama"), [*PROMPT, 7, 90, 14, 3]
     conditions = placed(model)
     ids = torch.tensor([[0, 0, *text]] * len(CASES))

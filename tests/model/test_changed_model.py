@@ -1,4 +1,4 @@
-"""No verdict about a model, and no stored response, outlives a change to the model."""
+"""No cached finding about a model, and no stored response, outlives a change to the model."""
 
 import sys
 import warnings
@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from transformers import cache_utils
 from transformers.integrations import sdpa_attention
 from transformers.models.llama import modeling_llama
 from transformers.models.llama.modeling_llama import LlamaMLP
@@ -139,13 +140,16 @@ FOREIGN = {
     "the model's file": lambda model: passing_through(modeling_llama, "rotate_half"),
     "attention": lambda model: passing_through(sdpa_attention, "repeat_kv"),
     "torch": lambda model: passing_through(torch, "rsqrt"),
+    "cache": lambda model: passing_through(cache_utils.DynamicCache, "update"),
+    "cache layer": lambda model: passing_through(cache_utils.DynamicLayer, "update"),
+    "property": lambda model: mock.patch.object(LlamaMLP, "unused", property(lambda _: 0), create=True),
     "dispatch mode": lambda model: Dispatch(),
     "accelerate": accelerate_hook,
 }
 
 
 @pytest.mark.parametrize("code", FOREIGN)
-def test_foreign_code_keeps_no_verdict_and_neither_reads_nor_writes_a_store(code, tokenizer, tmp_path):
+def test_foreign_code_keeps_no_finding_and_neither_reads_nor_writes_a_store(code, tokenizer, tmp_path):
     model = tiny_model("llama")
     assert findings(model) is findings(model)
     with FOREIGN[code](model):
@@ -214,6 +218,20 @@ def test_a_hook_that_is_idle_in_every_trial_applies_to_every_row(position, token
     )
 
 
+def test_a_patch_of_the_cache_or_a_new_property_is_followed(tokenizer, monkeypatch):
+    model, update = tiny_model("llama"), cache_utils.DynamicLayer.update
+    plain = generated(model, tokenizer)
+    with monkeypatch.context() as patches:
+        patches.setattr(
+            cache_utils.DynamicLayer, "update", lambda s, k, v, *a, **kw: update(s, k, -9 * v, *a, **kw)
+        )
+        assert generated(model, tokenizer) == alone(model, tokenizer) != plain
+    assert generated(model, tokenizer) == plain
+    epsilon = property(lambda _: 3.0, lambda *_: None)
+    monkeypatch.setattr(modeling_llama.LlamaRMSNorm, "variance_epsilon", epsilon, raising=False)
+    assert generated(model, tokenizer) == alone(model, tokenizer) != plain
+
+
 @pytest.mark.parametrize("kind", [np.float64, np.float32, torch.tensor])
 def test_a_swept_setting_is_followed(kind, tokenizer):
     model, texts = tiny_model("llama"), []
@@ -227,7 +245,7 @@ def test_a_swept_setting_is_followed(kind, tokenizer):
 
 @pytest.mark.parametrize("holder", ["module", "config"])
 @pytest.mark.parametrize("value", [[1.0], {0: 1.0}, np.ones(5000), torch.ones(1), torch.ones(5000)], ids=type)
-def test_a_change_in_place_ends_the_verdicts(holder, value):
+def test_a_change_in_place_ends_the_findings(holder, value):
     model = tiny_model("llama")
     (mlp(model) if holder == "module" else model.config).setting = value
     before = findings(model)

@@ -20,6 +20,7 @@ from selfcond.concepts.building.running import build_keywords
 from selfcond.concepts.building.sampling import Plan
 from selfcond.export.writing import export
 from selfcond.model.anatomy import context_length
+from selfcond.model.tokens import encode_chat
 from tests.conformance.families import build
 from tests.models import CHAT_TEMPLATE, PETS, plain_responses, snapshot, tiny_model
 
@@ -123,6 +124,30 @@ def test_an_activated_lora_is_refused_wherever_it_would_be_dropped(tokenizer):
     plain = model(input_ids=IDS).logits
     with selfcond.conditioned(model, condition):  # PEFT's own call still works.
         assert not torch.equal(model(input_ids=IDS).logits, plain)
+
+
+def test_dora_and_prompt_learning_are_refused_by_name(tokenizer, tmp_path):
+    save(tmp_path / "base", tiny_model("llama"), tokenizer)
+    with_lora(load_model(tmp_path / "base")[0], use_dora=True).save_pretrained(tmp_path / "dora")
+    with pytest.raises(SelfcondError, match=r"DoRA adapter.*pass the PeftModel"):
+        load_model(tmp_path / "dora")
+    config = peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    with pytest.raises(SelfcondError, match="prompt learning"):
+        selfcond.generate(peft.get_peft_model(tiny_model("llama"), config), tokenizer, "Hi")
+
+
+@pytest.mark.parametrize("as_parts", [(), ("system",), ("user",), ("system", "user")])
+def test_a_template_may_read_another_form_for_each_role(as_parts, tokenizer):
+    tokenizer = copy.deepcopy(tokenizer)
+    tokenizer.chat_template = (
+        "{% for m in messages %}{% if m.role == 'system' %}{{ m.content }}"
+        "{% else %}{% for part in m.content %}{{ part.text }}{% endfor %}{% endif %}{% endfor %}"
+    )
+    messages = [
+        {"role": role, "content": [{"type": "text", "text": text}] if role in as_parts else text}
+        for role, text in [("system", "S"), ("user", "u")]
+    ]
+    assert tokenizer.decode(encode_chat(tokenizer, messages, {})) == "Su"
 
 
 def test_a_template_in_chat_template_json_is_used(tiny_folder, tmp_path):

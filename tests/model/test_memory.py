@@ -1,5 +1,9 @@
+import gc
+import re
 import resource
 import sys
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 
 import numpy as np
 import psutil
@@ -11,23 +15,37 @@ from selfcond import Concept, SelfcondError
 from selfcond.model import memory
 from selfcond.model.memory import enough_memory, free_memory
 from selfcond.study.methods.training import examples_for
-from tests.models import PETS, tiny_model
+from tests.models import PETS, tiny_model, tiny_tokenizer
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="these limits are Linux's")
 
 
-@pytest.mark.parametrize(("kind", "field"), [(resource.RLIMIT_DATA, "data"), (resource.RLIMIT_AS, "vms")])
-def test_the_limit_of_the_process_refuses_a_run_before_it_starts(kind, field, tokenizer):
-    model = tiny_model("llama", intermediate_size=32768)
+def refusals_under_limits():
+    """Return, for each limit, the error of a run that needs 1.05 GB when 700 MiB are left under it."""
+    model, tokenizer, errors = tiny_model("llama", intermediate_size=32768), tiny_tokenizer(), {}
     many = Concept("many", [f"cat {i}" for i in range(1000)], [f"{i}" for i in range(1000)])
-    selfcond.find_experts(model, tokenizer, PETS, top=1)  # loads the kernels
-    before = resource.getrlimit(kind)
-    resource.setrlimit(kind, (getattr(psutil.Process().memory_info(), field) + (700 << 20), before[1]))
-    try:
-        with pytest.raises(SelfcondError, match=r"take 1.05 GB and \d+ MB of memory is free; .*--store"):
+    selfcond.find_experts(model, tokenizer, PETS, top=1)  # This loads the kernels.
+    for kind, field in (resource.RLIMIT_DATA, "data"), (resource.RLIMIT_AS, "vms"):
+        gc.collect()
+        before = resource.getrlimit(kind)
+        resource.setrlimit(kind, (getattr(psutil.Process().memory_info(), field) + (700 << 20), before[1]))
+        try:
             selfcond.find_experts(model, tokenizer, many)
-    finally:
-        resource.setrlimit(kind, before)
+        except SelfcondError as error:
+            errors[field] = str(error)
+        finally:
+            resource.setrlimit(kind, before)
+    return errors
+
+
+def test_the_limit_of_the_process_refuses_a_run_before_it_starts():
+    # This needs a new process. Here, memory that earlier tests left could be freed after the limit is set,
+    # and the run would then fit.
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        errors = pool.submit(refusals_under_limits).result()
+    assert errors.keys() == {"data", "vms"}
+    for error in errors.values():
+        assert re.search(r"take 1.05 GB and \d+ MB of memory is free; .*--store", error)
 
 
 @pytest.mark.parametrize(

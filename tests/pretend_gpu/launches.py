@@ -1,4 +1,4 @@
-"""The work that reaches the device: torch's ops and Triton's kernels."""
+"""The work that is sent to the device: torch's ops and Triton's kernels."""
 
 import functools
 import threading

@@ -147,8 +147,8 @@ def test_the_engine_refuses_what_passes_the_frontend(llm):
 
     with pytest.raises(VLLMValidationError, match="no concept"):
         submit({"condition": "absent"})
-    with pytest.raises(VLLMValidationError, match="server's own"):
-        submit({"selfcond_ticket": ["0", 0, 9]})
+    with pytest.raises(VLLMValidationError, match="set by the server itself"):
+        submit({"selfcond_spans": ["0", 0, 9]})
     with pytest.raises(VLLMValidationError, match="where the reply starts"):
         submit({"condition": REPLY}, prompt_logprobs=0)
     with pytest.raises(VLLMValidationError, match="streamed in"):

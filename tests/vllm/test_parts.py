@@ -16,7 +16,7 @@ from selfcond.conditions.bank import Bank
 from selfcond.conditions.fit import Fit
 from selfcond.model.skeleton import Skeleton
 from selfcond.vllm.admission import Admission
-from selfcond.vllm.ledger import TICKET, Ledger
+from selfcond.vllm.condition_cache import SPANS, ConditionCache
 from selfcond.vllm.rows import RunningRequests
 from selfcond.vllm.settings import PluginSettings, check_version, experts_folder
 from tests.models import tiny_model
@@ -61,26 +61,26 @@ def test_a_skeleton_has_the_identity_of_the_loaded_model(tmp_path, family, part)
         assert skeleton.stored_name("model.layers.1.mlp") == "model.layers.1.block_sparse_moe"
 
 
-def assign(rows, tickets):
+def assign(rows, spans_by_row):
     requests = [
-        SimpleNamespace(req_id=row, sampling_params=SimpleNamespace(extra_args=ticket and {TICKET: ticket}))
-        for row, ticket in tickets.items()
+        SimpleNamespace(req_id=row, sampling_params=SimpleNamespace(extra_args=spans and {SPANS: spans}))
+        for row, spans in spans_by_row.items()
     ]
-    rows.assign(requests, {row: row for row in tickets})
+    rows.assign(requests, {row: row for row in spans_by_row})
 
 
 def update(rows, numbers, done, counts, padded):
     return rows.update(np.array(numbers, np.intp), np.int32(done), np.int32(counts), padded)
 
 
-def test_a_worker_that_follows_the_ledger_never_moves_its_tables(pretend_gpu):
+def test_a_worker_that_follows_the_condition_cache_never_moves_its_tables(pretend_gpu):
     rng, slots, units = random.Random(0), 12, 1024
     sizes = [rng.choice([3, 100, 128, 128]) for _ in range(30)]
     known = {
         str(i): Condition.from_entries([SITE] * size, range(size), [0] * size, [i] * size)
         for i, size in enumerate(sizes)
     }
-    bank, ledger = Bank(tiny_model(), slots, Capacity(units, None)), Ledger(slots, units)
+    bank, condition_cache = Bank(tiny_model(), slots, Capacity(units, None)), ConditionCache(slots, units)
     rows, tables, running, waits = RunningRequests(bank, slots, slots), bank.on(torch.device("cuda")), {}, 0
     number = [site.name for site in bank.sites].index(SITE)
     for _ in range(60):
@@ -89,11 +89,11 @@ def test_a_worker_that_follows_the_ledger_never_moves_its_tables(pretend_gpu):
         for row in set(range(slots)) - set(running):
             digest = rng.choice(list(known))
             fits = sum(len(known[one]) for one in {*running.values(), digest}) <= units
-            assert ledger.hold({digest: known[digest]}, running.values) == fits
+            assert condition_cache.hold({digest: known[digest]}, running.values) == fits
             waits += not fits
             if fits:
                 running[row], new[row] = digest, [(digest, 0, 9)]
-        if changes := ledger.take_changes():
+        if changes := condition_cache.take_changes():
             rows.apply(changes)
         assign(rows, new)
         assert bank.on(torch.device("cuda")) is tables
@@ -105,9 +105,9 @@ def test_a_worker_that_follows_the_ledger_never_moves_its_tables(pretend_gpu):
 
 
 def test_only_the_tokens_in_a_rows_range_get_its_slot():
-    rows, ledger = RunningRequests(Bank(tiny_model(), 3), 3, 8), Ledger(3, 9)
-    ledger.hold({"a": ONE}, list)
-    rows.apply(ledger.take_changes())
+    rows, condition_cache = RunningRequests(Bank(tiny_model(), 3), 3, 8), ConditionCache(3, 9)
+    condition_cache.hold({"a": ONE}, list)
+    rows.apply(condition_cache.take_changes())
     assign(rows, {0: [("a", 0, 99)], 1: [("a", 0, 99)], 2: [("a", 5, 7)]})
     assign(rows, {1: None})
     update(rows, [2, 1, 0], [4, 0, 20], [4, 2, 1], 8)
@@ -115,18 +115,22 @@ def test_only_the_tokens_in_a_rows_range_get_its_slot():
 
 
 def test_a_device_that_gets_only_the_steps_that_changed_has_every_slot_right():
-    rng, rows, ledger = random.Random(0), RunningRequests(Bank(tiny_model(), 2), 3, 12), Ledger(2, 9)
-    ledger.hold(dict.fromkeys("ab", ONE), list)
-    rows.apply(ledger.take_changes())
-    tickets = {0: [("a", 0, 99)], 1: [("b", 1, 3), ("a", 3, 4), ("b", 4, 6)], 2: []}
-    assign(rows, tickets)
+    rng, rows, condition_cache = (
+        random.Random(0),
+        RunningRequests(Bank(tiny_model(), 2), 3, 12),
+        ConditionCache(2, 9),
+    )
+    condition_cache.hold(dict.fromkeys("ab", ONE), list)
+    rows.apply(condition_cache.take_changes())
+    spans_by_row = {0: [("a", 0, 99)], 1: [("b", 1, 3), ("a", 3, 4), ("b", 4, 6)], 2: []}
+    assign(rows, spans_by_row)
     device, sent = [-1] * 12, 0
     for _ in range(300):
         numbers = rng.choice([[0, 1, 2], [0, 1, 2], [0], [1, 0]])
         done, counts = [rng.randrange(8) for _ in numbers], [rng.choice([1, 1, 1, 3]) for _ in numbers]
         padded = sum(counts) + rng.choice([0, 3])
         wanted = [
-            next(("ab".index(digest) for digest, *span in tickets[row] if position in range(*span)), -1)
+            next(("ab".index(digest) for digest, *span in spans_by_row[row] if position in range(*span)), -1)
             for row, first, count in zip(numbers, done, counts, strict=True)
             for position in range(first, first + count)
         ]
@@ -137,16 +141,18 @@ def test_a_device_that_gets_only_the_steps_that_changed_has_every_slot_right():
 
 
 def test_a_condition_is_sent_once_and_the_least_recently_used_one_makes_room():
-    ledger = Ledger(2, 9)
+    condition_cache = ConditionCache(2, 9)
 
     def hold(digests, running=""):
-        return ledger.hold(dict.fromkeys(digests, ONE), lambda: running)
+        return condition_cache.hold(dict.fromkeys(digests, ONE), lambda: running)
 
-    assert hold("ab") and list(ledger.take_changes().added) == ["a", "b"]
-    assert hold("a") and ledger.take_changes() is None
-    assert hold("c") and ledger.take_changes().dropped == ["b"]
-    assert not hold("d", running="ac") and not hold("de", running="c") and ledger.take_changes() is None
-    assert hold("da") and ledger.take_changes().dropped == ["c"]  # one stage never drops another
+    assert hold("ab") and list(condition_cache.take_changes().added) == ["a", "b"]
+    assert hold("a") and condition_cache.take_changes() is None
+    assert hold("c") and condition_cache.take_changes().dropped == ["b"]
+    assert (
+        not hold("d", running="ac") and not hold("de", running="c") and condition_cache.take_changes() is None
+    )
+    assert hold("da") and condition_cache.take_changes().dropped == ["c"]  # one stage never drops another
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""The engine's account of the conditions that the workers hold, so that their tables never overflow."""
+"""The engine's record of the conditions that the workers hold, so that their tables never overflow."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
@@ -6,16 +6,16 @@ from typing import NamedTuple
 
 from selfcond.conditions.condition import Condition
 
-TICKET = "selfcond_ticket"  # in a request's extra arguments, from the engine on
+SPANS = "selfcond_spans"  # The engine adds this key to a request's extra arguments.
 
-# All that travels with a request. For each stage of its condition, of which most have one, it holds the
-# digest of the entries and the positions [start, stop). Plain tuples pickle faster than named ones.
-Ticket = tuple[tuple[str, int, int], ...]
+# This is all that travels with a request. Most conditions have one stage. For each stage it holds the digest
+# of the entries and the positions [start, stop). Plain tuples pickle faster than named ones.
+ForcedSpans = tuple[tuple[str, int, int], ...]
 
 
-def block_key(ticket: Ticket, end: int) -> str:
-    """What, besides its tokens, a request's cached state up to position `end` depends on. It may be empty."""
-    return ",".join([f"{digest}@{start}:{min(stop, end)}" for digest, start, stop in ticket if end > start])
+def block_key(spans: ForcedSpans, end: int) -> str:
+    """Return what a request's cache up to position `end` depends on besides its tokens. It may be empty."""
+    return ",".join([f"{digest}@{start}:{min(stop, end)}" for digest, start, stop in spans if end > start])
 
 
 class Changes(NamedTuple):
@@ -23,16 +23,17 @@ class Changes(NamedTuple):
     added: dict[str, Condition]
 
 
-class Ledger:
-    """A condition is sent once, and stays until its room is needed."""
+class ConditionCache:
+    """A least-recently-used cache. A condition is sent once, and stays until its room is needed."""
 
     def __init__(self, slots: int, units: int) -> None:
         self._slots, self._free = slots, units
-        self._held: OrderedDict[str, int] = OrderedDict()  # counts of units, the least recently used first
+        # It maps each digest to its number of units, least recently used first.
+        self._held: OrderedDict[str, int] = OrderedDict()
         self._changes = Changes([], {})
 
     def hold(self, conditions: Mapping[str, Condition], running: Callable[[], Iterable[str]]) -> bool:
-        """Whether a request's conditions, by digest, all get a place beside the `running` digests."""
+        """Make room for a request's conditions beside the `running` digests, and return whether they fit."""
         for digest in conditions:
             if digest not in self._held:
                 return self._add(conditions, running)
@@ -40,7 +41,7 @@ class Ledger:
         return True
 
     def take_changes(self) -> Changes | None:
-        """What the workers must do to catch up, if anything: first drop, then add."""
+        """Return the changes that the workers lack, or None. They must drop before they add."""
         if not any(self._changes):
             return None
         changes, self._changes = self._changes, Changes([], {})
