@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerBase
 from selfcond.errors import SelfcondError, check_choice
 from selfcond.io.reading import excerpt
 from selfcond.model.anatomy import DEFAULT_CONTEXT, Tokenizer, unwrap
-from selfcond.model.tokens import Message, can_chat, encode_chat, encode_text, worth_tokenising
+from selfcond.model.tokens import Message, can_chat, encode_chat, encode_text, prefix_to_tokenise
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]  # text, token ids, or chat messages
 Variables = Mapping[str, Any]
@@ -121,7 +121,7 @@ def encode_prompt(
         return list(map(int, prompt))  # type: ignore[arg-type]
     if chat or not isinstance(prompt, str):
         return apply_template(tokenizer, prompt, variables or {}, limit)
-    text = worth_tokenising(tokenizer, check_unicode(prompt), limit)
+    text = prefix_to_tokenise(tokenizer, check_unicode(prompt), limit)
     ids = encode_text(tokenizer, text)
     if not text and not ids and tokenizer.bos_token_id is not None:
         return [tokenizer.bos_token_id]

@@ -34,7 +34,7 @@ def encode_text(tokenizer: Tokenizer, text: str) -> list[int]:
     return list(tokenizer(text, add_special_tokens=adds, verbose=False)["input_ids"])
 
 
-def worth_tokenising(tokenizer: Tokenizer, text: str, limit: int) -> str:
+def prefix_to_tokenise(tokenizer: Tokenizer, text: str, limit: int) -> str:
     """Return `text`, or a prefix that has more than `limit` tokens and the same first `limit` tokens.
 
     A tokenizer needs about a hundred times a text's size in memory.
@@ -93,7 +93,7 @@ def encode_chat(
     messages = _in_readable_form(tokenizer, messages, variables)
     apply = partial(tokenizer.apply_chat_template, messages, **ending, **variables)
     text = apply(tokenize=False)
-    if (start := worth_tokenising(tokenizer, text, limit)) != text:
+    if (start := prefix_to_tokenise(tokenizer, text, limit)) != text:
         return list(tokenizer.encode(start, add_special_tokens=False, verbose=False))
     # Tokenising `text` would bypass `sanitize_control_tokens`, so transformers does both steps.
     return list(apply(return_dict=False, tokenizer_kwargs={"verbose": False}))
@@ -105,7 +105,7 @@ def _encode_with_mistral(
     # The older tokenizers have no reasoning mode, and they refuse even the effort "none".
     has_efforts = getattr(tokenizer.tokenizer.instruct_tokenizer.tokenizer, "model_settings_builder", None)
     asked = {"reasoning_effort": effort} if effort and (has_efforts or effort != "none") else {}
-    messages = _with_texts(messages, lambda text: worth_tokenising(tokenizer, text, limit))
+    messages = _with_texts(messages, lambda text: prefix_to_tokenise(tokenizer, text, limit))
     return list(tokenizer.apply_chat_template(messages, return_dict=False, **ending, **asked))
 
 

@@ -8,7 +8,7 @@ from transformers import WatermarkingConfig
 import selfcond
 from selfcond import SelfcondError, generate
 from selfcond.generation.prompts import encode_prompt
-from selfcond.model.tokens import worth_tokenising
+from selfcond.model.tokens import prefix_to_tokenise
 from selfcond.responses.sentences import token_pieces, tokenise
 from tests.models import BOS, EOS, tiny_model, tiny_tokenizer
 
@@ -157,7 +157,7 @@ def test_a_huge_prompt_is_refused_without_being_tokenised_whole(family, tokenize
     with pytest.raises(SelfcondError, match="length of 256" if family == "gpt2" else "limit of 8,192"):
         generate(model, tokenizer, "word " * 8_000_000)
     assert max(sizes) < 100_000
-    assert worth_tokenising(tokenizer, "a" * 256, 256) == "a" * 256
+    assert prefix_to_tokenise(tokenizer, "a" * 256, 256) == "a" * 256
 
 
 def test_half_precision_logits_are_penalised_too(tokenizer):

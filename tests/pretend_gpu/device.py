@@ -15,7 +15,7 @@ _PLUMBING = (str(Path(__file__).parent), str(Path(torch.__file__).parent))
 
 @dataclass(frozen=True)
 class Call:
-    name: str  # of the op or kernel
+    name: str  # The name of the op or kernel.
     where: str  # folder/file.py:line
     callers: frozenset[str] = field(repr=False)  # the qualified names of the functions on the stack
 
@@ -33,7 +33,7 @@ class Call:
 
 class Calls(list):
     def within(self, function):
-        """Those made while a function of this qualified name ran, such as "LlamaMLP.forward"."""
+        """Return the calls made inside a function of this qualified name, such as "LlamaMLP.forward"."""
         return Calls(call for call in self if function in call.callers)
 
     @property
@@ -43,13 +43,13 @@ class Calls(list):
 
 @dataclass(eq=False)
 class Seen:
-    launches: Calls = field(default_factory=Calls)  # those in a graph are in its own `launches`
+    launches: Calls = field(default_factory=Calls)  # A graph's launches are in the graph's own `launches`.
     syncs: Calls = field(default_factory=Calls)
 
 
 class _Thread(threading.local):
     capturing = None  # a Graph
-    computing = False  # inside a torch function whose results are on the device
+    computing = False  # It is true inside a torch function whose results are on the device.
 
 
 class Device:
@@ -59,7 +59,7 @@ class Device:
         self.sync_debug_mode = 0
         self.thread = _Thread()
         self._watchers = []
-        self._mark = object()  # so that memory which outlives a test is the host's in the next
+        self._mark = object()  # Memory that outlives a test then belongs to the host in the next test.
 
     @contextmanager
     def watch(self):

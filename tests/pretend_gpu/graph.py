@@ -11,7 +11,7 @@ from tests.pretend_gpu.device import Calls, storage_of, tensors_in, unobserved
 
 
 class _Address:
-    """Where a tensor lay. It keeps the bytes, and does not count as a user of them."""
+    """A tensor's place in memory. It keeps the bytes alive, but does not count as a user of them."""
 
     def __init__(self, tensor):
         self.storage, self.dtype = tensor.untyped_storage(), tensor.dtype
@@ -48,7 +48,7 @@ class Graph:
         self._device.graphs.append(self)
 
     def capture_end(self):
-        """The ops ran, so that those after them had valid inputs. Take their results back."""
+        """Undo the captured ops' results. The ops ran only so that later ones had valid inputs."""
         self._device.thread.capturing = None
         with unobserved():
             for storage, before in self._before.items():
@@ -71,7 +71,7 @@ class Graph:
     def record(self, function, args, kwargs, used, written):
         """Run a launch, and keep it."""
 
-        def frozen(tensor):  # a host scalar goes to the kernel by value
+        def frozen(tensor):  # A host scalar goes to the kernel by value.
             return _Address(tensor if tensor.ndim or self._device.holds(tensor) else tensor.clone())
 
         with unobserved():

@@ -15,7 +15,7 @@ from tests.pretend_gpu.placement import Placement
 
 _FUSED_ON_CUDA = {"rms_norm", "scaled_dot_product_attention"}
 _INTERPRET = GridExecutor.__call__
-_interpreting = threading.Lock()  # the interpreter keeps its state in globals
+_interpreting = threading.Lock()  # Triton's interpreter keeps its state in globals.
 
 
 class Ops(TorchDispatchMode):
@@ -35,11 +35,11 @@ class Ops(TorchDispatchMode):
         inputs = tensors_in((args, kwargs))
         if not (device.present and (device.thread.computing or any(map(device.holds, inputs)))):
             return op(*args, **kwargs)
-        if op.namespace == "selfcond":  # a custom op launches what its body does
+        if op.namespace == "selfcond":  # A custom op launches whatever its body launches.
             with Placement(device), self:
                 return OPDEFS[op._schema.name]._init_fn(*args, **kwargs)
         if name not in _FUSED_ON_CUDA:
-            with self:  # inference mode hands over composite ops whole
+            with self:  # Inference mode passes composite ops without decomposing them.
                 if (result := op.decompose(*args, **kwargs)) is not NotImplemented:
                     return result
         if _waits(op, name, args, kwargs) and any(map(device.holds, inputs)):
@@ -75,7 +75,8 @@ def _written(op, args, kwargs):
 def _waits(op, name, args, kwargs):
     """Whether the host needs values from the device, for the result or for its shape."""
     if name in ("index", "index_put", "index_put_"):
-        fills = name != "index" and len(args[1]) == 1 and args[2].ndim == 0  # becomes masked_fill_
+        # torch turns this case into masked_fill_.
+        fills = name != "index" and len(args[1]) == 1 and args[2].ndim == 0
         return not fills and any(index.dtype == torch.bool for index in tensors_in(args[1]))
     if name == "repeat_interleave":
         return kwargs.get("output_size") is None
@@ -88,7 +89,7 @@ def _interpret(executor, /, *args, **kwargs):
 
 
 def triton_launcher(device):
-    """Takes the place of the interpreter's own."""
+    """Replaces the launcher of Triton's interpreter."""
 
     def launch(executor, /, *args, **kwargs):
         leaves = tree_leaves((args, kwargs))

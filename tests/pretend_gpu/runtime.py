@@ -80,12 +80,12 @@ def _cuda(device):
 
 @contextmanager
 def pretending():
-    """The device, until the block ends. Triton's interpreter must be on."""
-    import torch._dynamo  # it keeps references to what it finds in torch.cuda when imported
+    """Provide the pretend device until the block ends. Triton's interpreter must be on."""
+    import torch._dynamo  # When imported, it keeps references to what it finds in torch.cuda.
 
     device, start = Device(), threading.Thread.start
 
-    def start_on_device(thread):  # torch's modes belong to one thread
+    def start_on_device(thread):  # torch's modes belong to one thread.
         run = thread.run
 
         def run_on_device():
@@ -104,4 +104,4 @@ def pretending():
         try:
             yield device
         finally:
-            device.present = False  # for threads that are still alive
+            device.present = False  # Threads that are still alive must stop using the device.
