@@ -28,7 +28,7 @@ function heatMap(values, least, format, describe) {
 
 // Positives above the axis and negatives below, each as a share of its class.
 function distributions(unit) {
-  const [width, middle, reach] = [290, 50, 46];
+  const [width, middle, maxHeight] = [290, 50, 46];
   const shares = (counts) => {
     const total = counts.reduce((a, b) => a + b);
     return counts.map((count) => count / total);
@@ -36,7 +36,7 @@ function distributions(unit) {
   const [on, off] = [shares(unit.on), shares(unit.off)];
   const [step, tallest] = [width / on.length, Math.max(...on, ...off)];
   const bars = (own, counts, side, noun) => own.map((share, i) => {
-    const height = Math.max(1.5, (reach * share) / tallest);
+    const height = Math.max(1.5, (maxHeight * share) / tallest);
     const y = side === "on" ? middle - 0.5 - height : middle + 0.5;
     return share > 0 && svg("rect", { class: side, x: i * step, y, width: step - 1, height, rx: 1 },
       svg("title", {}, counted(counts[i], noun)));
