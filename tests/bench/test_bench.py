@@ -105,7 +105,7 @@ def test_an_engine_with_graphs_is_timed_running_ahead_and_its_captures_are_set_u
             clock.host += 100
             return step
 
-        def repays(self, shape, is_forced):
+        def should_replay(self, shape, is_forced):
             queue()  # the prompts' pass, which runs with no graph
             return False
 
