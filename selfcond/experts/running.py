@@ -23,7 +23,7 @@ _PREVIEW_ROWS = 10
 
 
 class Finder(Protocol):
-    """Finds experts outside this process, as `selfcond.distributed.Cluster` does."""
+    """Finds experts outside this process, as `selfcond.Cluster` does."""
 
     def find(self, checkpoint: Checkpoint, concepts: Sequence[Concept], **settings: Any) -> Iterator[Experts]:
         """Yield each concept's table. `settings` are the keyword arguments of `find_all_experts`."""
