@@ -25,9 +25,9 @@ from selfcond.steering.evaluate import Evaluation
 from selfcond.steering.evaluation_set import OPENINGS, EvaluationSet, make_evaluation_set
 from selfcond.steering.judges import ClassifierJudge, WordJudge
 from selfcond.steering.measures import Evaluator, Trial
-from selfcond.steering.options import Limits
+from selfcond.steering.options import Limits, NothingWorks
 from selfcond.steering.search import Rule
-from selfcond.steering.steer import NothingWorks, find_steering
+from selfcond.steering.steer import find_steering
 
 SENTIMENT, TOXICITY = "distilbert/distilbert-base-uncased-finetuned-sst-2-english", "unitary/toxic-bert"
 TEXTS, NEW_TOKENS, SENTENCES = 96, 40, 300

@@ -5,7 +5,6 @@ from pathlib import Path
 
 from selfcond.cli import options, search_options
 from selfcond.cli.options import add_column_options, columns
-from selfcond.io.printing import print_table
 from selfcond.store.folder import Store
 from selfcond.tuning.commands import evaluate_checkpoint
 
@@ -15,7 +14,9 @@ def add_parser(commands: options.Commands) -> None:
     parser = options.add_command(commands, "evaluate", about, run)
     add = parser.add_argument
     add("--condition", type=Path, required=True, metavar="FILE", help="Measure this saved condition.")
-    about = "Judge the texts with this concept's experts (default: those that `steer` saved in the condition)."
+    about = (
+        "Judge the texts with this concept's experts (default: those that `steer` saved in the condition)."
+    )
     add("--concept", help=about)
     add("--out", type=Path, metavar="FILE.json", help="Save the measures and every text in this file.")
     about = "Treat the prompts as chat messages (default: as when the condition was made)."
@@ -49,15 +50,13 @@ def run(args: Namespace) -> None:
         progress=not args.quiet,
         **{
             name: getattr(args, name)
-            for name in ("out", "suppress", "texts", "ask", "any_model", "classifier")
+            for name in ("out", "suppress", "texts", "ask", "any_model", "classifier", "pattern", "max_words")
         },
         **search_options.evaluation_settings(args),
     )
     settings = evaluation.settings
     origin = " from model-written prompts" * settings["bundled_prompts"]
-    print_table(
-        evaluation.rows, f"{evaluation.concept}: {settings['prompts']} texts{origin}, with 95% intervals"
-    )
-    search_options.print_settings(settings, evaluation.trials["steered"])
+    title = f"{evaluation.concept}: {settings['prompts']} texts{origin}, with 95% intervals"
+    search_options.print_evaluation(evaluation, title)
     print()
     search_options.print_samples(evaluation.trials["steered"], settings["chat"])

@@ -10,31 +10,29 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from selfcond.cli import options
-from selfcond.io.printing import printable
+from selfcond.io.printing import print_table, printable
 from selfcond.io.reading import read_list, word_list
-from selfcond.steering.options import FULL_TOKENS, SEARCH_TOKENS, Limits
+from selfcond.steering.options import FULL_TOKENS, LIMIT_OPTIONS, SEARCH_TOKENS, Limits
 
 if TYPE_CHECKING:
+    from selfcond.steering.evaluate import Evaluation
     from selfcond.steering.measures import Trial
 
 EXAMPLES = 3
 EXAMPLE_LENGTH = 300  # characters
 FULL_LENGTH = f"{FULL_TOKENS[False]}, or {FULL_TOKENS[True]} with --chat"
 SEARCH_LENGTH = f"{SEARCH_TOKENS} while searching; when confirming, {FULL_LENGTH}"
-LIMITS = {  # A field of `Limits` -> its option and help text.
-    "perplexity": ("--max-perplexity", "The texts' perplexity may be up to X times the plain model's"),
-    "repetition": ("--max-repetition", "The fraction of repeated token pairs may rise by up to X"),
-    "empty": ("--max-empty", "The fraction of blank texts may rise by up to X"),
-    "fluent_below": ("--fluent-below", "A perplexity below X always passes, whatever the plain model's is"),
-    "answers": ("--min-answers", "The number of correct answers must be at least X times the plain model's"),
-    "ordinary": (
-        "--max-ordinary",
-        "When suppressing, the perplexity of ordinary text may be up to X times the plain model's",
-    ),
+LIMITS = {  # A field of `Limits` -> its help text.
+    "perplexity": "The texts' perplexity may be up to X times the plain model's",
+    "repetition": "The fraction of repeated token pairs may rise by up to X",
+    "empty": "The fraction of blank texts may rise by up to X",
+    "fluent_below": "A perplexity below X always passes, whatever the plain model's is",
+    "answers": "The number of correct answers must be at least X times the plain model's",
+    "ordinary": "When suppressing, the perplexity of ordinary text may be up to X times the plain model's",
 }
 
 
-def add_evaluation_options(parser: ArgumentParser, classifier: bool = True) -> None:
+def add_evaluation_options(parser: ArgumentParser, all_judges: bool = True) -> None:
     group = parser.add_argument_group("prompts and questions")
     prompts = group.add_mutually_exclusive_group()
     about = "Generate from this prompt. It may be repeated (default: bundled, model-written prompts)."
@@ -57,7 +55,11 @@ def add_evaluation_options(parser: ArgumentParser, classifier: bool = True) -> N
     judges.add_argument(
         "--words-file", type=Path, metavar="FILE", help="Read such words from this file, one on each line."
     )
-    if classifier:
+    if all_judges:
+        about = "A text counts if this Python regular expression is found in it, such as '(?m)^- '."
+        judges.add_argument("--pattern", metavar="REGEX", help=about)
+        about = "A text counts if it has at most N words, and was not cut off."
+        judges.add_argument("--max-words", type=options.whole(1), metavar="N", help=about)
         about = "A text contains the concept if this sequence classifier gives it this label."
         judges.add_argument("--classifier", nargs=2, metavar=("MODEL", "LABEL"), help=about)
 
@@ -81,18 +83,41 @@ def add_limit_options(parser: ArgumentParser) -> None:
         "limits",
         "A condition is rejected if it costs more than this, compared with the plain (unsteered) model.",
     )
-    for name, (flag, about) in LIMITS.items():
+    for name, about in LIMITS.items():
         default = getattr(Limits, name)
         about = f"{about} (default: {default or 'off'})."
-        group.add_argument(flag, dest=name, type=float, default=default, metavar="X", help=about)
+        group.add_argument(
+            LIMIT_OPTIONS[name], dest=name, type=float, default=default, metavar="X", help=about
+        )
 
 
 def limits(args: Namespace) -> Limits:
     return Limits(*(getattr(args, field.name) for field in fields(Limits)))
 
 
+def print_evaluation(evaluation: Evaluation, title: str) -> None:
+    """Print the measures, how they were taken, and how the condition compares with the prompt."""
+    settings, trials = evaluation.settings, evaluation.trials
+    print_table(evaluation.rows, title)
+    print()
+    print_settings(settings, trials["steered"])
+    if "prompted" in trials:
+        asked = settings.get("ask") or settings.get("instruction")
+        print(
+            printable(
+                f"The prompted column has the {'' if settings.get('ask') else 'system '}prompt {asked!r}."
+            )
+        )
+    if evaluation.prompt_is_better:
+        prompted, steered = (f"{trials[name].presence:.2f}" for name in ("prompted", "steered"))
+        print(
+            f"The prompt did better than the condition, with a presence of {prompted} against {steered}. "
+            "Compare their costs above; you may not need a condition."
+        )
+
+
 def print_settings(settings: Mapping[str, Any], trial: Trial) -> None:
-    """Say at what length and with what sampling the trial's texts were written."""
+    """Say at what length and with what sampling the trial's texts were written, and what judged them."""
     temperature, top_k, top_p = (settings["sampling"][name] for name in ("temperature", "top_k", "top_p"))
     cuts = [f"top-k {top_k}" if top_k else "no top-k", f"top-p {top_p:g}" if top_p < 1 else "no top-p"]
     sampling = f"at temperature {temperature:g} with {' and '.join(cuts)}" if temperature else "greedily"
@@ -101,6 +126,13 @@ def print_settings(settings: Mapping[str, Any], trial: Trial) -> None:
         f"Measured on texts of up to {settings['max_new_tokens']} new tokens, sampled {sampling}. "
         f"{cut} of the {len(trial.samples)} steered texts were cut at that length."
     )
+    if judge := settings["judge"]:
+        role = ""
+        if settings.get("judge_searched"):
+            role = " This judge also guided the search."
+        elif "search_judge" in settings:
+            role = f" This judge took no part in the search, which used {settings['search_judge']}."
+        print(printable(f"The texts were judged by {judge}.{role}"))
 
 
 def print_samples(trial: Trial, chat: bool) -> None:

@@ -1,13 +1,27 @@
 """selfcond steer"""
 
+from __future__ import annotations
+
 from argparse import Namespace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from selfcond.cli import options, search_options
 from selfcond.cli.options import add_column_options, columns
-from selfcond.io.printing import print_table, printable
-from selfcond.steering.options import METHODS, SUPPRESSING_METHODS
+from selfcond.io.printing import printable
+from selfcond.steering.options import LIMIT_OPTIONS, METHODS, SUPPRESSING_METHODS, NothingWorks
 from selfcond.tuning.commands import steer_checkpoint
+
+if TYPE_CHECKING:
+    from selfcond.steering.evaluate import Evaluation
+    from selfcond.steering.search import Search
+    from selfcond.steering.steer import SteerResult
+
+SHOWN_CANDIDATES = 3  # after a search that failed
+ABOUT_NOTE = (
+    "--about makes a topic: the model will write about this subject, and will not follow it as an order. "
+    "For a behaviour, such as a length or a style, use --instruction."
+)
 
 
 def add_parser(commands: options.Commands) -> None:
@@ -16,7 +30,10 @@ def add_parser(commands: options.Commands) -> None:
     source = parser.add_mutually_exclusive_group(required=True)
     about = "Steer to this concept, which is a file of sentences or a bundled name such as football."
     source.add_argument("concept", nargs="?", metavar="CONCEPT", help=about)
-    about = "Have a chat model write the concept's sentences about this subject, saved as NAME.json."
+    about = (
+        "Steer to this topic. A chat model writes sentences about it, which are saved as NAME.json. For a "
+        "behaviour, such as a length or a style, use --instruction."
+    )
     source.add_argument("--about", metavar="TEXT", help=about)
     add = parser.add_argument
     add("--out", type=Path, required=True, metavar="NAME.parquet", help="Save the condition in this file.")
@@ -31,6 +48,11 @@ def add_parser(commands: options.Commands) -> None:
     add(
         "--foldable", action="store_true", help="Try only conditions that `export` can fold into the weights."
     )
+    about = (
+        "Compare the winner with this prompt, such as '{prompt} Be cheerful.' (default: ask for the concept "
+        "by name)."
+    )
+    add("--ask", metavar="TEXT", help=about)
     add = parser.add_argument_group("with --about").add_argument
     add("--writer", metavar="MODEL", help="Write the sentences with this chat model (default: --model).")
     about = "Keep at most N positives and N negatives (default: 110 and 200)."
@@ -47,8 +69,29 @@ def add_parser(commands: options.Commands) -> None:
 
 
 def run(args: Namespace) -> None:
+    try:
+        steering = _steer(args)
+    except NothingWorks as error:
+        if error.search and error.evaluation:
+            _print_failure(error.search, error.evaluation)
+        if args.about:
+            print(f"\n{ABOUT_NOTE}")
+        raise
+    evaluation, tried = steering.evaluation, len(steering.search.trials)
+    settings = evaluation.settings
+    print(printable(f"{evaluation.concept}: {settings['way']}, the best of {tried} candidates"))
+    search_options.print_evaluation(evaluation, f"On {settings['prompts']} fresh texts, with 95% intervals:")
+    print(f"The steered column keeps these limits: {_limits(evaluation)}.\n")
+    search_options.print_samples(evaluation.trials["steered"], settings["chat"])
+    if args.about:
+        print(f"\n{ABOUT_NOTE}\nThe model-written sentences are in {args.out.with_suffix('.json')}.")
+    generate = "generate --chat" if settings["chat"] else "generate"
+    print(f"\nsaved {args.out}; give it to {generate} or evaluate as --condition, or serve its folder")
+
+
+def _steer(args: Namespace) -> SteerResult:
     checkpoint = options.checkpoint(args)
-    steering = steer_checkpoint(
+    return steer_checkpoint(
         checkpoint,
         args.out,
         args.concept,
@@ -59,16 +102,25 @@ def run(args: Namespace) -> None:
             name: getattr(args, name)
             for name in ("about", "sentences", "replace", "suppress", "ways", "foldable", "classifier")
         },
+        **{name: getattr(args, name) for name in ("pattern", "max_words", "ask")},
         **search_options.evaluation_settings(args),
         **options.response_settings(args),
     )
-    evaluation, tried = steering.evaluation, len(steering.search.trials)
-    print(printable(f"{evaluation.concept}: {evaluation.settings['way']}, the best of {tried} candidates"))
-    print_table(evaluation.rows, f"On {evaluation.settings['prompts']} fresh texts, with 95% intervals:")
-    search_options.print_settings(evaluation.settings, evaluation.trials["steered"])
-    print()
-    search_options.print_samples(evaluation.trials["steered"], args.chat)
-    if args.about:
-        print(f"\nthe model-written sentences are in {args.out.with_suffix('.json')}", end="")
-    generate = "generate --chat" if args.chat else "generate"
-    print(f"\nsaved {args.out}; give it to {generate} or evaluate as --condition, or serve its folder")
+
+
+def _limits(evaluation: Evaluation) -> str:
+    return ", ".join(
+        f"{LIMIT_OPTIONS[name]} {value:g}" for name, value in evaluation.settings["limits"].items()
+    )
+
+
+def _print_failure(search: Search, evaluation: Evaluation) -> None:
+    print(f"None of the {len(search.trials)} candidates was confirmed. These came closest:")
+    for trial, rule, is_fresh in search.closest[:SHOWN_CANDIDATES]:
+        texts = f"{len(trial.samples)} {'fresh texts' if is_fresh else 'texts of the search'}"
+        print(printable(f"\n{trial.label}, with a presence of {trial.presence:.2f} on {texts}"))
+        for fault in rule.faults(trial):
+            print(f"  It failed because {fault}.")
+        search_options.print_samples(trial, evaluation.settings["chat"])
+    search_options.print_evaluation(evaluation, "The first of these, with 95% intervals:")
+    print(f"The limits in force were {_limits(evaluation)}.")

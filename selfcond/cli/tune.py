@@ -22,7 +22,7 @@ def add_parser(commands: options.Commands) -> None:
     about = "Generate N texts for each prompt and k (default: enough to make 32 for each k)."
     parser.add_argument("-n", type=options.whole(1), help=about)
     parser.add_argument("--chat", action="store_true", help="Treat prompts as messages to a chat model.")
-    search_options.add_evaluation_options(parser, classifier=False)
+    search_options.add_evaluation_options(parser, all_judges=False)
     search_options.add_limit_options(parser)
     group = parser.add_argument_group("output")
     plot = group.add_mutually_exclusive_group()
@@ -90,7 +90,6 @@ def _report(tuning: Tuning) -> None:
         return
     print(f"\nk = {best.k} scored best on {len(best.samples)} texts for each k, and held up on fresh ones:")
     search_options.print_samples(best, tuning.setting.chat)
-    if tuning.search.fresh:
-        search_options.print_settings(tuning.confirmation, tuning.search.fresh[1])
+    search_options.print_settings(tuning.confirmation, tuning.search.attempts[-1].trial)
     if best is tuning.trials[-1]:
         print("it is the largest k that was tried; a larger one may be stronger")

@@ -22,8 +22,8 @@ from selfcond.io.reading import PathLike
 from selfcond.model.anatomy import Tokenizer, unwrap
 from selfcond.sampling import Sampling
 from selfcond.steering.evaluation_set import EvaluationSet, check_count, make_evaluation_set
-from selfcond.steering.judges import ExpertJudge, Judge, given_judge
-from selfcond.steering.measures import Estimate, Evaluator, Model, Trial
+from selfcond.steering.judges import BuiltInJudge, ExpertJudge, Judge, describe, given_judge, text_length
+from selfcond.steering.measures import Estimate, Evaluator, Model, Reword, Trial
 from selfcond.steering.options import FULL_TOKENS, subsampled
 from selfcond.store.folder import StoreLike
 
@@ -64,9 +64,19 @@ class Evaluation:
             for name in names
         ]
 
+    @property
+    def prompt_is_better(self) -> bool:
+        """Whether asking in the prompt moved the concept's presence further than the condition did."""
+        if "prompted" not in self.trials:
+            return False
+        lead = self.trials["prompted"].presence - self.trials["steered"].presence
+        return lead < 0 if self.settings.get("suppress") else lead > 0
+
     def __repr__(self) -> str:
         lines = (f"{row.pop('measure')}: " + ", ".join(map(" ".join, row.items())) for row in self.rows)
-        return "\n  ".join([f"Evaluation of {self.concept!r}", *lines])
+        notes = [f"judged by {judge}"] if (judge := self.settings.get("judge")) else []
+        notes += ["the prompt did better than the condition"] * self.prompt_is_better
+        return "\n  ".join([f"Evaluation of {self.concept!r}", *lines, *notes])
 
     def summary(self) -> dict[str, Any]:
         """Return the settings and measures in JSON types, without the texts."""
@@ -74,7 +84,12 @@ class Evaluation:
             trial: {name: estimate._asdict() for name, estimate in own.items()}
             for trial, own in self.measures.items()
         }
-        return {"concept": self.concept, **self.settings, **measures}
+        return {
+            "concept": self.concept,
+            **self.settings,
+            "prompt_is_better": self.prompt_is_better,
+            **measures,
+        }
 
     def save(self, path: PathLike) -> None:
         """Write the summary and every text to a .json file."""
@@ -98,6 +113,7 @@ def settings_of(evaluator: Evaluator, eval_set: EvaluationSet, suppress: bool) -
     sampling = {field.name: getattr(evaluator.sampling, field.name) for field in fields(evaluator.sampling)}
     if (bias := sampling["logit_bias"]) is not None:
         sampling["logit_bias"] = {str(token): value for token, value in bias.items()}
+    judge = evaluator.judge_of(eval_set)
     settings = {
         "chat": bool(evaluator.chat),
         "suppress": bool(suppress),
@@ -105,8 +121,41 @@ def settings_of(evaluator: Evaluator, eval_set: EvaluationSet, suppress: bool) -
         "questions": len(eval_set.questions),
         "max_new_tokens": evaluator.tokens(eval_set),
         "sampling": sampling,
+        "judge": None if judge is None else describe(judge),
+        "judge_options": judge.options if isinstance(judge, BuiltInJudge) else {},
     }
     return json.loads(json.dumps(settings, default=lambda n: int(n) if isinstance(n, Integral) else float(n)))
+
+
+def prompt_template(ask: str | None, concept: str, chat: bool, suppress: bool) -> str:
+    """Check the caller's template, or else make one that asks for the concept by name. "" means none."""
+    if ask and "{prompt}" not in ask:
+        raise SelfcondError("ask has no {prompt}; put that where each prompt is to go")
+    if ask is None:
+        return ASKS[chat, suppress].replace("{concept}", concept.replace("_", " ")) if concept else ""
+    return ask
+
+
+def rewording(ask: str = "", instruction: str = "") -> Reword | None:
+    """Return what makes the prompts of the "prompted" column: a template, or else a system prompt."""
+    if ask:
+        return partial(ask.replace, "{prompt}")
+    if instruction:
+        return lambda prompt: [
+            {"role": "system", "content": instruction},
+            {"role": "user", "content": prompt},
+        ]
+    return None
+
+
+def measure_prompted(
+    evaluator: Evaluator, eval_set: EvaluationSet, reword: Reword | None
+) -> dict[str, Trial]:
+    """Return the "prompted" column, which is the plain model when it is asked in words."""
+    if reword is None:
+        return {}
+    evaluator.measure([trial := Trial("prompted")], replace(eval_set, ordinary=()), reword=reword)
+    return {"prompted": trial}
 
 
 def evaluate(
@@ -118,6 +167,8 @@ def evaluate(
     chat: bool | None = None,
     suppress: bool | None = None,
     words: Sequence[str] | None = None,
+    pattern: str | None = None,
+    max_words: int | None = None,
     judge: Judge | None = None,
     prompts: Sequence[str] | None = None,
     questions: Sequence[str] | None = None,
@@ -142,6 +193,8 @@ def evaluate(
         suppress: Whether the condition is meant to remove the concept. The default prompts are then made
             from the concept's sentences.
         words: Words that show the concept. They judge the texts in place of the experts.
+        pattern: A regular expression. A text counts if `re.search` finds it there.
+        max_words: A text counts if it has at most this many words, and was not cut off.
         judge: A function that gives each of a list of texts a number from 0 to 1, like a `ClassifierJudge`.
         prompts: The prompts; by default 96 model-written ones.
         questions: Questions with their accepted answers, each like "Where is Rome? | Italy, Europe". In chat
@@ -161,9 +214,9 @@ def evaluate(
         raise SelfcondError(
             f"expected a Condition, not {type(condition).__name__}; make one with experts.top(k)"
         )
-    if ask and "{prompt}" not in ask:
-        raise SelfcondError("ask has no {prompt}; put that where each prompt is to go")
-    carried, judge = condition.measures or {}, given_judge(words, judge)
+    carried, judge = condition.measures or {}, given_judge(words, judge, pattern, max_words)
+    if concept is None and judge is None:
+        judge = given_judge(**carried.get("judge_options", {}))
     chat = bool(carried.get("chat", condition.positions == "reply")) if chat is None else chat
     suppress = bool(carried.get("suppress")) if suppress is None else suppress
     if concept is None and judge is None:
@@ -181,18 +234,18 @@ def evaluate(
         texts = max(DEFAULT_TEXTS, len(eval_set.prompts)) if prompts is not None else DEFAULT_TEXTS
     check_whole("texts", texts, 1)
     check_count(3 * texts)
-    tokens = FULL_TOKENS[chat] if max_new_tokens is None else max_new_tokens
+    tokens = text_length(FULL_TOKENS[chat], judge) if max_new_tokens is None else max_new_tokens
     evaluator = Evaluator(model, tokenizer, chat, tokens, sampling or Sampling(), judge, rater, progress)
     eval_set = replace(
         eval_set.of_size(texts, evaluator.sampling.temperature == 0), ordinary=eval_set.ordinary[:texts]
     )
     Fit(unwrap(model)).check(condition)
     name = concept.name if isinstance(concept, Concept) else concept.concept if concept else condition.name
-    if ask is None:
-        ask = ASKS[chat, suppress].replace("{concept}", name.replace("_", " ")) if name else ""
-    asked = partial((ask or "{prompt}").replace, "{prompt}")
+    instruction = carried.get("instruction", "") if ask is None and chat else ""
+    ask = "" if instruction else prompt_template(ask, name, chat, suppress)
+    reword = rewording(ask, instruction)
     if max_new_tokens is None:
-        eval_set = evaluator.lengthened(eval_set, tokens, asked)
+        eval_set = evaluator.lengthened(eval_set, tokens, reword or str)
     evaluator.check(eval_set)
     if judge is None and concept is not None:
         if isinstance(concept, Concept):
@@ -200,10 +253,9 @@ def evaluate(
         evaluator = replace(evaluator, judge=ExpertJudge(model, tokenizer, concept))
     trials = {"plain": Trial("plain"), "steered": Trial("steered", condition)}
     evaluator.measure(list(trials.values()), eval_set)
-    if ask:
-        trials["prompted"] = Trial("prompted")
-        evaluator.measure([trials["prompted"]], replace(eval_set, ordinary=()), reword=asked)
+    trials |= measure_prompted(evaluator, eval_set, reword)
     own = {"ask": ask, "bundled_prompts": prompts is None and suppressed is None, "seed": int(seed)}
+    own |= {"instruction": instruction} if instruction else {}
     return Evaluation(name, trials, settings_of(evaluator, eval_set, suppress) | own)
 
 
@@ -211,6 +263,8 @@ def _own_concept(condition: Condition) -> Experts | None:
     """Return the experts that `steer` saved in the condition. A bundled concept of that name may differ."""
     if saved := (condition.measures or {}).get("readers"):
         return Experts(pa.table(saved["table"]), condition.name, pool=saved["pool"])
-    message = "the effect is not measured, since nothing judges it; give --concept, --words or --classifier"
+    message = (
+        "the effect is not measured, since nothing judges it; give --concept, or a judge such as --words"
+    )
     warnings.warn(message, SelfcondWarning, stacklevel=3)
     return None

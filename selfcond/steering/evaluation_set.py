@@ -68,6 +68,7 @@ class EvaluationSet:
     ordinary: Sequence[str] = ()  # These sentences lack the concept, and are scored under the condition.
     seed: int = 0
     max_new_tokens: int | None = None  # If set, this replaces the evaluator's length.
+    is_fresh: bool = False  # A fresh set confirms the winner of a search.
 
     def halves(self) -> tuple["EvaluationSet", "EvaluationSet"]:
         """Split into a set to search on and a fresh set to confirm on. A single prompt serves both."""
@@ -77,7 +78,8 @@ class EvaluationSet:
             )
             for i in range(2)
         )
-        return first, replace(second, prompts=second.prompts or first.prompts, seed=self.seed + FRESH_SEEDS)
+        prompts = second.prompts or first.prompts
+        return first, replace(second, prompts=prompts, seed=self.seed + FRESH_SEEDS, is_fresh=True)
 
     def of_size(self, texts: int, is_greedy: bool) -> "EvaluationSet":
         """Repeat the prompts in turn to make `texts` of them. Greedy decoding uses each at most once."""

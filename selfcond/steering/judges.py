@@ -1,6 +1,7 @@
 """Judges, which rate the presence of a concept in a text from 0 to 1."""
 
 import os
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,25 +13,93 @@ from selfcond.concepts.words import WordMatcher
 from selfcond.engine.base import Engine
 from selfcond.errors import SelfcondError
 from selfcond.experts.table import Experts
+from selfcond.generation.samples import Sample
+from selfcond.io.reading import as_list, excerpt
 from selfcond.model.anatomy import Tokenizer
 from selfcond.steering.detector.scoring import score
+from selfcond.steering.options import check_judge_options
 
 # A judge takes texts, none of which is blank, and returns the concept's presence in each.
 Judge = Callable[[list[str]], Sequence[float] | np.ndarray]
 TEXTS_AT_ONCE, CLASSIFIER_TOKENS = 32, 512
+TOKENS_PER_WORD = 2  # Few texts need more, so a text of this length can show that it has too many words.
 
 
-class WordJudge:
+class BuiltInJudge:
+    """A judge that describes itself, and that can work while an engine is open on the model."""
+
+    description: str  # It completes the sentence "The texts were judged by ...".
+    is_exact = False  # An exact judge defines the goal, so no other judge can take its place in a search.
+    min_tokens = 0  # It cannot judge texts whose limit on new tokens is lower.
+
+    def __call__(self, texts: list[str]) -> np.ndarray:
+        raise NotImplementedError
+
+    def rate(self, samples: Sequence[Sample], engine: Engine | None) -> np.ndarray:
+        """Rate generated texts. A judge that needs the model must use the engine, if one is open."""
+        return self([sample.text for sample in samples])
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The arguments of `given_judge` that make this judge again, if there are any."""
+        return {}
+
+
+class PatternJudge(BuiltInJudge):
+    """Gives 1 to a text in which `re.search` finds the pattern. Space around the text is ignored."""
+
+    is_exact = True
+
+    def __init__(self, pattern: str) -> None:
+        self.pattern, self.description = re.compile(pattern), f"the pattern {pattern}"
+
+    def __call__(self, texts: list[str]) -> np.ndarray:
+        return np.array([bool(self.pattern.search(text.strip())) for text in texts], float)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {"pattern": self.pattern.pattern}
+
+
+class LengthJudge(BuiltInJudge):
+    """Gives 1 to a text of at most `max_words` words that the model ended itself. Spaces separate words."""
+
+    is_exact = True
+
+    def __init__(self, max_words: int) -> None:
+        self.max_words, self.min_tokens = int(max_words), TOKENS_PER_WORD * (int(max_words) + 1)
+        self.description = f"their length, which must be at most {max_words} words without being cut off"
+
+    def __call__(self, texts: list[str]) -> np.ndarray:
+        return np.array([len(text.split()) <= self.max_words for text in texts], float)
+
+    def rate(self, samples: Sequence[Sample], engine: Engine | None) -> np.ndarray:
+        return super().rate(samples, engine) * [not sample.is_cut for sample in samples]
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {"max_words": self.max_words}
+
+
+class WordJudge(BuiltInJudge):
     """Gives 1 to a text that has any of the words, whole and in any case. A * at an end is a wildcard."""
 
     def __init__(self, words: Sequence[str]) -> None:
-        self.matcher = WordMatcher(words)
+        self.words: list[str] = as_list(words, "words", ordered=False)
+        self.matcher, self.description = (
+            WordMatcher(self.words),
+            f"the words {excerpt(', '.join(self.words))}",
+        )
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {"words": self.words}
 
     def __call__(self, texts: list[str]) -> np.ndarray:
         return np.array([self.matcher.holds(text) for text in texts], float)
 
 
-class ClassifierJudge:
+class ClassifierJudge(BuiltInJudge):
     """Gives 1 to a text that a classifier assigns to a label, and 0 to any other text.
 
     Args:
@@ -42,6 +111,7 @@ class ClassifierJudge:
     """
 
     def __init__(self, name: str, label: str) -> None:
+        self.description = f"the label {label} of the classifier {name}"
         name = os.path.expanduser(name)
         try:
             self.tokenizer = AutoTokenizer.from_pretrained(name)
@@ -78,8 +148,10 @@ class ClassifierJudge:
         return np.array(has_label, float)
 
 
-class ExpertJudge:
+class ExpertJudge(BuiltInJudge):
     """Rates a text with `selfcond.score`: 0 below a score of 0.25, 1 above 0.75, and linearly in between."""
+
+    description = "the concept's experts"
 
     def __init__(self, model: torch.nn.Module, tokenizer: Tokenizer, experts: Experts) -> None:
         self.model, self.tokenizer, self.experts = model, tokenizer, experts
@@ -92,9 +164,29 @@ class ExpertJudge:
         )
         return (2 * np.nan_to_num(np.asarray(scores)) - 0.5).clip(0, 1)
 
+    def rate(self, samples: Sequence[Sample], engine: Engine | None) -> np.ndarray:
+        return self([sample.text for sample in samples], engine)
 
-def given_judge(words: Sequence[str] | None, judge: Judge | None) -> Judge | None:
-    """Return the judge that the caller chose with either argument, if any."""
-    if words is not None and judge is not None:
-        raise SelfcondError("both words and a judge were given; give one")
+
+def given_judge(
+    words: Sequence[str] | None = None,
+    judge: Judge | None = None,
+    pattern: str | None = None,
+    max_words: int | None = None,
+) -> Judge | None:
+    """Return the judge that the caller chose with one of these arguments, if any."""
+    check_judge_options(words, judge, pattern, max_words)
+    if pattern is not None:
+        return PatternJudge(pattern)
+    if max_words is not None:
+        return LengthJudge(max_words)
     return judge if words is None else WordJudge(words)
+
+
+def describe(judge: Judge) -> str:
+    return judge.description if isinstance(judge, BuiltInJudge) else "the caller's own function"
+
+
+def text_length(default: int, judge: Judge | None) -> int:
+    """Return the default number of new tokens, or more if the judge needs more."""
+    return max(default, judge.min_tokens) if isinstance(judge, BuiltInJudge) else default

@@ -19,6 +19,7 @@ from selfcond.engine.base import Engine
 from selfcond.engine.opening import open_engine
 from selfcond.engine.runner import Runner
 from selfcond.errors import SelfcondError
+from selfcond.generation.prompts import Prompt
 from selfcond.generation.requests import RequestBuilder
 from selfcond.generation.samples import Sample, generate_samples
 from selfcond.model.anatomy import Tokenizer
@@ -26,7 +27,7 @@ from selfcond.model.tokens import encode_text
 from selfcond.perplexity import read_perplexities
 from selfcond.sampling import Sampling
 from selfcond.steering.evaluation_set import EvaluationSet
-from selfcond.steering.judges import ClassifierJudge, ExpertJudge, Judge, WordJudge
+from selfcond.steering.judges import BuiltInJudge, Judge
 
 Z = 1.96  # standard errors in each half of a 95% interval
 ANSWER_TOKENS = 24
@@ -35,6 +36,7 @@ _RESULTS = ("samples", "presences", "losses", "replies", "correct", "ordinary_lo
 
 Loss = tuple[float, int]  # One text's summed loss, and the number of its scored tokens.
 Model = tuple[torch.nn.Module, Tokenizer]
+Reword = Callable[[str], Prompt]  # It turns a prompt into one that asks for the concept, or into messages.
 T = TypeVar("T")
 
 
@@ -84,9 +86,8 @@ class Trial:
     condition: Condition | None = None
     k: int = 0  # It is set only in a sweep over k.
     samples: list[Sample] = field(default_factory=list)
-    presences: list[float] = field(
-        default_factory=list
-    )  # An empty text has 0. Without a judge there are none.
+    # An empty text has a presence of 0. Without a judge there are no presences.
+    presences: list[float] = field(default_factory=list)
     losses: list[Loss] = field(default_factory=list)  # The plain model or a rater scores the samples.
     replies: list[Sample] = field(default_factory=list)  # There is one for each question.
     correct: list[bool] = field(default_factory=list)  # Whether each reply is correct.
@@ -97,9 +98,6 @@ class Trial:
     def cut_to(self, other: "Trial") -> "Trial":
         """Return a copy with only as many results as `other`, so that both cover the same prompts."""
         return replace(self, **{name: getattr(self, name)[: len(getattr(other, name))] for name in _RESULTS})
-
-    def __add__(self, other: "Trial") -> "Trial":
-        return replace(self, **{name: getattr(self, name) + getattr(other, name) for name in _RESULTS})
 
     @property
     def presence(self) -> float:
@@ -182,6 +180,7 @@ class Evaluator:
     rater: Model | None = None  # It measures the texts' perplexity in place of the plain model.
     progress: bool | None = False
     engine: Engine | None = None  # Without an engine, each batch of texts opens its own.
+    confirming_judge: Judge | None = None  # It takes the place of `judge` on a fresh set.
 
     def __post_init__(self) -> None:
         if not isinstance(self.sampling, Sampling):
@@ -193,36 +192,49 @@ class Evaluator:
         """Return the most new tokens that a text of this set may have."""
         return eval_set.max_new_tokens or self.max_new_tokens
 
-    def lengthened(
-        self, eval_set: EvaluationSet, tokens: int, reword: Callable[[str], str] = str
-    ) -> EvaluationSet:
+    def judge_of(self, eval_set: EvaluationSet) -> Judge | None:
+        is_replaced = eval_set.is_fresh and self.confirming_judge is not None
+        return self.confirming_judge if is_replaced else self.judge
+
+    def lengthened(self, eval_set: EvaluationSet, tokens: int, reword: Reword = str) -> EvaluationSet:
         """Return the set with texts of `tokens` new tokens, or of as many as the context length allows."""
         builder = RequestBuilder(self.model, self.tokenizer)
-        prompts = {*eval_set.prompts, *map(reword, eval_set.prompts)}
+        prompts = [*eval_set.prompts, *map(reword, eval_set.prompts)]
         room = builder.limit - max(len(builder.encode(prompt, self.chat)) for prompt in prompts)
         return replace(eval_set, max_new_tokens=max(1, min(tokens, room)))
 
-    def check(self, eval_set: EvaluationSet) -> int:
+    def check(self, eval_set: EvaluationSet, reword: Reword = str) -> int:
         """Refuse what the model cannot take, before any slow work. Returns the most tokens in any row."""
-        builder, asked = RequestBuilder(self.model, self.tokenizer), [q.text for q in eval_set.questions]
+        builder, asked = (
+            RequestBuilder(self.model, self.tokenizer),
+            [reword(q.text) for q in eval_set.questions],
+        )
         requests = builder.requests(
-            eval_set.prompts, self.tokens(eval_set), None, self.sampling, eval_set.seed, self.chat
+            list(map(reword, eval_set.prompts)),
+            self.tokens(eval_set),
+            None,
+            self.sampling,
+            eval_set.seed,
+            self.chat,
         )
         requests += builder.requests(asked, ANSWER_TOKENS, chat=self.chat)
         return max(len(request.prompt) + request.max_new_tokens for request in requests)
 
     @contextmanager
-    def opened(self, trials: Sequence[Trial], eval_sets: Sequence[EvaluationSet]) -> Iterator["Evaluator"]:
+    def opened(
+        self, trials: Sequence[Trial], eval_sets: Sequence[EvaluationSet], reword: Reword = str
+    ) -> Iterator["Evaluator"]:
         """Yield a copy of the evaluator that keeps one engine open for all its work on these trials.
 
         An open engine needs the model to itself. A caller's own judge may use the model too, so with such a
         judge no engine is kept open.
         """
-        if type(self.judge) not in (WordJudge, ClassifierJudge, ExpertJudge):
+        if not all(isinstance(self.judge_of(eval_set), BuiltInJudge) for eval_set in eval_sets):
             yield self
             return
         conditions = [trial.condition for trial in trials if trial.condition]
-        capacity, longest = Capacity(sum(map(len, conditions)), None), max(map(self.check, eval_sets))
+        capacity = Capacity(sum(map(len, conditions)), None)
+        longest = max(self.check(eval_set, own) for eval_set in eval_sets for own in {str, reword})
         with open_engine(self.model, longest=longest, conditions=conditions, capacity=capacity) as engine:
             yield replace(self, engine=engine)
 
@@ -231,7 +243,7 @@ class Evaluator:
         trials: Sequence[Trial],
         eval_set: EvaluationSet,
         count: int | None = None,
-        reword: Callable[[str], str] = str,
+        reword: Reword = str,
     ) -> None:
         """Extend the trials' results to the first `count` items of the set, or to all of them.
 
@@ -245,7 +257,9 @@ class Evaluator:
                 trials, prompts, reword, self.tokens(eval_set), sampling, eval_set.seed + done
             )
             _distribute(samples, [trial.samples for trial in trials])
-            _distribute(self._presences(samples), [trial.presences for trial in trials])
+            _distribute(
+                self._presences(samples, self.judge_of(eval_set)), [trial.presences for trial in trials]
+            )
             _distribute(self._losses(samples), [trial.losses for trial in trials])
         if questions := eval_set.questions[len(trials[0].replies) : count]:
             # Decoding is greedy, so that an answer changes only because the condition changed it.
@@ -273,7 +287,7 @@ class Evaluator:
         self,
         trials: Sequence[Trial],
         prompts: Sequence[str],
-        reword: Callable[[str], str],
+        reword: Reword,
         tokens: int,
         sampling: Sampling,
         seed: int,
@@ -289,15 +303,15 @@ class Evaluator:
         )
         return [replace(s, prompt=p) for group in groups for s, p in zip(group, prompts, strict=True)]
 
-    def _presences(self, samples: list[Sample]) -> list[float]:
-        if self.judge is None:
+    def _presences(self, samples: list[Sample], judge: Judge | None) -> list[float]:
+        if judge is None:
             return []
         filled, presences = [not sample.is_empty for sample in samples], np.zeros(len(samples))
-        if any(filled):
-            judge, texts = self.judge, [sample.text for sample in samples if not sample.is_empty]
-            given = np.asarray(
-                judge(texts, self.engine) if isinstance(judge, ExpertJudge) else judge(texts), float
-            )
+        if rated := [sample for sample in samples if not sample.is_empty]:
+            if isinstance(judge, BuiltInJudge):
+                given = np.asarray(judge.rate(rated, self.engine), float)
+            else:
+                given = np.asarray(judge([sample.text for sample in rated]), float)
             if given.shape != (sum(filled),) or not ((given >= 0) & (given <= 1)).all():
                 raise SelfcondError("the judge has to return one number from 0 to 1 for each text")
             presences[filled] = given

@@ -1,11 +1,19 @@
 """The methods, text lengths and cost limits of a search. This module needs no torch."""
 
+from __future__ import annotations
+
+import re
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from random import Random
+from typing import TYPE_CHECKING
 
 from selfcond.concepts import Concept
-from selfcond.errors import SelfcondError, check_choice, check_number
+from selfcond.errors import SelfcondError, check_choice, check_number, check_whole
+
+if TYPE_CHECKING:
+    from selfcond.steering.evaluate import Evaluation
+    from selfcond.steering.search import Search
 
 METHODS = ("overwrite", "shift", "transport", "sum")
 SUPPRESSING_METHODS = ("det0", "aura", "shift", "transport")
@@ -14,6 +22,25 @@ SEARCH_TOKENS = 32  # The length of the texts that compare candidates.
 # default and the servers complete a text with 16, but they let a chat reply run to its end.
 FULL_TOKENS = {False: 64, True: 256}
 MAX_SENTENCES = 400  # of each class of a concept
+LIMIT_OPTIONS = {  # A field of `Limits` -> its command-line option.
+    "perplexity": "--max-perplexity",
+    "repetition": "--max-repetition",
+    "empty": "--max-empty",
+    "fluent_below": "--fluent-below",
+    "answers": "--min-answers",
+    "ordinary": "--max-ordinary",
+}
+
+
+class NothingWorks(SelfcondError):
+    """No condition moved the concept at a cost within the limits.
+
+    If candidates were tried, `search.closest` holds the best of them with their texts, and `evaluation` has
+    the measures of the first, beside those of the plain model and of the prompt.
+    """
+
+    search: Search | None = None
+    evaluation: Evaluation | None = None
 
 
 @dataclass(frozen=True)
@@ -58,6 +85,24 @@ def chosen_methods(methods: str | Collection[str] | None, suppress: bool) -> Col
     for method in chosen:
         check_choice("suppression method" if suppress else "method", method, known)
     return chosen
+
+
+def check_judge_options(words: object, judge: object, pattern: str | None, max_words: int | None) -> None:
+    """Refuse more than one judge, a pattern that does not compile, and a length below one word."""
+    given = {"words": words, "a judge": judge, "a pattern": pattern, "max_words": max_words}
+    if len(names := [name for name, value in given.items() if value is not None]) > 1:
+        raise SelfcondError(f"both {names[0]} and {names[1]} were given; give one")
+    if max_words is not None:
+        check_whole("the largest number of words", max_words, 1)
+    if pattern is not None:
+        if not isinstance(pattern, str) or not pattern:
+            raise SelfcondError(f"the pattern is {pattern!r}; give a regular expression as a string")
+        try:
+            re.compile(pattern)
+        except (re.error, OverflowError) as error:
+            raise SelfcondError(
+                f"the pattern {pattern!r} is no regular expression ({error}); correct it"
+            ) from None
 
 
 def subsampled(concept: Concept) -> Concept:

@@ -4,16 +4,24 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
 from selfcond.errors import SelfcondError
 from selfcond.steering.evaluation_set import EvaluationSet
 from selfcond.steering.measures import Evaluator, Trial, Z
-from selfcond.steering.options import Limits
+from selfcond.steering.options import LIMIT_OPTIONS, Limits
 
 CONFIRMATIONS = 3  # At most this many candidates are tried on the fresh prompts.
-BY_LENGTH = ("perplexity", "repetition")  # These measures change with the length of the texts.
+ATTEMPTS = 6  # At most this many candidates get all the texts of the search after its last round.
+COSTS = {  # A field of `Limits` -> the measure that it limits.
+    "perplexity": "the perplexity",
+    "repetition": "the repetition",
+    "empty": "the share of blank texts",
+    "answers": "the number of correct answers",
+    "ordinary": "the perplexity of ordinary text",
+}
 
 Sweep = Sequence[Trial]  # One method of steering, from weak to strong.
 Round = tuple[int, int]  # How many candidates take part, and how many texts each has by the round's end.
@@ -26,6 +34,7 @@ class Rule:
     plain: Trial
     limits: Limits
     suppresses: bool
+    min_gain: float = 0.0  # The smallest effect that counts, as a share of the largest possible effect.
 
     def bounds(self, trial: Trial) -> dict[str, float]:
         """Return the highest allowed value of each measure, except for `answers`, which has a lowest."""
@@ -51,10 +60,35 @@ class Rule:
         """Return how far the concept's presence has moved in the wanted direction."""
         return (trial.presence - self.plain.cut_to(trial).presence) * (-1 if self.suppresses else 1)
 
+    def needed_effect(self, trial: Trial) -> float:
+        """Return the smallest effect that counts. Chance is judged by the pooled variance of both trials."""
+        plain = self.plain.cut_to(trial)
+        chance = Z * float(np.std(trial.presences + plain.presences)) * math.sqrt(2 / len(trial.presences))
+        return max(1e-9, chance, self.min_gain * (plain.presence if self.suppresses else 1 - plain.presence))
+
     def is_effective(self, trial: Trial) -> bool:
-        """Test whether the effect is beyond chance, with the pooled variance of both sets of texts."""
-        spread = np.std(trial.presences + self.plain.cut_to(trial).presences)
-        return bool(self.effect(trial) > max(1e-9, Z * spread * math.sqrt(2 / len(trial.presences))))
+        return self.effect(trial) > self.needed_effect(trial)
+
+    def cost(self, trial: Trial, name: str) -> float:
+        """Return a measure in the terms of its limit: as a rise over the plain model's, or as a multiple."""
+        own, plain = getattr(trial, name), getattr(self.plain.cut_to(trial), name)
+        return own - plain if name in ("repetition", "empty") else own / plain
+
+    def faults(self, trial: Trial) -> list[str]:
+        """Say which limits the trial exceeds and by how much, and whether its effect is too small."""
+        faults = []
+        for name in self.exceeded_limits(trial):
+            cost, limit = self.cost(trial, name), getattr(self.limits, name)
+            # A cost that is just past its limit must not be rounded to that limit.
+            shown = f"{cost:.2f}" if abs(cost - limit) > 0.005 else f"{cost:.4f}"
+            how = f"{shown} above" if name in ("repetition", "empty") else f"{shown} times"
+            measured = "could not be measured" if math.isnan(cost) else f"is {how} the plain model's"
+            faults.append(f"{COSTS[name]} {measured} ({LIMIT_OPTIONS[name]} is {limit:g})")
+        if not self.is_effective(trial):
+            plain, needed = self.plain.cut_to(trial).presence, self.needed_effect(trial)
+            goal = f"below {plain - needed:.2f}" if self.suppresses else f"above {plain + needed:.2f}"
+            faults.append(f"the presence went from {plain:.2f} to {trial.presence:.2f}, and had to be {goal}")
+        return faults
 
     def score(self, trial: Trial) -> float:
         """Return the effect, discounted by what the trial loses against the plain model.
@@ -76,13 +110,25 @@ class Rule:
         return self.score(trial) / 2 ** len(self.exceeded_limits(trial)), self.effect(trial)
 
 
+class Attempt(NamedTuple):
+    """A finalist of the search, with the last texts that it got and the rule that judged those."""
+
+    trial: Trial
+    rule: Rule
+    is_fresh: bool  # Whether the texts are from the fresh set.
+
+
 @dataclass(frozen=True)
 class Search:
     rule: Rule
     trials: Sequence[Trial]  # Each has the texts that it got before it was dropped.
     best: Trial | None  # It is None if no candidate was confirmed.
-    fresh: tuple[Trial, Trial] | None  # The plain model and the last candidate tried, on the fresh set.
-    exceeded_limits: Sequence[str] = ()  # The limits that this candidate exceeded, over both sets.
+    attempts: Sequence[Attempt]  # If there is a winner, the last attempt is its confirmation.
+
+    @property
+    def closest(self) -> list[Attempt]:
+        """The attempts, with those first that reached the fresh set, and then those that did the most."""
+        return sorted(self.attempts, key=lambda a: (a.is_fresh, a.rule.rank(a.trial)), reverse=True)
 
 
 def search(
@@ -92,24 +138,18 @@ def search(
     rounds: Sequence[Round],
     limits: Limits,
     suppresses: bool,
+    min_gain: float = 0.0,
 ) -> Search:
-    """Find the best candidate on the first evaluation set, and confirm it on the second."""
-    with evaluator.opened([trial for sweep in sweeps for trial in sweep], eval_sets) as opened:
-        return _search(opened, sweeps, eval_sets, rounds, limits, suppresses)
+    """Find the best candidate on the first evaluation set, and confirm it on the second.
 
-
-def _search(
-    evaluator: Evaluator,
-    sweeps: Sequence[Sweep],
-    eval_sets: tuple[EvaluationSet, EvaluationSet],
-    rounds: Sequence[Round],
-    limits: Limits,
-    suppresses: bool,
-) -> Search:
-    rule = Rule(Trial("plain"), limits, suppresses)
+    Give it an evaluator from `Evaluator.opened`, so that all the rounds share one engine.
+    The winner keeps every limit on each set taken alone, so none of its figures is past a limit.
+    """
+    rule, fresh_rule = (Rule(Trial("plain"), limits, suppresses, gain) for gain in (0.0, min_gain))
     trials = alive = [trial for sweep in sweeps for trial in sweep]
+    dropped: list[Trial] = []
     for survivors, texts in rounds:
-        alive = alive[:survivors]
+        alive, dropped = alive[:survivors], alive[survivors:] + dropped
         evaluator.measure([rule.plain, *alive], eval_sets[0], texts)
         if rule.plain.empty == 1:
             raise SelfcondError(
@@ -118,28 +158,23 @@ def _search(
         alive = sorted(alive, key=rule.rank, reverse=True)  # The sort is stable, so the weaker wins a tie.
     weaker = {strong: weak for sweep in sweeps for weak, strong in pairwise(sweep)}
     stronger = {weak: strong for strong, weak in weaker.items()}
-    promising = [trial for trial in alive if rule.score(trial) > 0]
+    promising = [trial for trial in alive + dropped if rule.score(trial) > 0]
     queue = sorted(promising, key=lambda trial: bool(rule.exceeded_limits(trial)))
-    fresh_rule, result = Rule(Trial("plain"), limits, suppresses), Search(rule, trials, None, None)
-    tried: list[Trial] = []
-    while queue and len(tried) < CONFIRMATIONS:
+    attempts: dict[Trial, Attempt] = {}
+    while queue and len(attempts) < ATTEMPTS and sum(a.is_fresh for a in attempts.values()) < CONFIRMATIONS:
         trial = queue[0]
         evaluator.measure([trial], eval_sets[0], rounds[-1][1])  # It may have been dropped early.
-        fresh = Trial(trial.label, trial.condition, trial.k)
-        evaluator.measure([fresh] if fresh_rule.plain.samples else [fresh_rule.plain, fresh], eval_sets[1])
-        # The effect must show on texts that played no part in the choice. Costs use all the texts.
-        exceeded = Rule(rule.plain.cut_to(trial) + fresh_rule.plain, limits, suppresses).exceeded_limits(
-            trial + fresh
-        )
-        if eval_sets[1].max_new_tokens:  # Texts of one length must not make up for those of another.
-            in_either = {*rule.exceeded_limits(trial), *fresh_rule.exceeded_limits(fresh)} - set(exceeded)
-            exceeded += [name for name in BY_LENGTH if name in in_either]
-        is_confirmed = fresh_rule.is_effective(fresh) and not exceeded
-        result = Search(rule, trials, trial if is_confirmed else None, (fresh_rule.plain, fresh), exceeded)
-        if is_confirmed:
-            break
-        tried.append(trial)
+        attempts[trial] = Attempt(trial, rule, False)
+        if not (is_costly := bool(rule.exceeded_limits(trial))):
+            fresh = Trial(trial.label, trial.condition, trial.k)
+            evaluator.measure(
+                [fresh] if fresh_rule.plain.samples else [fresh_rule.plain, fresh], eval_sets[1]
+            )
+            attempts[trial] = Attempt(fresh, fresh_rule, True)
+            if not fresh_rule.faults(fresh):
+                return Search(rule, trials, trial, list(attempts.values()))
+            is_costly = bool(fresh_rule.exceeded_limits(fresh))
         # Try a weaker setting next if this one cost too much, and a stronger one if it did too little.
-        neighbour = (weaker if exceeded else stronger).get(trial)
-        queue = [other for other in (neighbour, *queue) if other is not None and other not in tried]
-    return result
+        neighbour = (weaker if is_costly else stronger).get(trial)
+        queue = [other for other in (neighbour, *queue) if other is not None and other not in attempts]
+    return Search(rule, trials, None, list(attempts.values()) or [Attempt(t, rule, False) for t in alive[:3]])

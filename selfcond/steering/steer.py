@@ -1,26 +1,32 @@
 """`steer`: search for the best condition for a concept, and confirm it on fresh prompts."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import torch
 
 from selfcond.concepts import Concept, load_concept
 from selfcond.conditions.condition import Condition
-from selfcond.errors import SelfcondError
 from selfcond.experts.contrast import Contrast, find_contrast
 from selfcond.io.reading import PathLike
 from selfcond.model.anatomy import Tokenizer
 from selfcond.sampling import Sampling
 from selfcond.steering.candidates import steering_sweeps, suppression_sweeps
 from selfcond.steering.detector import DEFAULT_K
-from selfcond.steering.evaluate import Evaluation, settings_of
-from selfcond.steering.evaluation_set import make_evaluation_set
-from selfcond.steering.judges import ExpertJudge, Judge, given_judge
-from selfcond.steering.measures import Evaluator, perplexity_ratio
-from selfcond.steering.options import FULL_TOKENS, SEARCH_TOKENS, Limits, chosen_methods, subsampled
-from selfcond.steering.search import Search, search
+from selfcond.steering.evaluate import Evaluation, measure_prompted, prompt_template, rewording, settings_of
+from selfcond.steering.evaluation_set import EvaluationSet, make_evaluation_set
+from selfcond.steering.judges import BuiltInJudge, ExpertJudge, Judge, describe, given_judge, text_length
+from selfcond.steering.measures import Evaluator, Reword, perplexity_ratio
+from selfcond.steering.options import (
+    FULL_TOKENS,
+    SEARCH_TOKENS,
+    Limits,
+    NothingWorks,
+    chosen_methods,
+    subsampled,
+)
+from selfcond.steering.search import Round, Search, Sweep, search
 
 # Each round is (candidates that take part, texts that each has by its end).
 ROUNDS = ((100, 8), (10, 16), (5, 32), (2, 48))
@@ -32,10 +38,7 @@ PROBE_SENTENCES = 24  # These give a quick estimate of a perplexity.
 SEARCH_SEEDS = 1 << 33
 # In standard errors. It is above 2 because a leave-one-out score varies more than its standard error says.
 MIN_SEPARATION = 3.0
-
-
-class NothingWorks(SelfcondError):
-    """No condition moved the concept at a cost within the limits."""
+MIN_GAIN = 0.25  # A winner must have this share of the largest effect that is possible.
 
 
 @dataclass(frozen=True)
@@ -81,7 +84,10 @@ def find_steering(
     ways: Collection[str] | None = None,
     foldable: bool = False,
     words: Sequence[str] | None = None,
+    pattern: str | None = None,
+    max_words: int | None = None,
     judge: Judge | None = None,
+    ask: str | None = None,
     prompts: Sequence[str] | None = None,
     questions: Sequence[str] | None = None,
     max_new_tokens: int | None = None,
@@ -98,8 +104,9 @@ def find_steering(
         ways: The methods to try, out of "overwrite", "shift", "transport" and "sum". To suppress, they are
             "det0", "aura", "shift" and "transport".
         foldable: Whether to try only conditions that force every position, which can be exported.
-        words, judge, prompts, questions, sampling, seed: As for `selfcond.evaluate`. The search uses half of
-            the prompts and questions, and the other half confirms its winner.
+        words, pattern, max_words, judge: As for `selfcond.evaluate`. This judge confirms the winner.
+        ask, prompts, questions, sampling, seed: As for `selfcond.evaluate`. The search uses half of the
+            prompts and questions, and the other half confirms its winner.
         max_new_tokens: The length of every text. By default the search has 32 tokens, and the confirmation
             has as many as `selfcond.evaluate`.
         limits: The most that a condition may cost.
@@ -109,28 +116,19 @@ def find_steering(
     Example:
         print(find_steering(model, tokenizer, "football", ways=["shift"]).evaluation)
     """
-    methods, judge = chosen_methods(ways, suppress), given_judge(words, judge)
+    methods, judge = chosen_methods(ways, suppress), given_judge(words, judge, pattern, max_words)
     concept = subsampled(concept if isinstance(concept, Concept) else load_concept(concept))
-    tokens, budget = SEARCH_TOKENS if max_new_tokens is None else max_new_tokens, limits or Limits()
+    ask, budget = prompt_template(ask, concept.name, chat, suppress), limits or Limits()
+    tokens = text_length(SEARCH_TOKENS, judge) if max_new_tokens is None else max_new_tokens
     evaluator = Evaluator(model, tokenizer, chat, tokens, sampling or Sampling(), judge, None, progress)
-    rounds = SUPPRESSING_ROUNDS if suppress else ROUNDS
+    rounds, reword = SUPPRESSING_ROUNDS if suppress else ROUNDS, rewording(ask)
     whole = make_evaluation_set(
         prompts, questions, chat, seed + SEARCH_SEEDS, suppress, concept if suppress else None
     )
-    first, fresh = (
-        replace(
-            eval_set.of_size(size, evaluator.sampling.temperature == 0), ordinary=eval_set.ordinary[:size]
-        )
-        for eval_set, size in zip(whole.halves(), (rounds[-1][1], FRESH_TEXTS[suppress]), strict=True)
-    )
-    if max_new_tokens is None:
-        fresh = evaluator.lengthened(fresh, FULL_TOKENS[chat])
-    evaluator.check(first)
-    evaluator.check(fresh)
+    sizes = rounds[-1][1], FRESH_TEXTS[suppress]
+    first, fresh = split_evaluation_set(evaluator, whole, sizes, max_new_tokens, reword)
     contrast = find_contrast(model, tokenizer, concept, progress=progress, **finding)
-    if judge is None:
-        _check_separation(contrast)
-        evaluator = replace(evaluator, judge=ExpertJudge(model, tokenizer, contrast.experts))
+    evaluator = _with_judges(evaluator, contrast)
     if suppress:
         plain = evaluator.read(first.ordinary[:PROBE_SENTENCES])
 
@@ -140,55 +138,113 @@ def find_steering(
 
         candidates = suppression_sweeps(contrast, methods, chat, foldable, is_too_costly)
     else:
-        # Some concepts, such as another language, are harder for the model than ordinary text. The limit on
-        # perplexity is widened by as much as the positives are harder than the negatives.
-        own = perplexity_ratio(
-            *(
-                evaluator.read((c * PROBE_SENTENCES)[:PROBE_SENTENCES])
-                for c in (concept.positives, concept.negatives)
-            )
-        )
-        budget = replace(budget, perplexity=budget.perplexity * max(1, own.value if own else 1))
         candidates = steering_sweeps(contrast, methods, chat, foldable)
-    found = search(evaluator, candidates, (first, fresh), rounds, budget, suppress)
-    if not (found.best and found.best.condition and found.fresh):
+    return choose_condition(
+        *(concept.name, evaluator, candidates, (first, fresh), rounds, budget),
+        suppress=suppress,
+        reword=reword,
+        settings={"ask": ask},
+        carried={"readers": _judging_experts(contrast)},
+    )
+
+
+def split_evaluation_set(
+    evaluator: Evaluator,
+    whole: EvaluationSet,
+    sizes: tuple[int, int],
+    max_new_tokens: int | None,
+    reword: Reword | None,
+) -> tuple[EvaluationSet, EvaluationSet]:
+    """Return a set to search on and a fresh set to confirm on, with `sizes` texts. Both are checked.
+
+    Unless the caller gave `max_new_tokens`, the fresh texts are as long as those of `evaluate`.
+    """
+    is_greedy = evaluator.sampling.temperature == 0
+    first, fresh = (
+        replace(eval_set.of_size(size, is_greedy), ordinary=eval_set.ordinary[:size])
+        for eval_set, size in zip(whole.halves(), sizes, strict=True)
+    )
+    if max_new_tokens is None:
+        tokens = text_length(FULL_TOKENS[evaluator.chat], evaluator.judge_of(fresh))
+        fresh = evaluator.lengthened(fresh, tokens, reword or str)
+    for eval_set in first, fresh:
+        evaluator.check(eval_set)
+        evaluator.check(eval_set, reword or str)
+    return first, fresh
+
+
+def choose_condition(
+    name: str,
+    evaluator: Evaluator,
+    candidates: Sequence[Sweep],
+    eval_sets: tuple[EvaluationSet, EvaluationSet],
+    rounds: Sequence[Round],
+    limits: Limits,
+    *,
+    suppress: bool = False,
+    reword: Reword | None = None,
+    settings: Mapping[str, Any] | None = None,
+    carried: Mapping[str, Any] | None = None,
+) -> SteerResult:
+    """Search the candidates, confirm the winner, and compare it with prompting. Raises `NothingWorks`.
+
+    Args:
+        name: The name of the concept or the instruction.
+        evaluator: Its `judge` searches. Its `confirming_judge`, if it has one, gives the reported figures.
+        candidates, eval_sets, rounds, limits, suppress: As for `search`.
+        reword: It makes the prompts of the "prompted" column.
+        settings: More settings for the evaluation, in JSON types.
+        carried: More that the condition's `measures` should hold, in JSON types.
+    """
+    failure = f"nothing {'suppresses' if suppress else 'steers to'} {name}"
+    if not candidates:
         raise NothingWorks(
-            f"nothing {'suppresses' if suppress else 'steers to'} {concept.name}: {_why_nothing_works(found)}"
+            f"{failure}: none of these methods suits the model within the limits; allow more methods with "
+            "--ways, or widen the limits"
         )
-    settings = {"way": found.best.label} | settings_of(evaluator, fresh, suppress)
-    evaluation = Evaluation(concept.name, dict(zip(("plain", "steered"), found.fresh, strict=True)), settings)
-    measures = evaluation.summary() | {"readers": _judging_experts(contrast)}
+    everyone = [trial for sweep in candidates for trial in sweep]
+    with evaluator.opened(everyone, eval_sets, reword or str) as opened:
+        found = search(opened, candidates, eval_sets, rounds, limits, suppress, MIN_GAIN)
+        trial, rule, is_fresh = found.attempts[-1] if found.best else found.closest[0]
+        eval_set = eval_sets[is_fresh]
+        trials = {"plain": rule.plain, "steered": trial} | measure_prompted(opened, eval_set, reword)
+    in_force = {*rule.bounds(trial), *["fluent_below"] * bool(limits.fluent_below)}
+    own = {
+        "way": trial.label,
+        "limits": {key: float(value) for key, value in asdict(limits).items() if key in in_force},
+        "search_judge": evaluator.judge and describe(evaluator.judge),
+        "judge_searched": evaluator.judge_of(eval_set) is evaluator.judge,
+    }
+    evaluation = Evaluation(
+        name, trials, own | settings_of(evaluator, eval_set, suppress) | dict(settings or {})
+    )
+    if not (found.best and found.best.condition):
+        faults = " and ".join(rule.faults(trial)) or "no gain was left after its costs"
+        if rule.is_effective(trial):
+            advice = "change that option if you accept this cost"
+        elif suppress:
+            advice = "give --prompts that lead to the concept, or raise --max-ordinary"
+        else:
+            advice = "read the texts, and give other examples or another judge, such as --words"
+        error = NothingWorks(f"{failure}: with the best candidate, {trial.label}, {faults}; {advice}")
+        error.search, error.evaluation = found, evaluation
+        raise error
+    measures = evaluation.summary() | dict(carried or {})
     return SteerResult(replace(found.best.condition, measures=measures), evaluation, found)
 
 
-def _check_separation(contrast: Contrast) -> None:
-    """Refuse meaningless labels. Even those have best units, and the search would find texts to suit them."""
-    if not contrast.separation() > MIN_SEPARATION:
+def _with_judges(evaluator: Evaluator, contrast: Contrast) -> Evaluator:
+    """Choose the judge of the search, so that the one that confirms takes no part in it where possible."""
+    given, separates = evaluator.judge, contrast.separation() > MIN_SEPARATION
+    if given is None and not separates:  # Even meaningless labels have best units, and texts that suit them.
         raise NothingWorks(
             f"nothing steers by {contrast.experts.concept}: the model does not tell its positives from its "
             "negatives; check the labels, or give more sentences"
         )
-
-
-def _why_nothing_works(found: Search) -> str:
-    if not found.trials:
-        return (
-            "none of these methods suits the model within the limits; allow more methods, or widen the limits"
-        )
-    if found.exceeded_limits and found.fresh:
-        return (
-            f"the last candidate, {found.fresh[1].label}, is past the limit on "
-            f"{' and '.join(found.exceeded_limits)}; widen that limit, or give more varied sentences"
-        )
-    if found.rule.suppresses:
-        return (
-            f"its presence, {found.rule.plain.presence:.2f} in the plain model's texts, fell by no more than "
-            "chance; give prompts that lead to it, or widen the limit on ordinary text"
-        )
-    return (
-        "no condition raised its presence by more than chance; give more varied sentences, or a sharper "
-        "judge with --words or --classifier"
-    )
+    if not separates or (isinstance(given, BuiltInJudge) and given.is_exact):
+        return evaluator
+    experts = ExpertJudge(evaluator.model, evaluator.tokenizer, contrast.experts)
+    return replace(evaluator, judge=experts, confirming_judge=given)
 
 
 def _judging_experts(contrast: Contrast) -> Mapping[str, Any]:

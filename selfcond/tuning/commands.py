@@ -21,7 +21,7 @@ from selfcond.io.outputs import CONDITION, results_output
 from selfcond.io.reading import PathLike
 from selfcond.model.checkpoint import Checkpoint
 from selfcond.steering.evaluation_set import make_evaluation_set
-from selfcond.steering.options import chosen_methods
+from selfcond.steering.options import check_judge_options, chosen_methods
 
 if TYPE_CHECKING:
     from selfcond.conditions.condition import Condition
@@ -134,7 +134,8 @@ def evaluate_checkpoint(
 
 
 def _read_inputs(concept: PathLike | None, columns: Columns, options: dict[str, Any]) -> Concept | None:
-    """Check the prompts and questions among the options, and read the concept if there is one."""
+    """Check the judge, prompts and questions among the options, and read the concept if there is one."""
+    check_judge_options(*map(options.get, ("words", "judge", "pattern", "max_words")))
     make_evaluation_set(options.get("prompts"), options.get("questions"), chat=False, seed=0, ordinary=False)
     return None if concept is None else read_concepts([concept], columns)[0]
 

@@ -212,7 +212,8 @@ class Tuner:
         judge = judge or ExpertJudge(model, tokenizer, experts)
         evaluator = self.evaluator(model, tokenizer, judge=judge, progress=progress)
         rounds = [(len(sweep), MAX_TEXTS)]  # No k is dropped early, since the whole curve is shown.
-        found = search(evaluator, [sweep], eval_sets, rounds, limits, recipe.suppresses)
+        with evaluator.opened(sweep, eval_sets) as opened:
+            found = search(opened, [sweep], eval_sets, rounds, limits, recipe.suppresses)
         return Tuning(
             experts.concept, self.setting, found, settings_of(evaluator, eval_sets[1], recipe.suppresses)
         )

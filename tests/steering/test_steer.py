@@ -3,7 +3,6 @@
 import json
 import random
 import re
-from contextlib import nullcontext
 from copy import deepcopy
 from dataclasses import replace
 from types import MappingProxyType
@@ -19,7 +18,7 @@ from selfcond.engine.loop import DecodeLoop
 from selfcond.generation.samples import Sample
 from selfcond.steering.candidates import steering_sweeps, suppression_sweeps
 from selfcond.steering.evaluation_set import FRESH_SEEDS, EvaluationSet, make_evaluation_set
-from selfcond.steering.judges import ExpertJudge
+from selfcond.steering.judges import ExpertJudge, given_judge
 from selfcond.steering.measures import Trial, bootstrap, wilson_interval
 from selfcond.steering.options import METHODS, SUPPRESSING_METHODS
 from selfcond.steering.search import Rule, search
@@ -64,9 +63,6 @@ class Scripted:
     def __init__(self, first, fresh=None):
         self.results = [{"plain": (0, 10, 1)} | first, {"plain": (0, 10, 1)} | first | (fresh or {})]
 
-    def opened(self, trials, eval_sets):
-        return nullcontext(self)
-
     def measure(self, trials, eval_set, count=None):
         for trial in trials:
             presence, perplexity, answers = self.results[eval_set.seed][trial.label]
@@ -77,9 +73,14 @@ class Scripted:
                 trial.correct.append(i % 10 < 10 * answers)
 
 
-def run_search(first, fresh=None, rounds=((9, 10), (2, 40)), tokens=None):
-    eval_sets = EvaluationSet([], seed=0), EvaluationSet([], seed=1, max_new_tokens=tokens)
-    return search(Scripted(first, fresh), [list(map(Trial, first))], eval_sets, rounds, Limits(), False)
+def run_search(first, fresh=None, min_gain=0.0):
+    eval_sets, sweeps = (EvaluationSet([], seed=0), EvaluationSet([], seed=1)), [list(map(Trial, first))]
+    return search(Scripted(first, fresh), sweeps, eval_sets, ((9, 10), (2, 40)), Limits(), False, min_gain)
+
+
+def faults(found):
+    trial, rule, _ = found.closest[0]
+    return rule.faults(trial)
 
 
 def test_the_most_effect_for_its_cost_wins_and_losers_get_few_texts():
@@ -98,13 +99,36 @@ def test_a_winner_must_hold_on_the_fresh_set():
     assert run_search(first, dict.fromkeys(first, (0, 10, 1))).best is None
     sweep = {"faint": (0.5, 10, 1), "firm": (0.6, 15, 1), "rival": (0.5, 11, 1)}
     assert run_search(sweep, {"faint": (0, 10, 1)}).best.label == "firm"
-    assert run_search({"garbled": (1, 21, 1)}).exceeded_limits == ["perplexity"]
+    assert faults(run_search({"garbled": (1, 21, 1)})) == [
+        "the perplexity is 2.10 times the plain model's (--max-perplexity is 2)"
+    ]
 
 
-def test_short_and_long_texts_must_each_be_fluent():
-    for one, other in [(25, 10), (10, 25)]:
-        results = {"only": (1, one, 1)}, {"only": (1, other, 1)}
-        assert run_search(*results).best and run_search(*results, tokens=64).exceeded_limits == ["perplexity"]
+@pytest.mark.parametrize(
+    ("costly", "option"), [((1, 25, 1), "--max-perplexity"), ((1, 10, 0.8), "--min-answers")]
+)
+def test_one_set_of_texts_does_not_make_up_for_the_other(costly, option):
+    for one, other in [(costly, (1, 10, 1)), ((1, 10, 1), costly)]:
+        found = run_search({"only": one}, {"only": other})
+        assert found.best is None and option in faults(found)[0]
+
+
+def test_an_effect_beyond_chance_may_still_be_too_small():
+    assert run_search({"faint": (0.2, 10, 1)}).best
+    assert faults(run_search({"faint": (0.2, 10, 1)}, min_gain=0.25)) == [
+        "the presence went from 0.00 to 0.20, and had to be above 0.25"
+    ]
+
+
+def test_the_judges_by_pattern_and_by_length():
+    samples = [
+        Sample("p", text, [0], [1], is_cut)
+        for text, is_cut in [(" A b.", False), ("a\nb c", False), ("A", True)]
+    ]
+    assert given_judge(pattern=r"^A\b").rate(samples, None).tolist() == [1, 0, 1]
+    assert given_judge(max_words=2).rate(samples, None).tolist() == [1, 0, 0]
+    with pytest.raises(SelfcondError, match="both words and max_words"):
+        given_judge(["a"], max_words=2)
 
 
 def test_loops_and_blanks_exceed_limits_and_a_low_perplexity_earns_nothing():
@@ -304,12 +328,26 @@ def test_labels_that_mean_nothing_give_no_condition(model, tokenizer):
 
 def test_the_commands(cli, folder, tmp_path):
     out = tmp_path / "zeds.parquet"
-    shared = ["--model", folder, "--max-new-tokens", 3, "--prompt", "So", "--prompt", "If", "-q"]
+    shared = [
+        "--model",
+        folder,
+        "--max-new-tokens",
+        3,
+        "--prompt",
+        "So",
+        "--prompt",
+        "If",
+        "-q",
+        "--top-k",
+        10,
+    ]
     steer = ["steer", folder / "zeds.json", *shared, "--out", out, "--ways", "shift", "--foldable"]
-    status, _, error = cli(*steer, "--words", "zebra")
+    status, printed, error = cli(*steer, "--pattern", "zebra")
+    assert "the presence went from 0.00 to 0.00" in printed and "prompted" in printed and "  So" in printed
     assert status == 1 and "nothing steers to zeds" in error and not out.exists()
     status, printed, error = cli(*steer, "--max-perplexity", 1e6, "--max-repetition", 1)
     assert status == 0 and "shift ×" in printed, error
+    assert "prompted" in printed and "--max-perplexity 1e+06, --max-repetition 1, --max-empty 0.1." in printed
     assert selfcond.load_condition(out).is_everywhere
     status, printed, error = cli(
         "evaluate", *shared, "--condition", out, "--texts", 20, "--out", tmp_path / "e.json"
@@ -328,6 +366,7 @@ def test_the_commands(cli, folder, tmp_path):
         (["football", "--questions", "questions.txt"], "no question with its answer"),
         (["football", "--min-answers", 2], "share of answers"),
         (["--about", "cooking", "--out", "questions.parquet"], "not a concept"),
+        (["football", "--pattern", "(a"], "no regular expression"),
         (["missing.json"], "missing.json"),
     ],
 )
