@@ -1,0 +1,328 @@
+"""Fitting shifts by gradient descent, with the weights frozen, so that given replies become likely."""
+
+import copy
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
+from itertools import takewhile
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import Cache
+
+from selfcond.conditions.condition import Condition
+from selfcond.engine.attention import UnsupportedModel
+from selfcond.engine.runner import Runner
+from selfcond.errors import SelfcondError, check_choice, check_number, check_whole
+from selfcond.io.printing import progress_bar
+from selfcond.model.anatomy import embedding_weight, has_dynamic_rope, rope_switch
+from selfcond.model.identity import Identity
+from selfcond.model.memory import enough_memory
+from selfcond.model.patching import call_changed, patch, wrap_method
+from selfcond.model.probing import token_sites
+from selfcond.model.sites import Site
+from selfcond.perplexity import MAX_LOGITS, _check_texts
+from selfcond.responses.means import StreamBlock, find_stream
+
+PURPOSE = "fitting shifts"
+DEPTHS = (0.25, 0.42, 0.58)  # The default blocks lie at these shares of the model's depth.
+MAX_TOKENS = 2048  # A pass keeps the activations of at most so many tokens, or of one longer example.
+
+
+class Example(NamedTuple):
+    """A prompt and the reply that should follow it, as token ids."""
+
+    prompt: Sequence[int]
+    reply: Sequence[int]  # It ends with a stop token if the model should learn to stop there.
+    weight: float = 1.0  # Each token of the reply counts so many times in the loss.
+
+
+class Fitter:
+    """Fits one shift for each of a few blocks. Each call of `fit` goes on from where the last one ended.
+
+    The model is in use only during a call, so it can generate under `condition()` between two calls.
+
+    Args:
+        model: A causal language model, which is left as it was.
+        blocks: The indices of the blocks to shift. By default they are those at `DEPTHS`.
+        positions: "reply" shifts the last prompt token and all later ones, and "all" shifts every token.
+        seed: It sets the order of the examples.
+    """
+
+    def __init__(
+        self, model: nn.Module, blocks: Sequence[int] | None = None, positions: str = "reply", seed: int = 0
+    ) -> None:
+        check_choice("positions", positions, ("reply", "all"))
+        self._model, self._positions, self._random = model, positions, np.random.default_rng(seed)
+        with Runner(model, PURPOSE, fast_linears=False) as runner, torch.inference_mode(False):
+            running = token_sites(runner.model, runner.layout)
+            stream = find_stream(runner, [s for name, s in runner.layout.sites.items() if name in running])
+            self._blocks = _choose_blocks(stream, blocks)
+            self._identity = Identity.of(runner.model, runner.layout)
+            shape = len(self._blocks), self._blocks[0].projection.width
+            # The shifts are `_relative` times `_sizes`, so one learning rate suits all blocks and models.
+            self._relative = torch.zeros(shape, device=runner.device, requires_grad=True)
+            self._sizes = torch.zeros(len(self._blocks), 1, device=runner.device)
+        self._optimizer = torch.optim.Adam([self._relative], betas=(0.8, 0.95))
+
+    def fit(
+        self,
+        examples: Sequence[Example],
+        steps: int = 10,
+        *,
+        learning_rate: float = 0.03,
+        batch_size: int = 8,
+        progress: bool | None = False,
+    ) -> list[float]:
+        """Take Adam steps, and return each step's mean loss per reply token from before its update.
+
+        Args:
+            examples: They are shuffled, and repeated as often as the steps need.
+            steps: The number of updates.
+            learning_rate: How far the first step moves each unit, as a share of a typical activation. It
+                falls linearly to zero over the steps.
+            batch_size: The number of examples in each step. It does not affect the peak memory.
+            progress: Whether to draw a bar; None draws it on a terminal.
+        """
+        check_whole("steps", steps, 1)
+        check_whole("batch_size", batch_size, 1)
+        check_number("learning_rate", learning_rate, 0)
+        losses = []
+        with Runner(self._model, PURPOSE) as runner, _with_gradients(runner):
+            examples = _usable(runner, examples)
+            if not self._sizes.any():
+                self._sizes = self._measure_sizes(runner, next(self._batches(examples, batch_size)))
+            loss = _Loss(runner, [block.projection for block in self._blocks], self._positions, examples)
+            with progress_bar("fitting", steps, "step", progress) as bar:
+                for step, batch in zip(range(steps), self._batches(examples, batch_size), strict=False):
+                    value, gradient = loss.with_gradient(batch, self._shifts())
+                    self._relative.grad = gradient * self._sizes
+                    self._optimizer.param_groups[0]["lr"] = learning_rate * (1 - step / steps)
+                    self._optimizer.step()
+                    losses.append(value)
+                    bar.set_postfix(loss=f"{value:.2f}", refresh=False)
+                    bar.update()
+        return losses
+
+    def condition(self, name: str = "") -> Condition:
+        """Return the shifts as they are now. Later calls of `fit` do not change the result."""
+        shifts = self._shifts().cpu().numpy()
+        site, units = np.indices(shifts.shape, np.int32).reshape(2, -1)
+        names, scale = [block.projection.name for block in self._blocks], np.ones(shifts.size, np.float32)
+        facts = {"name": name, "identity": self._identity, "positions": self._positions}
+        return Condition.from_numbered(names, site, units, scale, shifts.ravel(), **facts)
+
+    def _shifts(self) -> Tensor:
+        return self._relative.detach() * self._sizes
+
+    def _batches(self, examples: Sequence[Example], size: int) -> Iterator[list[Example]]:
+        """Yield batches without end. No example comes again before all the others have come."""
+        order: list[int] = []
+        while True:
+            if len(order) < size:
+                order += self._random.permutation(len(examples)).tolist()
+            batch, order = order[:size], order[size:]
+            yield [examples[i] for i in batch]
+
+    def _measure_sizes(self, runner: Runner, examples: Sequence[Example]) -> Tensor:
+        """Return [blocks, 1]: the typical size of the activations that each shift is added to."""
+        # Where a norm follows the site, the shift competes with the site's output and not with the stream.
+        gains = {block.output if block.gain else block.projection: block.gain or 1 for block in self._blocks}
+        seen: dict[Site, list[Tensor]] = {site: [] for site in gains}
+
+        def keep(site: Site, output: Tensor) -> None:
+            seen[site].append(output.float().square().mean(-1).sqrt().flatten().cpu())
+
+        for _, ids in runner.batches([[*example.prompt, *example.reply] for example in examples]):
+            runner.watch(ids, gains, keep)
+        # The median ignores a text's first token, whose activations can be a hundred times the others'.
+        sizes = [[float(torch.cat(seen[site]).median()) / abs(gain)] for site, gain in gains.items()]
+        return torch.tensor(sizes, device=runner.device)
+
+
+def _choose_blocks(stream: Sequence[StreamBlock], blocks: Sequence[int] | None) -> list[StreamBlock]:
+    if not stream:
+        raise SelfcondError("no site of this model writes into its blocks' outputs; steer it with experts")
+    if blocks is None:
+        blocks = [int(depth * len(stream)) for depth in DEPTHS]
+    if not len(blocks):
+        raise SelfcondError("there is no block to shift; give at least one")
+    for block in blocks:
+        check_whole("a block's index", block, 0, len(stream) - 1)
+    return [stream[block] for block in sorted(set(blocks))]
+
+
+def _usable(runner: Runner, examples: Sequence[Example]) -> list[Example]:
+    """Check the examples, and return those that count in the loss."""
+    for example in examples:
+        check_number("an example's weight", example.weight, 0)
+        if not len(example.prompt):
+            raise SelfcondError("an example has an empty prompt; give it at least one token")
+    usable = [example for example in examples if len(example.reply) and example.weight]
+    if not usable:
+        raise SelfcondError("there is nothing to fit; give an example with a reply and a weight above 0")
+    _check_texts(runner.model, [[*example.prompt, *example.reply] for example in usable])
+    return usable
+
+
+def _no_gradients(cause: str) -> SelfcondError:
+    return SelfcondError(
+        f"shifts cannot be fitted, because the model gives no gradients ({cause}); load it unquantised and "
+        "outside torch.inference_mode, or steer it with experts"
+    )
+
+
+@contextmanager
+def _with_gradients(runner: Runner) -> Iterator[None]:
+    """Let gradients pass through the model but not into its weights, whatever mode the caller has set."""
+
+    def check(name: str, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
+        # The residual stream would carry a gradient past such a layer, and that gradient would be wrong.
+        if args and args[0].requires_grad and isinstance(output, Tensor) and not output.requires_grad:
+            raise _no_gradients(f"{name} passes none back")
+
+    with ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
+        stack.enter_context(torch.autocast(runner.device.type, enabled=False))
+        for weight in runner.model.parameters():
+            if weight.is_inference():
+                raise _no_gradients("its weights were made in inference mode")
+            if weight.requires_grad:
+                stack.callback(weight.requires_grad_(False).requires_grad_, True)
+        for module, linear in runner.linears.of.items():
+            rounded = cache(partial(linear.weight.to, _backward_dtype()))
+            patch(stack, module, "forward", partial(_FrozenLinear.apply, linear, rounded))
+        for name, site in runner.layout.sites.items():
+            if site.kind == "linear":
+                stack.enter_context(site.module.register_forward_hook(partial(check, name)))
+        yield
+
+
+def _backward_dtype() -> torch.dtype:
+    """A CPU with bf16 instructions multiplies several times faster in bf16, and any other is slower in it."""
+    return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
+
+
+class _FrozenLinear(torch.autograd.Function):
+    """A linear layer on the CPU. Its output comes from our exact kernel, and its gradient is rounded."""
+
+    @staticmethod
+    def forward(ctx: Any, linear: Callable[..., Tensor], weight: Callable[[], Tensor], x: Tensor) -> Tensor:
+        ctx.weight = weight
+        return linear(x)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, None, Tensor]:  # type: ignore[override]
+        weight = ctx.weight()
+        return None, None, (gradient.to(weight.dtype) @ weight).to(gradient.dtype)
+
+
+class _Loss:
+    """The weighted mean cross-entropy of the replies under shifts, computed in passes of a bounded size."""
+
+    def __init__(
+        self, runner: Runner, sites: Sequence[Site], positions: str, examples: Sequence[Example]
+    ) -> None:
+        self.runner, self.model, self.sites, self.positions = runner, runner.model, sites, positions
+        self.head = self.model.get_output_embeddings()
+        if self.head is None:
+            name = type(self.model).__name__
+            raise SelfcondError(f"{name} has no LM head; load it with AutoModelForCausalLM")
+        # Chat prompts begin alike. No shift touches that prefix, so its keys and values are computed once.
+        columns = zip(*(example.prompt[:-1] for example in examples), strict=False)
+        prefix = [int(column[0]) for column in takewhile(lambda column: len(set(column)) == 1, columns)]
+        self.start = 0
+        self.cache: Cache | None = None
+        if prefix and positions == "reply" and self._can_cache():
+            output = self.model(input_ids=torch.tensor([prefix], device=runner.device), use_cache=True)
+            self.cache = next((value for value in output.values() if isinstance(value, Cache)), None)
+            self.start = 0 if self.cache is None else len(prefix)
+
+    def _can_cache(self) -> bool:
+        """Whether a cache holds only keys and values, which do not depend on the length of the text."""
+        try:
+            return bool(self.runner.attention_layout) and not rope_switch(self.model)
+        except UnsupportedModel:
+            return False
+
+    def with_gradient(self, examples: Sequence[Example], shifts: Tensor) -> tuple[float, Tensor]:
+        """Return the loss, and its gradient with respect to the shifts [sites, width]."""
+        texts = [[*example.prompt, *example.reply][self.start :] for example in examples]
+        total = sum(example.weight * len(example.reply) for example in examples)
+        shifts, loss = shifts.clone().requires_grad_(), 0.0
+        for rows, ids in self.runner.batches(texts, max(1, MAX_TOKENS // max(map(len, texts)))):
+            weights, shifted = torch.zeros(ids.shape), torch.ones(ids.shape)
+            for row, (prompt, reply, weight) in enumerate(examples[i] for i in rows):
+                first = len(prompt) - 1 - self.start  # This position predicts the reply's first token.
+                weights[row, first : first + len(reply)] = weight / total
+                shifted[row, :first] = self.positions == "all"
+            loss += self._backpropagate(ids, weights, shifted, shifts)
+        assert shifts.grad is not None
+        if not (np.isfinite(loss) and shifts.grad.isfinite().all()):
+            raise SelfcondError("the loss or its gradient is not finite; load the model in bf16 or fp32")
+        return loss, shifts.grad
+
+    def _backpropagate(self, ids: Tensor, weights: Tensor, shifted: Tensor, shifts: Tensor) -> float:
+        """Add one pass to `shifts.grad`, and return its loss. The first three are [rows, length]."""
+        scored, size = weights > 0, max(1, MAX_LOGITS // len(embedding_weight(self.model)))
+        targets = zip(ids.roll(-1, 1)[scored].split(size), weights[scored].split(size), strict=True)
+        if not has_dynamic_rope(
+            self.model
+        ):  # There the last token counts in the length that sets the angles.
+            ids, scored, shifted = ids[:, :-1], scored[:, :-1], shifted[:, :-1]
+        ids = ids.to(self.runner.device)
+        hidden: list[Tensor] = []  # It gets the head's input at the scored positions, with its graph.
+        chunks: list[Tensor] = []
+
+        def next_chunk(head: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
+            if not hidden:
+                hidden.append(args[0][scored.to(args[0].device)])
+            chunks.append(hidden[0].detach().split(size)[len(chunks)].requires_grad_())
+            return chunks[-1][None]
+
+        # Some models cap or scale what their head returns. So later chunks also go through the model's own
+        # forward, in place of the hidden state of a single token.
+        total = 0.0
+        with self.head.register_forward_pre_hook(next_chunk):
+            for wanted, weight in targets:
+                if chunks:
+                    logits = self.model(input_ids=ids[:1, :1], use_cache=False).logits[0]
+                else:
+                    logits = self._shifted_logits(ids, shifted, shifts)[0]
+                losses = F.cross_entropy(logits.float(), wanted.to(logits.device), reduction="none")
+                loss = losses @ weight.to(losses.device)
+                _backward(loss, None, chunks[-1])
+                total += loss.item()
+        _backward(hidden[0], torch.cat([chunk.grad for chunk in chunks if chunk.grad is not None]), shifts)
+        return total
+
+    def _shifted_logits(self, ids: Tensor, shifted: Tensor, shifts: Tensor) -> Tensor:
+        def add(shift: Tensor, z: Tensor) -> Tensor:
+            where = shifted.to(z.device).reshape(*z.shape[:-1], 1)  # Some models flatten rows and positions.
+            return (z + where * shift.to(z.device)).to(z.dtype)
+
+        arguments: dict[str, Any] = {"use_cache": self.cache is not None}
+        if self.cache is not None:
+            is_renamed = "cache" in inspect.signature(self.model.forward).parameters  # in newer transformers
+            arguments["cache" if is_renamed else "past_key_values"] = own = copy.deepcopy(self.cache)
+            own.batch_repeat_interleave(len(ids))
+        with ExitStack() as stack:
+            for site, shift in zip(self.sites, shifts, strict=True):
+                wrap_method(stack, site.module, "forward", partial(call_changed, site, partial(add, shift)))
+            return self.model(input_ids=ids, **arguments).logits
+
+
+def _backward(output: Tensor, gradient: Tensor | None, leaf: Tensor) -> None:
+    """Add to `leaf.grad` alone."""
+    try:
+        with enough_memory(PURPOSE, "free some, or use shorter examples"):
+            output.backward(gradient, inputs=[leaf])
+    except RuntimeError as error:  # This is how torch reports an operation that has no derivative.
+        raise _no_gradients(str(error).partition("\n")[0]) from error
+    if leaf.grad is None:
+        raise _no_gradients("the loss does not depend on the shifts")
