@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import fields, replace
-from dataclasses import fields, replace
 from typing import Any
 
 import torch
@@ -119,7 +118,7 @@ def _for_each(count: int, name: str, value: Any) -> list[Any]:
     return values
 
 
-def _samplings(count: int, sampling: Sampling | Sequence[Sampling], **settings: Any) -> list[Sampling]:
+def _samplings(count: int, sampling: Sampling | Sequence[Sampling], /, **settings: Any) -> list[Sampling]:
     """Return each prompt's `Sampling`, in which the settings that are not None have replaced their fields."""
     if unknown := settings.keys() - {field.name for field in fields(Sampling)}:
         raise TypeError(f"generate() got an unexpected keyword argument {min(unknown)!r}")

@@ -1,4 +1,4 @@
-"""Turning a request's `condition` into a condition that the workers can force, or call_or_refuse it."""
+"""Turning a request's `condition` into a condition that the workers can force, or refusing it."""
 
 import json
 from collections.abc import Mapping, Sequence
