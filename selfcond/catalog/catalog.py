@@ -18,7 +18,6 @@ from selfcond.catalog.tuned import TunedK
 from selfcond.conditions.condition import Condition
 from selfcond.conditions.recipe import Recipe
 from selfcond.errors import SelfcondError
-from selfcond.experts.table import Experts
 from selfcond.io.outputs import CONDITION
 
 # These are the size limits of the caches.
@@ -125,17 +124,14 @@ class Catalog:
                 return None
         return made.condition()
 
-    def table(self, concept: str) -> Experts:
-        """Return the table of experts that has this name, or raise a ConditionError."""
+    def saved(self, concept: str) -> Saved:
+        """Return the table or the saved condition that has this name, or raise a ConditionError."""
         try:
-            saved = self._usable(concept)[1].load()
+            return self._usable(concept)[1].load()
         except ConditionError as error:
             raise type(error)(str(error), "concept") from None
         except SelfcondError as error:  # The file has changed since it was checked.
             raise UnusableConcept(self._without_paths(error), "concept") from None
-        if isinstance(saved, Condition):
-            raise ConditionError(f"{concept!r} is a saved condition; name a table of experts", "concept")
-        return saved
 
     def _paths(self) -> dict[str, str]:
         """List the paths by name. A request's name is only used as a key here, never as part of a path."""
@@ -181,7 +177,7 @@ class Catalog:
             saved = load()
             if isinstance(saved, Condition):
                 own = {"object": "condition", "units": len(saved), "positions": saved.positions, "tuned": {}}
-                return _Summary(facts | own, Entry(name, load))
+                return _Summary(facts | own | {"has_detector": saved.has_detector}, Entry(name, load))
             tuned = TunedK(name, saved.tuned)  # A server never reads the user's cache of k.
         except UnreadableFolder:  # The file may be sound, so this failure must not be cached.
             raise

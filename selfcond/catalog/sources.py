@@ -96,7 +96,7 @@ class Sources:
         if self.experts and CONDITION.holds(path):
             raise SelfcondError(
                 f"{path} is a saved condition, not a table of experts; give a table, or pass this file to "
-                "generate or export as --condition"
+                "generate, score or export as --condition"
             )
         if self.conditions and path.is_file() and (path.suffix.lower() == ".csv" or EXPERTS.holds(path)):
             raise SelfcondError(

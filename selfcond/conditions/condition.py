@@ -18,7 +18,7 @@ from selfcond.errors import SelfcondError, check_number
 from selfcond.io.outputs import read_parquet, write_parquet
 from selfcond.model.identity import Identity
 
-VERSION = 3  # A file states the oldest version that can hold it.
+VERSION = 4  # A file states the oldest version that can hold it.
 # These fields were added after version 1. Each has its default and the version that added it.
 ADDED_FACTS: dict[str, tuple[Any, int]] = {
     "forced_tokens": (None, 2),
@@ -196,6 +196,11 @@ class Condition:
         return bool(self.measures and self.measures.get("chat"))
 
     @property
+    def has_detector(self) -> bool:
+        """Whether it carries the probe or the experts that judged its texts, which `score` can use."""
+        return bool(self.measures and (self.measures.get("probe") or self.measures.get("readers")))
+
+    @property
     def is_everywhere(self) -> bool:
         """Whether it forces every position of a text that is no chat, as folded weights do."""
         return all(part.forced(2) == range(ENDLESS) for part in self.parts or [self])
@@ -247,7 +252,7 @@ class Condition:
         facts["parts"] = [
             {"rows": len(part)} | {name: getattr(part, name) for name in PART_FACTS} for part in self.parts
         ]
-        version = 2 if self.positions == "prompt" else 1
+        version = 4 if "probe" in (self.measures or {}) else 2 if self.positions == "prompt" else 1
         for name, (absent, since) in ADDED_FACTS.items():
             if facts[name] == absent:
                 del facts[name]

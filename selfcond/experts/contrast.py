@@ -4,8 +4,9 @@ Both compare a concept's positives and negatives in the residual stream.
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -44,6 +45,9 @@ class Contrast:
     labels: np.ndarray  # bool [sentences]
     stream: np.ndarray  # [sentences, blocks, width]: the blocks' outputs
     projected: np.ndarray  # [sentences, blocks, width]: the projections' outputs
+    # Only a probe needs these two: the blocks' module paths, and each sentence's number of tokens.
+    blocks: tuple[str, ...] = ()
+    lengths: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
 
     def __repr__(self) -> str:
         return f"Contrast({self.experts.concept!r}, {len(self.projections)} blocks)"
@@ -173,8 +177,25 @@ def find_contrast(
     corpus = Corpus.of(recorder.model, tokenizer, [concept], truncate)
     with recorder:
         ranker = rank_units(recorder, corpus, None, store, progress)
-        means = ResponseSource(recorder.means, store, progress).use(corpus.sentences, _read_all)
+        means = read_means(recorder, corpus, store, progress)
     (experts,) = make_tables(recorder.response_layout(), corpus.concepts, ranker, None)
+    projections = tuple(block.projection.name for block in recorder.blocks)
+    return Contrast(experts, projections, tuple(block.gain for block in recorder.blocks), *means)
+
+
+class Means(NamedTuple):
+    """The mean activations of a concept's sentences. The fields are those of a `Contrast`."""
+
+    labels: np.ndarray
+    stream: np.ndarray
+    projected: np.ndarray
+    blocks: tuple[str, ...]
+    lengths: np.ndarray
+
+
+def read_means(recorder: MeanRecorder, corpus: Corpus, store: StoreLike, progress: bool | None) -> Means:
+    """Get the means of the corpus's one concept from the store or the open recorder, without outliers."""
+    means = ResponseSource(recorder.means, store, progress).use(corpus.sentences, _read_all)
     indices, labels = corpus.labelled[0].sentences, corpus.labelled[0].labels
     # The means leave out the first token, so a sentence of one token has none.
     usable = (
@@ -187,16 +208,13 @@ def find_contrast(
         usable[usable] = (distances <= _OUTLIER_FACTOR * np.median(distances, 0)).all(1)
     if len(set(labels[usable])) < 2:
         raise SelfcondError(
-            f"a class of {concept.name} has no sentence of two or more tokens with finite outputs; give "
-            "longer sentences, and if the model runs in fp16, try bf16 or fp32"
+            f"a class of {corpus.concepts[0].name} has no sentence of two or more tokens with finite "
+            "outputs; give longer sentences, and if the model runs in fp16, try bf16 or fp32"
         )
-    projections, gains = (
-        tuple(block.projection.name for block in blocks),
-        tuple(block.gain for block in blocks),
-    )
-    return Contrast(
-        experts, projections, gains, labels[usable], stream[indices[usable]], projected[indices[usable]]
-    )
+    kept = indices[usable]
+    lengths = np.array([len(sentence.ids) - sentence.start for sentence in corpus.sentences])
+    names = tuple(block.output.name for block in blocks)
+    return Means(labels[usable], stream[kept], projected[kept], names, lengths[kept])
 
 
 def _distances(outputs: np.ndarray) -> np.ndarray:

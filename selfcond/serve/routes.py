@@ -12,9 +12,9 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from selfcond.conditions.condition import Condition
 from selfcond.engine.base import Engine
-from selfcond.errors import TooLong
-from selfcond.experts.table import Experts
+from selfcond.errors import SelfcondError, TooLong
 from selfcond.generation.prompts import check_unicode
 from selfcond.io.reading import excerpt
 from selfcond.responses.sentences import tokenise
@@ -24,6 +24,7 @@ from selfcond.serve.openai_responses import ResponseReply
 from selfcond.serve.protocol import Body, ScoreBody
 from selfcond.serve.replies import Reply
 from selfcond.serve.service import Service
+from selfcond.steering.detector.probe import Detector, require_detector
 from selfcond.steering.detector.scores import Scores
 from selfcond.steering.detector.scoring import score
 
@@ -143,28 +144,39 @@ class ScoreRoute:
         body = ScoreBody.parse(await _read_body(scope, receive, service.settings.max_body))
         named = service.names.concept(body.model)
         if not (concepts := list(dict.fromkeys(body.concept or ([named] if named else [])))):
-            raise ApiError(400, "concept: give the name of a table, or a list of names", "concept")
+            raise ApiError(
+                400, "concept: give the name of a table or a condition, or a list of names", "concept"
+            )
         with service.admit(ticket), _watching_client(receive, ticket):
-            tables, lengths = await service.prepare(concepts, "input", partial(self._check, body, concepts))
+            detectors, lengths = await service.prepare(
+                concepts, "input", partial(self._check, body, concepts)
+            )
             scored = []
             for texts in _batches(body.input, lengths):
-                service.batcher.run(Task(partial(self._score, body, tables, texts), ticket.put))
+                service.batcher.run(Task(partial(self._score, body, detectors, texts), ticket.put))
                 scored += await ticket.get()
             response = await _json_in_parts(self._reply(scored, concepts, sum(lengths)))
             await response(scope, receive, send)
 
-    def _check(self, body: ScoreBody, concepts: list[str]) -> tuple[list[Experts], list[int]]:
+    def _check(self, body: ScoreBody, concepts: list[str]) -> tuple[list[Detector], list[int]]:
         service, limit = self.service, min(self.service.context, LONGEST_TEXT)
-        tables = list(map(service.catalog.table, concepts))
+        detectors = list(map(self._detector, concepts))
         texts = list(map(check_unicode, body.input))
         sentences = tokenise(service.batcher.engine.model, service.tokenizer, texts, False)
         for text, sentence in zip(body.input, sentences, strict=True):
             if len(sentence.ids) > limit:
                 raise TooLong(f"the text {excerpt(text)} is past the limit of {limit:,} tokens; shorten it")
-        return tables, [len(sentence.ids) for sentence in sentences]
+        return detectors, [len(sentence.ids) for sentence in sentences]
 
-    def _score(self, body: ScoreBody, tables: list[Experts], texts: list[str], engine: Engine) -> Scores:
-        return score(engine, self.service.tokenizer, tables, texts, k=body.k, by_token=body.by_token)
+    def _detector(self, concept: str) -> Detector:
+        saved = self.service.catalog.saved(concept)
+        try:
+            return require_detector(saved) if isinstance(saved, Condition) else saved
+        except SelfcondError as error:
+            raise ApiError(400, str(error), "concept") from None
+
+    def _score(self, body: ScoreBody, detectors: list[Detector], texts: list[str], engine: Engine) -> Scores:
+        return score(engine, self.service.tokenizer, detectors, texts, k=body.k, by_token=body.by_token)
 
     def _reply(self, scored: list[Scores], concepts: list[str], tokens: int) -> Iterator[bytes]:
         head = {"object": "list", "model": self.service.name, "usage": {"prompt_tokens": tokens}}

@@ -154,7 +154,8 @@ def test_bad_input_is_refused(model, tokenizer, experts):
         (experts, ["caf\udce9"], "valid Unicode"),
         (experts, [""], "no tokens"),
         (experts, ["word " * 5000], "truncate"),
-        (experts.top(3), ["a"], "tables from"),
+        (3, ["a"], "tables from"),
+        (experts.top(3), ["a"], "carries no detector"),
         ([], ["a"], "no table"),
         (no_means, ["a"], "cannot score"),
     ]:

@@ -7,6 +7,7 @@ let suggested = "";  // what k was last suggested for
 let hasRun = false, loads = 0, loading = 0;
 
 const isTable = id => concepts.get(id)?.object === "concept";
+const canShade = id => isTable(id) || concepts.get(id)?.has_detector;
 
 // Touches a list only if it differs, since that would close it under the user's hand.
 function offer(select, options, value) {
@@ -32,8 +33,8 @@ function showConcepts({ data, unusable }) {
   // A chosen file that has gone stays chosen, so that no other takes its place unnoticed.
   if (chosen && !concepts.has(chosen) && !problems.has(chosen)) options.push(off(chosen, "removed"));
   offer($("concept"), options, chosen);
-  const tables = [...concepts.keys()].filter(isTable), shade = before ? $("shade").value : chosen;
-  offer($("shade"), [new Option("nothing", ""), ...tables.map(id => new Option(id, id))], isTable(shade) ? shade : "");
+  const detectors = [...concepts.keys()].filter(canShade), shade = before ? $("shade").value : chosen;
+  offer($("shade"), [new Option("nothing", ""), ...detectors.map(id => new Option(id, id))], canShade(shade) ? shade : "");
   if ($("unusable").textContent !== [...problems.values()].join("")) {
     const item = textContent => Object.assign(document.createElement("li"), { textContent });
     $("unusable").replaceChildren(...[...problems.values()].map(item));
@@ -121,7 +122,7 @@ for (const id of ["slider", "k", "strength", "tokens", "temperature", "top-k", "
 $("shade").onchange = () => { plain.shade(); conditioned.shade(); };
 $("chat").onchange = () => { suggestK(); refresh(); };
 $("concept").onchange = () => {
-  if (isTable($("concept").value) && $("shade").value) {
+  if (canShade($("concept").value) && $("shade").value) {
     $("shade").value = $("concept").value;
     plain.shade();
   }

@@ -71,7 +71,7 @@ class Pane {
       const spelled = found.tokens.join("");
       if (this.written.startsWith(spelled)) text.replaceChildren(...spans, this.written.slice(spelled.length));
       const score = found.scores[concept]?.toFixed(2) ?? "none";
-      note.textContent = `Score for ${concept}: ${score} (0 is a typical negative, 1 a typical positive)`;
+      note.textContent = `Score for ${concept}: ${score} (near 0 for a negative, and near 1 for a positive)`;
     } catch (error) {
       if (!signal.aborted) note.textContent = `Not shaded: ${error.message}`;
     }

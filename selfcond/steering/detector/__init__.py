@@ -1,3 +1,3 @@
-"""The detector, which is the paper's p(c | x): a concept's best experts score new texts."""
+"""The detector, which is the paper's p(c | x): a linear probe or a table of experts scores new texts."""
 
 DEFAULT_K = 30  # By default, this many of a table's best experts score a text.

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 from selfcond.catalog.sources import Sources
 from selfcond.concepts.building.inputs import read_cells
@@ -16,40 +17,44 @@ from selfcond.io.reading import TABLE_SUFFIXES, PathLike, as_list, numbered_line
 from selfcond.model.checkpoint import Checkpoint
 
 if TYPE_CHECKING:
-    from selfcond.experts.table import Experts
     from selfcond.steering.detector.scores import Scores
 
 
 def score_texts(
     checkpoint: Checkpoint,
-    experts: Sequence[PathLike],
+    experts: Sources | Sequence[PathLike],
     texts: Sequence[str] | Path,
     *,
     text_column: str | None = None,
     any_model: bool = False,
     **settings: Any,
 ) -> Scores:
-    """Score texts with saved tables, for a result [texts, concepts].
+    """Score texts for concepts, saved conditions or saved tables, for a result [texts, concepts].
 
     Args:
-        checkpoint: The model that the experts belong to.
-        experts: The files of one or more tables of experts.
+        checkpoint: The model that reads the texts.
+        experts: The files of one or more tables of experts, or `Sources` that name files of any kind.
         texts: The texts, or the `Path` of a file with one on each line, or of a table of them.
         text_column: That table's column, by default "text". Naming one makes any file a table.
-        any_model: Whether to accept tables that were made on another model with the same layers.
+        any_model: Whether to accept files that were made on another model with the same layers.
         settings: As for `selfcond.score`.
 
     Example:
-        score_texts(Checkpoint("openai-community/gpt2"), ["football.parquet"], Path("news.txt"))
+        score_texts(Checkpoint("openai-community/gpt2"), Sources(concepts=["football"]), Path("news.txt"))
     """
     if isinstance(texts, Path):
         texts = read_texts(texts.expanduser(), text_column)
     texts = as_list(texts, "texts")
-    tables = cast("list[Experts]", Sources(experts=experts, any_model=any_model).read(Recipe()))
+    sources = experts if isinstance(experts, Sources) else Sources(experts=experts)
+    read = replace(sources, any_model=any_model or sources.any_model).read(Recipe())
 
+    from selfcond.conditions.condition import Condition
+    from selfcond.steering.detector.probe import require_detector
     from selfcond.steering.detector.scoring import score
 
-    return score(*checkpoint.load(), tables, texts, **settings)
+    concepts = [require_detector(own) if isinstance(own, Condition) else own for own in read]
+    settings = {"store": sources.finding.get("store")} | settings
+    return score(*checkpoint.load(), concepts, texts, **settings)
 
 
 def read_texts(path: Path, column: str | None = None) -> list[str]:

@@ -1,17 +1,20 @@
 """`Scores`: an array of scores that also holds the texts and the score of each token."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from selfcond.io import markup
 
+if TYPE_CHECKING:
+    from selfcond.steering.detector.probe import Probe
+
 SHOWN_TEXTS, SHOWN_CONCEPTS = 50, 3
 
 
 class Reading(NamedTuple):
-    """One text's scores. `total` and each of `values` are a number for one table, and [concepts] for more."""
+    """One text's scores. `total` and each of `values` are a number, or [concepts] for a list."""
 
     total: np.ndarray
     pieces: list[str]  # The text, cut into tokens. Tokens that share a character share a piece.
@@ -19,10 +22,11 @@ class Reading(NamedTuple):
 
 
 class Scores(np.ndarray):
-    """What `selfcond.score` returns: a NumPy array [texts], or [texts, concepts] for a list of tables.
+    """The result of `score`: a NumPy array [texts], or [texts, concepts] for a list of concepts.
 
     It has the `texts`, the names of the `concepts`, and in `readings` each text's `total`, `pieces` and their
-    `values`. A notebook shows it as shaded text. Slices and results of arithmetic are plain arrays.
+    `values`. `probes` has each concept's `Probe`, with its `held_out_ap`, or None where experts scored. A
+    notebook shows it as shaded text. Slices and results of arithmetic are plain arrays.
 
     Example:
         for piece, value in zip(scores.readings[0].pieces, scores.readings[0].values):
@@ -32,13 +36,19 @@ class Scores(np.ndarray):
     texts: Sequence[str] = ()
     concepts: Sequence[str] = ()
     readings: Sequence[Reading] = ()
+    probes: Sequence["Probe | None"] = ()
 
     @classmethod
     def of(
-        cls, totals: np.ndarray, texts: Sequence[str], concepts: Sequence[str], readings: Sequence[Reading]
+        cls,
+        totals: np.ndarray,
+        texts: Sequence[str],
+        concepts: Sequence[str],
+        readings: Sequence[Reading],
+        probes: Sequence["Probe | None"],
     ) -> "Scores":
         scores = totals.view(cls)
-        scores.texts, scores.concepts, scores.readings = texts, concepts, readings
+        scores.texts, scores.concepts, scores.readings, scores.probes = texts, concepts, readings, probes
         return scores
 
     def _repr_html_(self) -> str | None:
@@ -62,4 +72,4 @@ class Scores(np.ndarray):
         return np.asarray(array)[()]
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return Scores.of, (np.array(self), self.texts, self.concepts, self.readings)
+        return Scores.of, (np.array(self), self.texts, self.concepts, self.readings, self.probes)

@@ -1,13 +1,16 @@
 """`score`: rate how much of a concept each of many texts contains.
 
-A response is a maximum over tokens, so it rises with their number. The experts therefore only ever score a
-passage of about the length of a concept's sentences.
+A detector only ever scores a passage of about the length of its concept's sentences. In a longer one, an
+expert's maximum would rise with the number of tokens, and a probe's mean would drown a single sentence.
 """
 
 import math
+import os
 import re
-from collections.abc import Iterable, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from itertools import pairwise
 from statistics import NormalDist
 from typing import Any, NamedTuple
@@ -18,17 +21,23 @@ from sentencex import segment
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from selfcond.concepts import Concept
+from selfcond.conditions.condition import Condition
 from selfcond.conditions.fit import Fit
 from selfcond.engine.base import Engine
 from selfcond.engine.runner import Runner
-from selfcond.errors import SelfcondError, check_whole
+from selfcond.errors import SelfcondError, SelfcondWarning, check_whole
 from selfcond.experts.table import Experts
 from selfcond.io.printing import progress_bar
-from selfcond.io.reading import as_list, excerpt
+from selfcond.io.reading import PathLike, as_list, excerpt
 from selfcond.model.anatomy import Tokenizer, input_device, longest_text, unwrap
+from selfcond.model.private_api import uncompiled_name
+from selfcond.model.sites import Site
 from selfcond.responses.sentences import Sentence, pick_outputs, token_pieces, tokenise
 from selfcond.steering.detector import DEFAULT_K
+from selfcond.steering.detector.probe import Detector, Probe, find_probe, require_detector
 from selfcond.steering.detector.scores import Reading, Scores
+from selfcond.store.folder import StoreLike
 from selfcond_kernels.pooling import pool
 
 PASSAGE_TOKENS = 24
@@ -36,6 +45,8 @@ PASSAGE_TOKENS = 24
 CORRELATION = 0.15
 # Plain text gives high scores more often than a normal distribution would, so chance is given a margin.
 MARGIN = 1.4
+# A probe skips attention sinks: tokens whose outputs are this many times as long as the median token's.
+SINK_FACTOR = 10
 LONG_SPAN = 120  # A span of more characters than this is also split inside its quotes and brackets.
 # These are quotation marks and brackets, except for an apostrophe inside a word.
 _ENCLOSING = re.compile(r"""["`“”„‟‚‛«»‹›()\[\]{}（）「」『』《》〈〉【】]|(?<!\w)['‘’]|['‘’](?!\w)""")
@@ -101,6 +112,28 @@ def text_score(scores: np.ndarray, errors: np.ndarray) -> np.ndarray:
     return mean + np.minimum(2 * np.maximum(lead - chance, 0), lead)
 
 
+class _Part(NamedTuple):
+    """One sentence of a text."""
+
+    gap: str  # the white space between the sentence before and this one
+    text: str
+    sentence: Sentence
+
+
+class _Text(NamedTuple):
+    whole: Sentence
+    parts: list[_Part]
+
+
+class _TextScores(NamedTuple):
+    total: np.ndarray  # [concepts]
+    tokens: Sequence[np.ndarray]  # Each part has an array [its own tokens, concepts].
+
+
+# Given sentences and a function that reads a batch of them, this returns what was read for each sentence.
+_ReadAll = Callable[[Sequence[Sentence], Callable[..., list[Any]]], list[Any]]
+
+
 class _SentenceScores(NamedTuple):
     passages: np.ndarray  # [passages, concepts]
     errors: np.ndarray  # the standard error of each of those scores
@@ -114,8 +147,8 @@ class _Expert(NamedTuple):
     is_scoring: bool  # Experts past the first k only help to measure the spread, which a few cannot show.
 
 
-class _Scorer:
-    """Scores sentences. Each expert's response is scaled so that its class means are 0 and 1."""
+class _TableScorer:
+    """Scores with tables. Each expert's response is scaled so that its class means are 0 and 1."""
 
     def __init__(self, fit: Fit, tables: Sequence[Experts], k: int, device: torch.device) -> None:
         chosen = [_best(fit, experts, k) for experts in tables]
@@ -143,7 +176,15 @@ class _Scorer:
             [[0.0 if method == "max" else -np.inf] for method in self._pools], device=device
         )
 
-    def read(
+    def score(self, texts: Sequence[_Text], read_all: _ReadAll, by_token: bool) -> list[_TextScores]:
+        sentences = [part.sentence for text in texts for part in text.parts]
+        read, scored = iter(read_all(sentences, partial(self._read, by_token=by_token))), []
+        for text in texts:
+            passages, errors, tokens = zip(*(next(read) for _ in text.parts), strict=True)
+            scored.append(_TextScores(text_score(np.concatenate(passages), np.concatenate(errors)), tokens))
+        return scored
+
+    def _read(
         self, runner: Runner, sentences: Sequence[Sentence], ids: Tensor, by_token: bool
     ) -> list[_SentenceScores]:
         """Score one batch of sentences, whose padded ids are [rows, length]."""
@@ -203,87 +244,224 @@ def _best(fit: Fit, experts: Experts, k: int) -> list[_Expert]:
     return best
 
 
-class _Part(NamedTuple):
-    """One sentence of a text."""
+class _ProbeScorer:
+    """Scores with probes. A probe is linear, so a passage's logit is the mean of its tokens' logits."""
 
-    gap: str  # the white space between the sentence before and this one
-    text: str
-    sentence: Sentence
+    def __init__(
+        self, model: PreTrainedModel, fit: Fit, probes: Sequence[Probe], device: torch.device
+    ) -> None:
+        modules = {uncompiled_name(name): module for name, module in model.named_modules()}
+        self._probes, self._weights = probes, dict[Site, Tensor]()  # Each block has weights [width, probes].
+        sites: dict[str, Site] = {}
+        for column, probe in enumerate(probes):
+            if probe.identity:
+                probe.identity.check(fit.identity, f"the probe for {probe.concept}")
+            for name, weights in zip(probe.blocks, probe.weights, strict=True):
+                if name not in modules:
+                    raise SelfcondError(
+                        f"the probe for {probe.concept} reads the block {name}, which {fit.identity.name} "
+                        "lacks; score with the concept itself"
+                    )
+                if name not in sites:
+                    sites[name] = Site(name, modules[name], len(weights), len(weights), "block")
+                    self._weights[sites[name]] = torch.zeros(len(weights), len(probes), device=device)
+                self._weights[sites[name]][:, column] = torch.from_numpy(weights).to(device)
+
+    def score(self, texts: Sequence[_Text], read_all: _ReadAll, by_token: bool) -> list[_TextScores]:
+        # A text that is no longer than a concept's own sentences is read whole, as they were.
+        longest = max(probe.longest for probe in self._probes)
+        sentences = [part.sentence for text in texts for part in text.parts]
+        sentences += [text.whole for text in texts if _length(text.whole) <= longest]
+        distinct = {sentence.digest: sentence for sentence in sentences}
+        # A text's first token is an attention sink. If it is the only one, a copy of it is read after it.
+        read = [Sentence(own.ids.repeat(2), 0) if len(own.ids) == 1 else own for own in distinct.values()]
+        logits = {
+            digest: own[-_length(sentence) :]
+            for (digest, sentence), own in zip(distinct.items(), read_all(read, self._read), strict=True)
+        }
+        scored = []
+        for whole, parts in texts:
+            by_part, totals = [logits[part.sentence.digest] for part in parts], []
+            for i, probe in enumerate(self._probes):
+                own = [logits[whole.digest]] if _length(whole) <= probe.longest else by_part
+                totals.append(_text_logit(probe, [tokens[:, i] for tokens in own]))
+            shades = list(map(self._token_probabilities, by_part)) if by_token else []
+            scored.append(_TextScores(_sigmoid(np.array(totals)), shades))
+        return scored
+
+    def _read(self, runner: Runner, sentences: Sequence[Sentence], ids: Tensor) -> list[np.ma.MaskedArray]:
+        """Return each sentence's logits, [its own tokens, probes]. Those of attention sinks are masked."""
+        products, norms = [], []
+
+        def project(site: Site, output: Tensor) -> bool:
+            z = output.reshape(*ids.shape, -1).to(runner.device).float()
+            products.append(z @ self._weights[site])
+            norms.append(z.norm(dim=-1))
+            return len(norms) == len(self._weights)
+
+        runner.watch(ids, self._weights, project, lean=runner.device.type == "cpu")
+        logits = torch.stack(products).sum(0).cpu().numpy() + [probe.bias for probe in self._probes]
+        found = []
+        for sentence, own, sizes in zip(sentences, logits, torch.stack(norms, 1).cpu().numpy(), strict=True):
+            end = len(sentence.ids)
+            typical = np.quantile(
+                sizes[:, max(sentence.start, 1) : end], 0.5, 1, method="lower", keepdims=True
+            )
+            is_sink = (sizes > SINK_FACTOR * typical).any(0) | (np.arange(len(own)) == 0)
+            mask = np.broadcast_to(is_sink[:, None], own.shape)
+            found.append(np.ma.MaskedArray(own, mask)[sentence.start : end])
+        return found
+
+    def _token_probabilities(self, logits: np.ma.MaskedArray) -> np.ndarray:
+        """A token's logit is much noisier than a sentence's, so it is drawn toward that of the negatives."""
+        off, length = np.array([(probe.off_mean, probe.shortest) for probe in self._probes]).T
+        return _sigmoid(off + (logits - off).filled(0) / np.sqrt(length))
+
+
+def _text_logit(probe: Probe, sentences: Sequence[np.ma.MaskedArray]) -> float:
+    """Cut a text's tokens into passages, and combine their logits with `text_score`.
+
+    A passage is a sentence. A long one is cut into equal parts, and a short one takes in nearby tokens.
+    """
+    kept = [own.compressed() for own in sentences]
+    tokens, passages = np.concatenate(kept), []
+    for first, last in pairwise(np.cumsum([0, *map(len, kept)])):
+        cuts = np.linspace(first, last, math.ceil((last - first) / probe.longest) + 1).astype(int)
+        for start, end in pairwise(cuts):
+            size = min(max(end - start, probe.shortest), len(tokens))
+            start = np.clip((start + end - size) // 2, 0, len(tokens) - size)
+            passages.append([tokens[start : start + size].mean()])
+    logits = np.array(passages or [[probe.off_mean]])
+    return float(text_score(logits, np.full_like(logits, probe.off_std))[0])
+
+
+def _sigmoid(logits: np.ndarray) -> np.ndarray:
+    return torch.from_numpy(logits).sigmoid().numpy()
+
+
+def _length(sentence: Sentence) -> int:
+    return len(sentence.ids) - sentence.start
+
+
+_Scorable = Concept | PathLike | Condition | Detector
 
 
 def score(
     model: torch.nn.Module | Engine,
     tokenizer: Tokenizer,
-    experts: Experts | Iterable[Experts],
-    texts: str | Iterable[str],
+    concept: _Scorable | Iterable[_Scorable] | None = None,
+    texts: str | Iterable[str] | None = None,
     *,
     k: int = DEFAULT_K,
     by_token: bool = True,
     truncate: bool = False,
+    store: StoreLike = None,
     progress: bool | None = False,
+    experts: Experts | Iterable[Experts] | None = None,
 ) -> Scores:
-    """Score each text: about 0 on the concept's negatives and 1 on its positives, with no bounds.
+    """Score each text: near 0 if it is like the concept's negatives, and near 1 if it is like its positives.
 
-    The plain model reads each sentence alone, once for all concepts, and only as far as the deepest expert.
-    A text gets the mean score of its sentences, or up to that of the best one if that stands out by more
-    than chance. So the score does not grow with length, and one sentence among many is still found.
+    A linear probe gives a probability, and the result's `probes` tell its held-out AP. A table of experts
+    gives a score that has no bounds. The plain model reads each sentence of a long text alone. The text gets
+    the mean score of its sentences, or up to that of the best one if that stands out by more than chance. So
+    the score does not grow with length, and one sentence among many is still found.
 
     Args:
         model: A causal language model, or an open engine, between its steps and on its thread.
         tokenizer: The model's tokenizer.
-        experts: A table, for a result [texts]; or several, for [texts, concepts].
+        concept: A Concept or anything that `load_concept` takes, to which a probe is fitted; a Condition from
+            `steer`; a Probe; or a table of experts. One gives a result [texts], and a list [texts, concepts].
         texts: One string, or a list of them. A set, a dict or a whole table is refused.
         k: How many of each table's best experts to use.
         by_token: Whether to keep each token's score, in the result's `readings`.
         truncate: Whether to cut a text that is past the context length, which is otherwise refused.
+        store: As for `find_experts`. It keeps the means of a concept's sentences for the next call.
         progress: Whether to show a progress bar; None shows it on a terminal.
+        experts: Another name for `concept`.
 
     Example:
-        selfcond.score(model, tokenizer, experts, ["He scored from a corner.", "It rained."])
+        selfcond.score(model, tokenizer, "football", ["He scored from a corner.", "It rained."])
     """
     check_whole("k", k, 1)
-    tables = as_list(experts, "tables")
-    texts = as_list(texts, "texts")
-    _check_kind(tables, Experts, "tables from find_experts or load_experts")
-    _check_kind(texts, str, "strings as texts")
+    if concept is not None and experts is not None:
+        raise SelfcondError("score was given both a concept and experts; give one list as the concept")
+    concept = experts if concept is None else concept
+    given, texts = as_list(concept, "concepts"), as_list(texts, "texts")
+    kinds = Concept, str, os.PathLike, Condition, Probe, Experts
+    _check_kind(given, kinds, "concepts, conditions from steer, probes or tables from find_experts")
+    _check_kind(texts, (str,), "strings as texts")
     if broken := next(filter(_SURROGATE.search, texts), None):
         raise SelfcondError(f"{excerpt(broken)} holds bytes that are not text; give it as valid Unicode")
-    if not tables:
-        raise SelfcondError("there is no table of experts to score with; give one or more")
+    if not given:
+        raise SelfcondError("there is no table, concept or condition to score with; give one or more")
     inner = model.model if isinstance(model, Engine) else unwrap(model)
-    device = input_device(inner)
-    scorer = _Scorer(model.fit if isinstance(model, Engine) else Fit(inner), tables, k, device)
+    device, fit = input_device(inner), model.fit if isinstance(model, Engine) else Fit(inner)
     split = _split(inner, tokenizer, texts, truncate)
-    sentences = [part.sentence for parts in split for part in parts]
+    finding = {"store": store, "truncate": truncate, "progress": progress}
+    detectors = [_detector(model, tokenizer, own, finding) for own in given]
+    tables = {i: own for i, own in enumerate(detectors) if isinstance(own, Experts)}
+    probes = {i: own for i, own in enumerate(detectors) if isinstance(own, Probe)}
+    scorers: list[_TableScorer | _ProbeScorer] = []
+    if tables:
+        scorers.append(_TableScorer(fit, list(tables.values()), k, device))
+    if probes:
+        scorers.append(_ProbeScorer(inner, fit, list(probes.values()), device))
     running: AbstractContextManager[Runner] = (
         model.plain() if isinstance(model, Engine) else Runner(inner, "score", lean=device.type == "cpu")
     )
-    read: dict[int, _SentenceScores] = {}
-    with running as runner, progress_bar("score", len(sentences), "sentence", progress) as bar:
-        for rows, ids in runner.batches([sentence.ids for sentence in sentences]):
-            batch = scorer.read(runner, [sentences[row] for row in rows], ids, by_token)
-            read.update(zip(rows.tolist(), batch, strict=True))
-            bar.update(len(rows))
-    shown = 0 if isinstance(experts, Experts) else slice(None)
-    totals, readings, numbers = np.empty((len(texts), len(tables))), [], iter(range(len(sentences)))
-    for total, parts in zip(totals, split, strict=True):
-        passages, errors, tokens = zip(*(read.pop(next(numbers)) for _ in parts), strict=True)
-        total[:] = text_score(np.concatenate(passages), np.concatenate(errors))
+    with running as runner:
+        scored = [scorer.score(split, partial(_read_all, runner, progress), by_token) for scorer in scorers]
+    # The scorers give the tables' columns first. These indices restore the caller's order.
+    shown = 0 if isinstance(concept, kinds) else np.argsort([*tables, *probes])
+    totals, readings = np.empty((len(texts), len(detectors))), []
+    for total, text, *own in zip(totals, split, *scored, strict=True):
+        total[:] = np.concatenate([scores.total for scores in own])
         if by_token:
-            pieces, values = _token_scores(tokenizer, parts, tokens)
+            tokens = map(np.hstack, zip(*(scores.tokens for scores in own), strict=True))
+            pieces, values = _token_scores(tokenizer, text.parts, tokens)
             readings.append(Reading(total[shown].copy(), pieces, values[:, shown]))
-    return Scores.of(totals[:, shown], texts, [table.concept for table in tables], readings)
+    names = [detector.concept for detector in detectors]
+    return Scores.of(totals[:, shown], texts, names, readings, list(map(probes.get, range(len(names)))))
 
 
-def _check_kind(items: list[Any], kind: type, wanted: str) -> None:
+def _detector(
+    model: torch.nn.Module | Engine, tokenizer: Tokenizer, given: _Scorable, finding: dict[str, Any]
+) -> Detector:
+    if isinstance(given, Probe | Experts):
+        return given
+    if isinstance(given, Condition):
+        return require_detector(given)
+    if isinstance(model, Engine):
+        raise SelfcondError("an open engine cannot fit a probe; call find_probe first, and pass its result")
+    probe = find_probe(model, tokenizer, given, **finding)
+    if not probe.beats_chance:
+        message = (
+            f"the probe for {probe.concept} may be no better than chance: its held-out AP is "
+            f"{probe.held_out_ap:.2f}, and a guess gets {probe.chance_ap:.2f}; check the labels, or give "
+            "more sentences"
+        )
+        warnings.warn(message, SelfcondWarning, stacklevel=3)
+    return probe
+
+
+def _read_all(
+    runner: Runner, progress: bool | None, sentences: Sequence[Sentence], read: Callable[..., list[Any]]
+) -> list[Any]:
+    found: dict[int, Any] = {}
+    with progress_bar("score", len(sentences), "sentence", progress) as bar:
+        for rows, ids in runner.batches([sentence.ids for sentence in sentences]):
+            found.update(zip(rows.tolist(), read(runner, [sentences[row] for row in rows], ids), strict=True))
+            bar.update(len(rows))
+    return [found[row] for row in range(len(sentences))]
+
+
+def _check_kind(items: list[Any], kinds: tuple[type, ...], wanted: str) -> None:
     for item in items:
-        if not isinstance(item, kind):
+        if not isinstance(item, kinds):
             raise SelfcondError(f"score takes {wanted}, and was given {excerpt(item)}")
 
 
-def _split(
-    model: PreTrainedModel, tokenizer: Tokenizer, texts: list[str], truncate: bool
-) -> list[list[_Part]]:
+def _split(model: PreTrainedModel, tokenizer: Tokenizer, texts: list[str], truncate: bool) -> list[_Text]:
     """Each text's sentences. Each is tokenised alone, so that it scores as it would by itself."""
     split, limit = [], longest_text(model)
     for text, whole in zip(texts, tokenise(model, tokenizer, texts, truncate), strict=True):
@@ -293,7 +471,7 @@ def _split(
         own = [text[start:end] for start, end in spans]
         gaps = ["", *(text[end:start] for (_, end), (start, _) in pairwise(spans))]
         sentences = tokenise(model, tokenizer, own, truncate) if len(own) > 1 else [whole]
-        split.append(list(map(_Part, gaps, own, sentences)))
+        split.append(_Text(whole, list(map(_Part, gaps, own, sentences))))
     return split
 
 

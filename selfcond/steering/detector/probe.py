@@ -1,0 +1,220 @@
+"""A linear probe: a calibrated classifier on a sentence's mean activations in the residual stream."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from random import Random
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from selfcond.concepts import Concept, load_concept
+from selfcond.conditions.condition import Condition
+from selfcond.errors import SelfcondError
+from selfcond.experts.contrast import Contrast, Means, read_means
+from selfcond.experts.finding import Corpus
+from selfcond.experts.ranking import average_precision
+from selfcond.experts.table import Experts
+from selfcond.io.reading import PathLike
+from selfcond.model.anatomy import Tokenizer
+from selfcond.model.identity import Identity
+from selfcond.responses.means import MeanRecorder
+from selfcond.store.folder import StoreLike
+
+# A probe reads the blocks at these depths. The first block tells words apart, and the middle ones meanings.
+DEPTHS = (0, 1 / 3, 1 / 2, 2 / 3)
+PENALTIES = (0.25, 1.0, 4.0)  # These are ridge penalties, for features whose variances add up to 1.
+FOLDS = 10
+MAX_SENTENCES = 2000  # This limits each class, because a fit's time grows with the cube of the sentences.
+# In standard errors. It is well above 2, because the folds share sentences and so vary together.
+MIN_SIGNIFICANCE = 3.5
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Probe:
+    """A linear classifier for a concept, from `find_probe`. `score` gives its probability for a text.
+
+    `held_out_ap` is its average precision on sentences that it was not fitted to, and `chance_ap` is that of
+    a guess. `beats_chance` tells whether it ranks those sentences better than luck could.
+
+    Example:
+        probe = selfcond.find_probe(model, tokenizer, "football")
+        print(probe.held_out_ap, selfcond.score(model, tokenizer, probe, ["He scored from a corner."]))
+    """
+
+    concept: str
+    identity: Identity | None
+    blocks: tuple[str, ...]  # These are the module paths of the blocks whose outputs it reads.
+    weights: np.ndarray  # float32 [blocks, width]
+    bias: float
+    off_mean: float  # This is the mean logit of the held-out negatives,
+    off_std: float  # and this is its standard deviation.
+    shortest: int  # Few of the concept's sentences have fewer tokens than this,
+    longest: int  # and few have more tokens than this.
+    held_out_ap: float
+    chance_ap: float
+    significance: float  # The held-out AUROC lies this many standard errors above 0.5.
+
+    def __repr__(self) -> str:
+        return f"Probe({self.concept!r}, held-out AP {self.held_out_ap:.3f}, by chance {self.chance_ap:.3f})"
+
+    @property
+    def beats_chance(self) -> bool:
+        return self.significance > MIN_SIGNIFICANCE
+
+    def to_json(self) -> dict[str, Any]:
+        """Return the value of "probe" in a condition's measures. The condition itself names the model."""
+        own = {field.name: getattr(self, field.name) for field in fields(self) if field.name != "identity"}
+        return own | {"blocks": list(self.blocks), "weights": self.weights.tolist()}
+
+
+Detector = Probe | Experts
+
+
+def saved_detector(condition: Condition) -> Detector | None:
+    """Return the probe that `steer` saved in a condition, or the experts that earlier versions saved."""
+    if not condition.has_detector:
+        return None
+    measures = condition.measures or {}
+    try:
+        if saved := measures.get("probe"):
+            blocks = tuple(saved["blocks"])
+            weights = np.array(saved["weights"], np.float32).reshape(len(blocks), -1)
+            return Probe(**saved | {"identity": condition.identity, "blocks": blocks, "weights": weights})
+        table, pool = pa.table(measures["readers"]["table"]), measures["readers"]["pool"]
+        return Experts(table, condition.name, identity=condition.identity, pool=pool)
+    except (KeyError, TypeError, ValueError) as error:
+        raise SelfcondError(
+            f"the detector in the condition {condition.name} is damaged; run `selfcond steer` again"
+        ) from error
+
+
+def require_detector(condition: Condition) -> Detector:
+    """Like `saved_detector`, but refuse a condition that has none."""
+    if (detector := saved_detector(condition)) is None:
+        raise SelfcondError(
+            f"the condition {condition.name!r} carries no detector, since only an unchanged one that "
+            "`selfcond steer` made for a concept does; score with the concept or its table of experts"
+        )
+    return detector
+
+
+def find_probe(
+    model: torch.nn.Module,
+    tokenizer: Tokenizer,
+    concept: Concept | PathLike,
+    *,
+    store: StoreLike = None,
+    truncate: bool = False,
+    progress: bool | None = False,
+) -> Probe:
+    """Fit a linear probe to a concept's sentences, so that many calls of `score` can share it.
+
+    Args:
+        model: A causal language model.
+        tokenizer: The model's tokenizer.
+        concept: A Concept, or anything that `load_concept` takes. Each class is cut to 2,000 sentences.
+        store, truncate, progress: As for `find_experts`.
+
+    Example:
+        selfcond.find_probe(model, tokenizer, "football").held_out_ap
+    """
+    concept, random = concept if isinstance(concept, Concept) else load_concept(concept), Random(0)
+    positives, negatives = (
+        tuple(random.sample(own, MAX_SENTENCES)) if len(own) > MAX_SENTENCES else own
+        for own in (concept.positives, concept.negatives)
+    )
+    concept, recorder = replace(concept, positives=positives, negatives=negatives), MeanRecorder(model)
+    corpus = Corpus.of(recorder.model, tokenizer, [concept], truncate)
+    with recorder:
+        means = read_means(recorder, corpus, store, progress)
+    return _fit(concept.name, Identity.of(recorder.model, recorder.layout), means, None, DEPTHS)
+
+
+def fit_probe(contrast: Contrast, rows: np.ndarray | None = None, depths: Sequence[float] = DEPTHS) -> Probe:
+    """Fit a probe to the means that a contrast already has. This does not run the model.
+
+    Args:
+        contrast: The concept's means.
+        rows: The sentences to fit to, as indices or a mask into `contrast.labels`. The default is all.
+        depths: The blocks to read, as fractions of the number of blocks.
+    """
+    return _fit(contrast.experts.concept, contrast.experts.identity, contrast, rows, depths)
+
+
+def _fit(
+    name: str,
+    identity: Identity | None,
+    means: Means | Contrast,
+    rows: np.ndarray | None,
+    depths: Sequence[float],
+) -> Probe:
+    count = len(means.blocks)
+    blocks = sorted({min(round(depth * count), count - 1) for depth in depths})
+    rows = np.arange(len(means.labels))[slice(None) if rows is None else rows]
+    # A repeated sentence is kept once. Otherwise it would be held out while its copy is fitted.
+    rows = np.array(list({(means.labels[i], means.stream[i, -1].tobytes()): i for i in rows}.values()), int)
+    labels, features = means.labels[rows], means.stream[np.ix_(rows, blocks)].astype(np.float64)
+    positives, negatives = int(labels.sum()), int((~labels).sum())
+    if min(positives, negatives) < 2:
+        raise SelfcondError(
+            f"a probe for {name} needs two or more different sentences of each class; give more sentences"
+        )
+    centre, spread = features.mean(0), features.std(0)
+    scale = np.divide(1, spread * np.sqrt(spread.size), out=np.zeros_like(spread), where=spread > 1e-8)
+    weights, intercept, held_out = _ridge(((features - centre) * scale).reshape(len(rows), -1), labels)
+    slope, offset = _calibrate(held_out, labels)
+    weights, logits = slope * weights.reshape(scale.shape) * scale, slope * held_out + offset
+    auroc = np.sign(held_out[labels, None] - held_out[~labels]).mean() / 2 + 0.5
+    shortest, longest = np.quantile(means.lengths[rows], [0.1, 0.95], method="higher").tolist()
+    return Probe(
+        name,
+        identity,
+        tuple(means.blocks[i] for i in blocks),
+        weights.astype(np.float32),
+        bias=float(slope * intercept + offset - (weights * centre).sum()),
+        off_mean=float(logits[~labels].mean()),
+        off_std=float(logits[~labels].std()),
+        shortest=shortest,
+        longest=longest,
+        held_out_ap=float(average_precision(torch.tensor(held_out[:, None]).float(), torch.tensor(labels))),
+        chance_ap=positives / len(rows),
+        # This is the Mann-Whitney test.
+        significance=float((auroc - 0.5) * np.sqrt(12 * positives * negatives / (len(rows) + 1))),
+    )
+
+
+def _ridge(features: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, float, np.ndarray]:
+    """Return the weights and intercept of a ridge regression, and its cross-validated predictions.
+
+    The penalty is the one whose cross-validated predictions have the lowest squared error.
+    """
+    # Sentences are dealt out in turn, so that every fold has the same share of positives.
+    order = np.random.default_rng(0).permutation(len(labels))
+    order, count = order[np.argsort(labels[order], kind="stable")], min(FOLDS, labels.sum(), (~labels).sum())
+    folds = [order[first::count] for first in range(count)]
+    constant = 1e4  # A large constant feature gives an intercept that has almost no penalty.
+    gram, fits = features @ features.T + constant, []
+    for penalty in PENALTIES:
+        inverse = np.linalg.inv(gram + penalty * np.eye(len(gram)))
+        dual, errors = inverse @ labels, np.empty(len(labels))
+        for fold in folds:  # These are exactly the errors of a regression that is fitted without the fold.
+            errors[fold] = np.linalg.solve(inverse[np.ix_(fold, fold)], dual[fold])
+        fits.append((dual, errors))
+    dual, errors = min(fits, key=lambda fit: fit[1] @ fit[1])
+    return dual @ features, constant * dual.sum(), labels - errors
+
+
+def _calibrate(predictions: np.ndarray, labels: np.ndarray) -> tuple[float, float]:
+    """Platt scaling: return the slope and offset that turn predictions into logits, for equal class sizes."""
+    sizes = np.where(labels, labels.sum(), (~labels).sum())
+    # Platt's targets stop short of 0 and 1, which keeps the slope finite when the classes do not overlap.
+    targets = np.where(labels, sizes + 1, 1) / (sizes + 2)
+    inputs, fitted = np.stack([predictions, np.ones_like(predictions)]), np.zeros(2)
+    for _ in range(25):  # These are steps of Newton's method.
+        chances = (1 + np.tanh(fitted @ inputs / 2)) / 2
+        curvature = (inputs * chances * (1 - chances) / sizes) @ inputs.T + 1e-9 * np.eye(2)
+        fitted += np.linalg.solve(curvature, inputs @ ((targets - chances) / sizes))
+    # Predictions that point the wrong way have no meaning, so every text then gets a probability near 0.5.
+    return (fitted[0], fitted[1]) if fitted[0] > 0 else (1e-3, 0.0)
