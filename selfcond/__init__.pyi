@@ -8,6 +8,7 @@ from . import study as study
 from . import tuning as tuning
 from .bench import BenchPlan as BenchPlan
 from .bench import benchmark as benchmark
+from .catalog.resolving import load_condition as load_condition
 from .catalog.sources import Sources as Sources
 from .concept_writer import build_about as build_about
 from .concept_writer import write_concept as write_concept
@@ -26,7 +27,6 @@ from .concepts.checking import check_concepts as check_concepts
 from .conditions.bank import Capacity as Capacity
 from .conditions.condition import Condition as Condition
 from .conditions.condition import combine as combine
-from .conditions.condition import load_condition as load_condition
 from .conditions.conditioned import conditioned as conditioned
 from .conditions.recipe import Recipe as Recipe
 from .distributed import Cluster as Cluster
@@ -47,6 +47,7 @@ from .experts.table import Experts as Experts
 from .export.folding import fold as fold
 from .export.folding import folded as folded
 from .export.running import export_checkpoint as export_checkpoint
+from .export.writing import export_control_vector as export_control_vector
 from .export.writing import export_model as export_model
 from .generation.generate import generate as generate
 from .generation.requests import Completion as Completion

@@ -9,6 +9,7 @@ from selfcond.bench.results import Results, check_out, save_results
 from selfcond.catalog.sources import Sources
 from selfcond.conditions.recipe import Recipe
 from selfcond.errors import SelfcondError, check_choice
+from selfcond.io.gguf_files import ControlVector
 from selfcond.io.reading import PathLike
 from selfcond.model.checkpoint import Checkpoint
 
@@ -52,13 +53,18 @@ def benchmark(
 
     from selfcond.bench.in_vllm import measure_in_vllm
     from selfcond.bench.overhead import measure_overhead
+    from selfcond.catalog.resolving import needs_model, on_model
 
-    if source is not None and not len(source):
+    if isinstance(source, ControlVector):
+        if engine == "vllm":
+            raise needs_model(source)
+    elif source is not None and not len(source):
         raise SelfcondError(f"{condition} forces no unit, so it has no cost to measure; give another")
     if engine == "vllm":
         results = measure_in_vllm(checkpoint, plan or VLLM, source, vllm_options or {}, progress)
     else:
-        results = measure_overhead(checkpoint.load()[0], plan or BenchPlan(), source, progress)
+        model = checkpoint.load()[0]
+        results = measure_overhead(model, plan or BenchPlan(), on_model(source, model), progress)
     save_results(results, path)
     return results
 

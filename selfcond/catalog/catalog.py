@@ -12,12 +12,14 @@ from typing import Any, NamedTuple, Protocol
 
 from cachetools import LRUCache, cached
 
+from selfcond.catalog.control_vectors import ResidualStream
 from selfcond.catalog.parsing import ConditionError, UnknownConcept, UnreadableFolder, UnusableConcept
-from selfcond.catalog.resolving import Entry, Saved, build, check_fits, load_saved, resolve
+from selfcond.catalog.resolving import Entry, Saved, build, check_fits, load_saved, needs_model, resolve
 from selfcond.catalog.tuned import TunedK
 from selfcond.conditions.condition import Condition
 from selfcond.conditions.recipe import Recipe
 from selfcond.errors import SelfcondError
+from selfcond.io.gguf_files import SUFFIX, ControlVector
 from selfcond.io.outputs import CONDITION
 
 # These are the size limits of the caches.
@@ -61,12 +63,14 @@ class Catalog:
         folder: It holds tables and saved conditions. Each is named by its file's name without the suffix.
         target: The model that they must fit.
         any_model: Accept files that were made on another model with the same layers.
+        stream: The model's blocks, without which another program's control vector cannot be used.
 
     Example:
         condition = Catalog(Path("experts"), Fit(model)).condition(parse_condition("football"), chat=False)
     """
 
-    def __init__(self, folder: Path, target: Target, any_model: bool = False) -> None:
+    def __init__(self, folder: Path, target: Target, any_model: bool = False, stream: ResidualStream | None = None) -> None:
+        self._stream = stream
         self.folder, self.target, self.any_model = folder.expanduser(), target, any_model
         self._listed: dict[str, str] = {}  # the last result of `_paths`
         self._resolved: dict[tuple[tuple[Recipe, ...], bool], _Resolved] = {}
@@ -107,7 +111,7 @@ class Catalog:
             raise
         except SelfcondError as error:
             raise ConditionError(self._without_paths(error)) from None
-        # A CSV file's stamp is not enough, because a new Parquet file of the same name would replace it.
+        # Another file's stamp is not enough, because a new Parquet file of the same name would replace it.
         if all(file.path.suffix == ".parquet" for file in files):
             if len(self._resolved) >= MAX_CACHED_REQUESTS:
                 self._resolved.clear()
@@ -142,7 +146,7 @@ class Catalog:
             raise UnreadableFolder(f"the folder of tables cannot be read: {error.strerror}") from None
         self._listed = listed = {
             name: path
-            for wanted in (".csv", ".parquet")  # A Parquet file wins over a CSV file.
+            for wanted in (SUFFIX, ".csv", ".parquet")  # Of files with one name, the last kind wins.
             for name, suffix, path in found
             if suffix.lower() == wanted and not name.startswith(".")
         }
@@ -161,12 +165,17 @@ class Catalog:
 
     def _read(self, file: _File) -> Saved:
         try:
-            saved = load_saved(file.path, _holds_condition(file.path), self.any_model)
+            is_condition = file.path.suffix.lower() == SUFFIX or _holds_condition(file.path)
+            saved = load_saved(file.path, is_condition, self.any_model)
         except Exception as error:
             if reason := _system_failure(error):
                 message = f"the file {file.path.name} cannot be read at the moment: {reason}; try again"
                 raise UnreadableFolder(message) from error
             raise
+        if isinstance(saved, ControlVector):
+            if self._stream is None:
+                raise needs_model(saved)
+            saved = self._stream.to_condition(saved, self.any_model)
         check_fits(saved, self.target.check)
         return saved
 

@@ -4,12 +4,18 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from torch import nn
+
+from selfcond.catalog.control_vectors import ResidualStream, recorded_condition
 from selfcond.catalog.tuned import TunedK
-from selfcond.conditions.condition import Condition, combine, load_condition
+from selfcond.conditions.condition import Condition, combine
+from selfcond.conditions.condition import load_condition as read_condition
 from selfcond.conditions.recipe import Recipe, Setting
 from selfcond.errors import SelfcondError
 from selfcond.experts.files import load_experts
 from selfcond.experts.table import Experts
+from selfcond.io.gguf_files import ControlVector, is_gguf, read_control_vector
+from selfcond.io.reading import PathLike
 
 Saved = Experts | Condition
 
@@ -87,12 +93,60 @@ def apply_recipe(recipe: Recipe, saved: Saved) -> Condition:
     return placed.with_strength(recipe.strength)
 
 
-def load_saved(path: Path, is_condition: bool, any_model: bool = False) -> Saved:
-    """Read a table or a saved condition. A condition that has no name takes its file's name."""
-    saved = load_condition(path) if is_condition else load_experts(path)
+def load_condition(path: PathLike, model: nn.Module | None = None, *, any_model: bool = False) -> Condition:
+    """Read a condition that `Condition.save` wrote, or a control vector in llama.cpp's format.
+
+    Args:
+        path: Its Parquet or .gguf file.
+        model: The model that it is for. Only a control vector that another program wrote needs it.
+        any_model: Accept a file that was made on another model with the same layers.
+
+    Example:
+        selfcond.generate(model, tokenizer, "Once upon a time", load_condition("football-50.parquet"))
+    """
+    saved = _read_condition(Path(path).expanduser())
+    if isinstance(saved, ControlVector):
+        if not isinstance(model, nn.Module):
+            raise SelfcondError(
+                f"{path} names blocks and no sites, so it needs a model; call load_condition(path, model)"
+            )
+        saved = ResidualStream(model).to_condition(saved, any_model)
+    return saved.any_model() if any_model else saved
+
+
+def _read_condition(path: Path) -> Condition | ControlVector:
+    if not is_gguf(path):
+        return read_condition(path)
+    vector = read_control_vector(path)
+    return vector if vector.facts is None else recorded_condition(vector)
+
+
+def load_saved(path: Path, is_condition: bool, any_model: bool = False) -> Saved | ControlVector:
+    """Read a table or a saved condition. A condition that has no name takes its file's name.
+
+    Another program's control vector becomes a condition only in `on_model`.
+    """
+    if not is_condition and is_gguf(path):
+        raise SelfcondError(f"{path} is not a table of experts; pass a control vector as --condition")
+    saved = _read_condition(path) if is_condition else load_experts(path)
+    if isinstance(saved, ControlVector):
+        return saved
     if isinstance(saved, Condition) and not saved.name:
         saved = replace(saved, name=path.stem)
     return saved.any_model() if any_model else saved
+
+
+def on_model(saved: Saved | ControlVector, model: nn.Module, any_model: bool = False) -> Saved:
+    """Turn a control vector into a condition on this model's sites. Anything else is returned as it is."""
+    return ResidualStream(model).to_condition(saved, any_model) if isinstance(saved, ControlVector) else saved
+
+
+def needs_model(vector: ControlVector) -> SelfcondError:
+    """Return the error for another program's control vector, where no model can be run to place it."""
+    return SelfcondError(
+        f"the control vector {vector.name} names no sites, and the model cannot be run here to find them; "
+        f"convert it with `selfcond export --model MODEL --condition {vector.name}.gguf --out NEW.gguf`"
+    )
 
 
 def check_fits(saved: Saved, check: Callable[[Condition], object]) -> None:

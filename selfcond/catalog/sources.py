@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     import torch
 
     from selfcond.catalog.resolving import Entry, Saved
+    from selfcond.io.gguf_files import ControlVector
     from selfcond.model.anatomy import Tokenizer
 
 
@@ -29,7 +30,7 @@ class Sources:
     Args:
         concepts: Anything that `load_concept` takes. The command finds their experts first.
         experts: Files that hold tables of experts.
-        conditions: Files that hold saved conditions.
+        conditions: Files that hold saved conditions or control vectors.
         any_model: Accept files that were made on another model with the same layers.
         columns: The columns to read, if a concept is a table.
         finding: Keyword arguments for `find_experts`, such as `sites`, `pool` and `store`.
@@ -62,7 +63,7 @@ class Sources:
     def pool(self) -> str:
         return str(self.finding.get("pool", "max"))
 
-    def read(self, recipe: Recipe) -> list[Concept] | list[Saved]:
+    def read(self, recipe: Recipe) -> list[Concept] | list[Saved | ControlVector]:
         """Read the files, and refuse options that do not apply to them. This needs no model."""
         if self.concepts:
             return read_concepts(self.concepts, self.columns)
@@ -105,10 +106,13 @@ class Sources:
 
 
 def source_entries(
-    model: torch.nn.Module, tokenizer: Tokenizer, sources: Sources, read: Sequence[Concept | Saved]
+    model: torch.nn.Module,
+    tokenizer: Tokenizer,
+    sources: Sources,
+    read: Sequence[Concept | Saved | ControlVector],
 ) -> list[Entry]:
     """Return an entry for each item that `sources.read` gave. Its k may come from the user's cache."""
-    from selfcond.catalog.resolving import Entry, check_fits
+    from selfcond.catalog.resolving import Entry, check_fits, on_model
     from selfcond.catalog.tuned import CachedK
     from selfcond.conditions.fit import Fit
     from selfcond.experts.table import Experts
@@ -124,15 +128,16 @@ def source_entries(
 
         return list(find_all_experts(model, tokenizer, cast(list[Concept], read), **sources.finding))
 
-    def entry(index: int, source: Concept | Saved) -> Entry:
+    def entry(index: int, source: Concept | Saved | ControlVector) -> Entry:
         if isinstance(source, Concept):
             sites = select_sites(list(fit.layout.sites.values()), sources.sites)
             tuned = CachedK.of_concept(fit.identity, source, [site.name for site in sites], sources.pool)
             return Entry(source.name, lambda: tables()[index], tuned, sum(site.width for site in sites))
-        check_fits(source, fit.check)
-        if isinstance(source, Experts):
-            return Entry(source.concept, lambda: source, CachedK.of_table(fit.identity, source))
-        return Entry(source.name, lambda: source)
+        saved = on_model(source, model, sources.any_model)
+        check_fits(saved, fit.check)
+        if isinstance(saved, Experts):
+            return Entry(saved.concept, lambda: saved, CachedK.of_table(fit.identity, saved))
+        return Entry(saved.name, lambda: saved)
 
     return [entry(index, source) for index, source in enumerate(read)]
 

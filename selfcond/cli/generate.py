@@ -28,6 +28,8 @@ def add_parser(commands: options.Commands) -> None:
     about = "Generate N texts for each prompt and k (default: 1)."
     parser.add_argument("-n", type=options.whole(1), default=1, help=about)
     parser.add_argument("--chat", action="store_true", help="Send the prompts as messages to a chat model.")
+    about = "Send this system message before each prompt. This implies --chat."
+    parser.add_argument("--system", metavar="TEXT", help=about)
     options.add_template_option(parser)
     about = "Set a chat model's thinking to none, low, medium or high."
     parser.add_argument("--reasoning-effort", metavar="LEVEL", help=about)
@@ -95,6 +97,7 @@ def run(args: Namespace) -> None:
     shared = (
         "n",
         "chat",
+        "system",
         "max_new_tokens",
         "seed",
         "max_rows",
@@ -104,6 +107,7 @@ def run(args: Namespace) -> None:
     )
     prompts = args.prompt or read_list(args.prompts)
     texts = Texts(prompts, sampling=options.sampling(args), **{name: getattr(args, name) for name in shared})
+    args.chat = texts.chat
     progress = False if args.quiet else None
     if args.method in BASELINES:
         from selfcond.study.running import baseline_texts

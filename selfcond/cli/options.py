@@ -56,11 +56,13 @@ def k_list(args: Namespace) -> list[int]:
 
 
 def add_model_options(
-    parser: ArgumentParser, dtype: str = "fp32 on a CPU, and the checkpoint's own on a GPU"
+    parser: ArgumentParser, dtype: str = "fp32 on a CPU, and the checkpoint's own on a GPU", default: str = ""
 ) -> None:
+    """`dtype` and `default` describe the defaults of --dtype and --model. Without one, --model is needed."""
     group = parser.add_argument_group("model")
-    about = "Load this model or adapter, from the Hugging Face hub or a folder."
-    group.add_argument("--model", required=True, help=about)
+    about = "Load this model or adapter, from the Hugging Face hub or a folder"
+    about += f" (default: {default})." if default else "."
+    group.add_argument("--model", required=not default, default="", help=about)
     group.add_argument("--revision", metavar="REV", help="Use this branch, tag or commit (default: main).")
     about = "Run on this device, such as cpu or cuda:1 (default: cuda if available)."
     group.add_argument("--device", help=about)
@@ -197,7 +199,7 @@ def add_steering_options(
     about = "Use this table from `selfcond experts`. May be repeated."
     source.add_argument("--experts", action="append", type=Path, metavar="FILE", help=about)
     if saved:
-        about = "Use this saved condition, such as one from `selfcond steer`. May be repeated."
+        about = "Use this saved condition, or this .gguf control vector. May be repeated."
         source.add_argument("--condition", action="append", type=Path, metavar="FILE", help=about)
     about = (
         "Choose the units: top steers toward the concept, det0 and aura suppress it, and bottom and "

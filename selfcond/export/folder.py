@@ -1,10 +1,19 @@
-"""Checking an export's folder. This needs no torch, so a mistyped path is refused at once."""
+"""Checking an export's folder and positions. This needs no torch, so a mistake is refused at once."""
 
 import os
 from pathlib import Path
 
 from selfcond.errors import SelfcondError
 from selfcond.io.files import check_writable, clear_partials
+
+
+def not_everywhere(is_vector: bool, fix: str) -> SelfcondError:
+    """Return the error for a condition that leaves some positions alone."""
+    cause, action = ("a control vector acts", "exported") if is_vector else ("weights act", "folded")
+    return SelfcondError(
+        f"{cause} on every position, so a `reply` or `prompt` condition cannot be {action}, nor one that "
+        f"limits its tokens; {fix}"
+    )
 
 
 def check_folder(folder: Path, size: int = 0) -> None:

@@ -14,6 +14,7 @@ from selfcond.conditions.condition import Condition
 from selfcond.conditions.fit import Fit
 from selfcond.errors import SelfcondError
 from selfcond.export.biases import plan_biases
+from selfcond.export.folder import not_everywhere
 from selfcond.export.mixtures import change_rows, fold_mixtures
 from selfcond.model.anatomy import embedding_weight, text_config, unwrap
 from selfcond.model.patching import claimed
@@ -59,16 +60,7 @@ class Folding:
     """The changes that fold a condition into a model. The constructor refuses one that cannot be folded."""
 
     def __init__(self, model: nn.Module, condition: Condition) -> None:
-        if not isinstance(condition, Condition):
-            raise SelfcondError(
-                f"expected one Condition, not {type(condition).__name__}; make it with experts.top(k), and "
-                "join several with selfcond.combine"
-            )
-        if not condition.is_everywhere:
-            raise SelfcondError(
-                "weights act on every position, so a `reply` or `prompt` condition cannot be folded, nor one "
-                'that limits its tokens; use with_positions("all"), or generate with the condition instead'
-            )
+        check_everywhere(condition)
         self.model, self.condition = unwrap(model), condition
         check_foldable(self.model, find_sites(self.model))
         fit = Fit(self.model)
@@ -102,6 +94,17 @@ class Folding:
             undo.callback(setattr, module, "bias", None)
             with torch.inference_mode(False):
                 module.bias = nn.Parameter(like.new_zeros(shape), like.requires_grad)
+
+
+def check_everywhere(condition: Condition, is_vector: bool = False) -> None:
+    """Refuse anything but one condition that applies at every position."""
+    if not isinstance(condition, Condition):
+        raise SelfcondError(
+            f"expected one Condition, not {type(condition).__name__}; make it with experts.top(k), and "
+            "join several with selfcond.combine"
+        )
+    if not condition.is_everywhere:
+        raise not_everywhere(is_vector, 'use with_positions("all"), or generate with the condition instead')
 
 
 def check_foldable(model: PreTrainedModel, layout: Layout) -> None:

@@ -1,4 +1,4 @@
-"""Writing an ordinary model folder that computes what the conditioned model does."""
+"""Writing a model folder or a control vector that computes what the conditioned model does."""
 
 import copy
 import os
@@ -11,16 +11,18 @@ from safetensors import SafetensorError
 from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel
 
+from selfcond.catalog.control_vectors import ResidualStream
 from selfcond.conditions.condition import Condition
 from selfcond.conditions.conditioned import conditioned
 from selfcond.engine.runner import Runner
 from selfcond.errors import SelfcondError
 from selfcond.export.biases import loadable_shapes
 from selfcond.export.folder import check_folder
-from selfcond.export.folding import Folding
+from selfcond.export.folding import Folding, check_everywhere
 from selfcond.export.multimodal import copy_processor, multimodal_source, whole_model
 from selfcond.generation.samples import Sample, generate_samples
 from selfcond.io.files import atomic_write
+from selfcond.io.gguf_files import CONTROL_VECTOR, write_control_vector
 from selfcond.model.anatomy import Tokenizer, embedding_weight, input_device
 from selfcond.model.patching import Gate, claim_of, claimed, patch
 from selfcond.model.sites import find_sites
@@ -89,6 +91,34 @@ def export_model(
 export = export_model  # `selfcond.export` is this package, so the flat name is the longer one.
 
 
+def export_control_vector(
+    model: torch.nn.Module,
+    tokenizer: Tokenizer,
+    condition: Condition,
+    path: str | os.PathLike[str],
+    *,
+    plain_completion: bool = False,
+) -> None:
+    """Write a condition as a control vector, for llama.cpp's `--control-vector`.
+
+    Args:
+        model: The causal language model that the condition is for.
+        tokenizer: Its tokenizer.
+        condition: Shifts at the last sites of blocks other than the first, which apply at every position.
+        path: A .gguf file. It may replace only a control vector that selfcond wrote.
+        plain_completion: Accept a condition that breaks a chat model's replies.
+
+    Example:
+        selfcond.export_control_vector(model, tokenizer, contrast.shift(6, 2.0), "football.gguf")
+    """
+    path = CONTROL_VECTOR.check(path)
+    check_everywhere(condition, is_vector=True)
+    vector = ResidualStream(model).to_vector(condition)
+    if can_chat(tokenizer) and not plain_completion:
+        _check_chat(model, tokenizer, condition)
+    write_control_vector(path, vector)
+
+
 def _check_chat(model: torch.nn.Module, tokenizer: Tokenizer, condition: Condition) -> None:
     """Refuse a condition that breaks the model's chat replies when it is forced at every position."""
     if not len(condition):
@@ -104,9 +134,10 @@ def _check_chat(model: torch.nn.Module, tokenizer: Tokenizer, condition: Conditi
     )
     if _broken(forced) > _broken(plain) + MAX_EXTRA_BROKEN:
         raise SelfcondError(
-            f"folding forces the chat template's tokens too, and that breaks chat: {_broken(forced)} of "
+            f"an export forces the chat template's tokens too, and that breaks chat: {_broken(forced)} of "
             f"{len(forced)} trial replies were empty or looped, against {_broken(plain)} from the plain "
-            "model; lower k, or pass --plain-completion (plain_completion=True) if the export is not for chat"
+            "model; lower k or the strength, or pass --plain-completion (plain_completion=True) if the "
+            "export is not for chat"
         )
 
 

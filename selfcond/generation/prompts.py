@@ -76,6 +76,25 @@ def apply_template(
         raise SelfcondError(f"the model's chat template refuses these messages: {reason}") from error
 
 
+def check_system_role(tokenizer: Tokenizer, variables: Variables) -> None:
+    """Refuse a chat template that rejects a system message, or that drops it silently."""
+    user = {"role": "user", "content": "Hi"}
+    apply_template(tokenizer, [user], variables)  # A failure here has another cause, which its error names.
+    try:
+        first, second = (
+            apply_template(tokenizer, [{"role": "system", "content": text}, user], variables)
+            for text in ("Be brief.", "Be kind.")
+        )
+        if first != second:
+            return
+    except SelfcondError:
+        pass
+    raise SelfcondError(
+        f"the chat template of {tokenizer.name_or_path or 'this model'} has no system role; leave the system "
+        "message out, and put its text at the start of the prompt"
+    )
+
+
 def check_unicode(text: str) -> str:
     try:
         text.encode()

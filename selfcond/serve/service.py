@@ -16,6 +16,8 @@ from weakref import WeakValueDictionary
 import torch
 
 from selfcond.catalog.catalog import Catalog
+from selfcond.catalog.control_vectors import ResidualStream
+from selfcond.io.gguf_files import SUFFIX
 from selfcond.catalog.parsing import ConditionError, UnknownConcept, UnreadableFolder
 from selfcond.conditions.bank import Capacity
 from selfcond.conditions.condition import Condition
@@ -157,6 +159,9 @@ class Service:
         self._semaphores: WeakValueDictionary[frozenset[str], asyncio.Semaphore] = WeakValueDictionary()
         self._loop: asyncio.AbstractEventLoop
         lengths = list(filter(None, [longest_text(inner), self.settings.max_context]))
+        # This runs the model, so it must come before the engine claims it.
+        has_vectors = any(path.suffix.lower() == SUFFIX for path in folder.glob("*"))
+        stream = ResidualStream(model) if has_vectors else None
         opener = partial(
             open_engine,
             model,
@@ -174,7 +179,7 @@ class Service:
         self._builder = RequestBuilder(model, tokenizer, limit=self.context)
         self._builder.encode("")  # The first call changes the tokenizer's state, so it must run alone.
         self.capacity = engine.max_rows + self.settings.max_queue
-        self.catalog = Catalog(folder, engine.fit, self.settings.any_model)
+        self.catalog = Catalog(folder, engine.fit, self.settings.any_model, stream)
         self.names = ModelNames(self.name, self.catalog)
 
     def __enter__(self) -> Self:

@@ -17,6 +17,7 @@ from selfcond.sampling import Sampling
 if TYPE_CHECKING:
     import torch
 
+    from selfcond.generation.prompts import Prompt
     from selfcond.generation.requests import Completion
     from selfcond.model.anatomy import Tokenizer
 
@@ -31,6 +32,7 @@ class Texts:
         prompts: The texts to continue, or with `chat` the messages to answer.
         n: The number of texts for each prompt.
         sampling: How tokens are chosen.
+        system: A system message that comes before each prompt. It implies `chat`.
         out: A JSON Lines file for the rows. It may replace only another such file.
         chat, max_new_tokens, seed, max_rows, chat_template_kwargs, reasoning_effort: As for `generate`.
         overrides: Fields of `Sampling` given by name, such as `top_k=10`, as `generate` takes them.
@@ -46,6 +48,7 @@ class Texts:
         chat: bool = False,
         max_new_tokens: int = 20,
         *,
+        system: str | None = None,
         sampling: Sampling = Sampling(),
         seed: int = 0,
         max_rows: int | None = None,
@@ -60,7 +63,10 @@ class Texts:
         check_whole("n", n, 1)
         if not isinstance(sampling, Sampling):
             raise SelfcondError(f"sampling is {excerpt(sampling)}; give a selfcond.Sampling")
-        self.n, self.chat, self.max_new_tokens = n, chat, max_new_tokens
+        if not isinstance(system, str | None):
+            raise SelfcondError(f"system is {excerpt(system)}; give the text of the system message")
+        self.system, self.chat = system, chat or system is not None
+        self.n, self.max_new_tokens = n, max_new_tokens
         self.sampling, self.seed, self.max_rows, self.out = (
             replace(sampling, **overrides),
             seed,
@@ -76,6 +82,16 @@ class Texts:
     def rows(self) -> list[str]:
         return [prompt for prompt in self.prompts for _ in range(self.n)]
 
+    @property
+    def inputs(self) -> list[Prompt]:
+        """Each row's prompt as the model is given it, after the system message if there is one."""
+        return list(map(self._with_system, self.rows))
+
+    def _with_system(self, prompt: str) -> Prompt:
+        if self.system is None:
+            return prompt
+        return [{"role": "system", "content": self.system}, {"role": "user", "content": prompt}]
+
     def check(self, conditions: int, inputs: Iterable[PathLike | None]) -> None:
         """Check the run's size, seed and output file. `inputs` are the files that it must not overwrite."""
         if (count := len(self) * conditions) > MAX_TEXTS:
@@ -86,15 +102,18 @@ class Texts:
 
     def open(self, checkpoint: Checkpoint) -> tuple[torch.nn.Module, Tokenizer, Sampling]:
         """Load the model, and refuse a prompt that it cannot take before any slow work."""
-        from selfcond.generation.prompts import template_variables
+        from selfcond.generation.prompts import check_system_role, template_variables
         from selfcond.generation.requests import RequestBuilder
 
         model, tokenizer = checkpoint.load()
         builder = RequestBuilder(model, tokenizer)
         variables = template_variables(tokenizer, self.chat_template_kwargs, self.reasoning_effort)
+        if self.system is not None:
+            check_system_role(tokenizer, variables)
         for prompt in self.prompts:
+            given = self._with_system(prompt)
             try:
-                builder.request(prompt, self.max_new_tokens, None, self.sampling, 0, self.chat, variables)
+                builder.request(given, self.max_new_tokens, None, self.sampling, 0, self.chat, variables)
             except SelfcondError as error:
                 raise SelfcondError(f"{excerpt(prompt, 40)}: {error}") from None
         return model, tokenizer, self.sampling
@@ -170,7 +189,7 @@ def generate_texts(
     written = generate(
         model,
         tokenizer,
-        texts.rows * len(runs),
+        texts.inputs * len(runs),
         [condition for condition, _ in runs for _ in range(len(texts))],
         texts.max_new_tokens,
         seed=texts.seed,

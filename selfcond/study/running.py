@@ -245,7 +245,7 @@ def baseline_texts(
             on_note(f"{concept.name}: {made.report}")
         written += baselines.generate(
             made,
-            texts.rows,
+            texts.inputs,
             strength,
             texts.max_new_tokens,
             sampling,

@@ -124,10 +124,13 @@ def evaluate_checkpoint(
     read = _read_inputs(concept, columns, options)
     (saved,) = Sources(conditions=[condition], any_model=any_model).read(Recipe())
 
+    from selfcond.catalog.resolving import on_model
     from selfcond.steering.evaluate import evaluate
 
     options |= _judge_option(classifier) | {"rater": rater and rater.load()}
-    evaluation = evaluate(*checkpoint.load(), cast("Condition", saved), read, **options)
+    model, tokenizer = checkpoint.load()
+    placed = on_model(cast("Condition", saved), model, any_model)
+    evaluation = evaluate(model, tokenizer, cast("Condition", placed), read, **options)
     if out:
         evaluation.save(out)
     return evaluation

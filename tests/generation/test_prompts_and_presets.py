@@ -1,5 +1,8 @@
 """What reaches the model of a prompt, and what the checkpoint's generation config does to the text."""
 
+import json
+import shutil
+
 import numpy as np
 import pytest
 import torch
@@ -10,7 +13,7 @@ from selfcond import SelfcondError, generate
 from selfcond.generation.prompts import encode_prompt
 from selfcond.model.tokens import prefix_to_tokenise
 from selfcond.responses.sentences import token_pieces, tokenise
-from tests.models import BOS, EOS, tiny_model, tiny_tokenizer
+from tests.models import BOS, EOS, plain_greedy, tiny_model, tiny_tokenizer
 
 PROMPTS = ["A cat", "The sun is up"]
 pytestmark = pytest.mark.filterwarnings("ignore::selfcond.SelfcondWarning")
@@ -163,3 +166,25 @@ def test_a_huge_prompt_is_refused_without_being_tokenised_whole(family, tokenize
 def test_half_precision_logits_are_penalised_too(tokenizer):
     model = tiny_model().to(torch.bfloat16)
     assert all(len(set(tokens)) == len(tokens) for tokens in ours(model, tokenizer, repetition_penalty=1e4))
+
+
+def test_a_system_message_comes_before_each_prompt(cli, model, tokenizer, tiny_folder, tmp_path):
+    selfcond.Condition.from_entries([], [], [], []).save(plain := tmp_path / "plain.parquet")
+    out = tmp_path / "texts.jsonl"
+    options = "--condition", plain, "--prompt", "Hi", "--temperature", 0, "--max-new-tokens", 8, "--out", out
+    assert cli("generate", "--model", tiny_folder, "--system", "Be brief.", *options)[0] == 0
+    with_system, without = (
+        tokenizer.decode(plain_greedy(model, tokenizer(f"<s>{start}user: Hi\nassistant:")["input_ids"], 8))
+        for start in ("system: Be brief.\n", "")
+    )
+    row = json.loads(out.read_text())
+    assert row["prompt"] == "Hi" and row["text"] == with_system != without
+
+
+@pytest.mark.parametrize("on_system", ["", "{{ raise_exception('No.') }}"])
+def test_a_template_with_no_system_role_is_refused(on_system, tiny_folder, tmp_path):
+    shutil.copytree(tiny_folder, tmp_path / "model")
+    template = "{% for m in messages %}{% if m.role == 'system' %}X{% else %}{{ m.content }}{% endif %}"
+    (tmp_path / "model/chat_template.jinja").write_text(template.replace("X", on_system) + "{% endfor %}")
+    with pytest.raises(selfcond.SelfcondError, match="no system role"):
+        selfcond.Texts(["Hi"], system="Be brief.").open(selfcond.Checkpoint(str(tmp_path / "model")))

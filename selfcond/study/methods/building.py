@@ -11,7 +11,7 @@ from selfcond.concepts import Concept
 from selfcond.engine.opening import default_rows
 from selfcond.errors import check_choice, check_number
 from selfcond.experts.finding import find_all_experts
-from selfcond.generation.prompts import Variables
+from selfcond.generation.prompts import Prompt, Variables
 from selfcond.generation.requests import Completion, RequestBuilder
 from selfcond.io.files import cache_folder
 from selfcond.io.printing import progress_bar
@@ -55,7 +55,7 @@ class Baselines:
     def generate(
         self,
         method: Method,
-        prompts: Sequence[str],
+        prompts: Sequence[Prompt],
         strength: float,
         max_new_tokens: int = 20,
         sampling: Sampling = Sampling(),
