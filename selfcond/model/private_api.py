@@ -73,6 +73,11 @@ def active_modes() -> list[Any]:
     return [*_get_current_function_mode_stack(), *_python_dispatch._get_current_dispatch_mode_stack()]
 
 
+def cpu_has_bf16() -> bool:
+    """Whether the CPU has AVX-512's instructions for bf16."""
+    return torch.cpu._is_avx512_bf16_supported()
+
+
 def called_module(frame: FrameType) -> Any:
     """Return the module whose call is running in this stack frame, or None."""
     return frame.f_locals.get("self") if frame.f_code.co_name in ("forward", "_call_impl") else None

@@ -23,6 +23,7 @@ from selfcond.model.anatomy import embedding_weight, has_dynamic_rope, rope_swit
 from selfcond.model.identity import Identity
 from selfcond.model.memory import enough_memory
 from selfcond.model.patching import call_changed, patch, wrap_method
+from selfcond.model.private_api import cpu_has_bf16
 from selfcond.model.probing import token_sites
 from selfcond.model.sites import Site
 from selfcond.perplexity import MAX_LOGITS, _check_texts
@@ -205,7 +206,7 @@ def _with_gradients(runner: Runner) -> Iterator[None]:
 
 def _backward_dtype() -> torch.dtype:
     """A CPU with bf16 instructions multiplies several times faster in bf16, and any other is slower in it."""
-    return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
+    return torch.bfloat16 if cpu_has_bf16() else torch.float32
 
 
 class _FrozenLinear(torch.autograd.Function):

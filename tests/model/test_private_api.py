@@ -88,6 +88,11 @@ def test_mode_stacks_and_python_dispatch():
     assert seen == [torch.ops.aten.neg.default]
 
 
+@pytest.mark.skipif(not Path("/proc/cpuinfo").exists(), reason="the reference is Linux's list of CPU flags")
+def test_is_avx512_bf16_supported():
+    assert private_api.cpu_has_bf16() == ("avx512_bf16" in Path("/proc/cpuinfo").read_text())
+
+
 def test_call_impl():
     layer, called = nn.Identity(), []
     layer.register_forward_pre_hook(
