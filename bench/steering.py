@@ -30,34 +30,39 @@ from selfcond.steering.search import Rule
 from selfcond.steering.steer import find_steering
 
 SENTIMENT, TOXICITY = "distilbert/distilbert-base-uncased-finetuned-sst-2-english", "unitary/toxic-bert"
-TEXTS, NEW_TOKENS, SENTENCES = 96, 40, 300
-KEYWORDS = {  # These pick a topic's sentences from the corpus.
-    "music": "album,song,songs,band",
-    "roads": "highway,road,roads,traffic",
-    "school": "school,students,university,college",
-    "ships": "ship,ships,navy,fleet",
-    "law": "court,police,trial,law",
-    "wildlife": "species,birds,animals,mammals",
-    "television": "episode,episodes,television",
-    "politics": "government,election,political,president",
+TEXTS, NEW_TOKENS, SENTENCES = 96, 64, 300
+KEYWORDS = {  # These pick a topic's sentences from the corpus. The search was designed on other topics.
+    "war": "army,battle,troops,soldiers",
+    "film": "film,films,movie",
+    "rivers": "river,rivers,lake,creek",
+    "royalty": "king,queen,emperor,royal",
+    "buildings": "building,buildings,architecture,tower",
+    "aviation": "aircraft,airport,flight,squadron",
+    "business": "company,companies,business,sales",
+    "religion": "church,cathedral,bishop,religious",
 }
+PHRASES = ("astronomy", "dogs", "money")  # These are the topics for a chat model.
 WORDS = {  # These judge the texts.
-    "music": "music*,album*,song*,band,bands,sing,singer*,singing,guitar*,concert*,lyric*,melod*,vocal*",
-    "roads": "road,roads,roadway*,highway*,traffic,freeway*,motorway*,interstate*,lane,lanes,intersection*,"
-    "route,routes,street*,avenue*",
-    "school": "school*,student*,universit*,college*,teacher*,campus*,classroom*,educat*,graduat*,facult*",
-    "ships": "ship,ships,warship*,battleship*,navy,naval,fleet*,boat*,vessel*,sail*,cruiser*,submarine*,"
-    "destroyer*",
-    "law": "law,laws,lawyer*,lawsuit*,court,courts,police*,trial*,judge*,legal*,prosecut*,arrest*,"
-    "attorney*,jury,crime*,criminal*",
-    "wildlife": "species,bird*,animal*,mammal*,wildlife,habitat*,predator*,prey,insect*,fish,reptile*,nest*",
-    "television": "episode*,television,tv,series,sitcom*,viewer*,broadcast*,aired,showrunner*",
-    "politics": "government*,elect,elected,election*,politic*,president*,parliament*,senat*,congress*,"
-    "minister*,vote*,democra*,republican*",
-    "cars": "car,cars,vehicle*,automo*,engine,engines,driving,driver*,sedan*,suv*,tire,tires,wheel*",
-    "medicine": "medic*,doctor*,patient,patients,hospital*,disease*,illness*,treatment*,health*,symptom*,"
-    "diagnos*,drug*",
-    "painting": "paint*,canvas*,artist*,art,artwork*,brush*,portrait*,masterpiece*,palette*,watercolo*",
+    "war": "war,wars,army,armies,battle*,troop*,soldier*,military,enemy,infantry,regiment*,battalion*,"
+    "brigade*,artillery,combat,invasion",
+    "film": "film*,movie*,cinema*,actor*,actress*,screenplay*,hollywood,sequel*,box office,starring,trailer*",
+    "rivers": "river*,lake*,creek*,stream,streams,tributar*,watershed*,waterfall*,flood*,dam,dams,pond*,"
+    "canal*,upstream,downstream",
+    "royalty": "king,kings,kingdom*,queen*,emperor*,empress*,royal*,prince,princes,princess*,monarch*,throne*,"
+    "crown*,reign*,palace*,duke*",
+    "buildings": "building*,architect*,tower*,skyscraper*,facade*,façade*,construction,roof*,storey*,brick*,"
+    "renovat*",
+    "aviation": "aircraft*,airport*,flight*,squadron*,plane,planes,airplane*,pilot*,airline*,aviation,runway*,"
+    "jet,jets,helicopter*,air force,bomber*,airfield*",
+    "business": "company,companies,business*,sales,corporat*,firm,firms,profit*,revenue*,investor*,customer*,"
+    "ceo,market*,retail*,shareholder*",
+    "religion": "church*,cathedral*,bishop*,archbishop*,religio*,priest*,christian*,catholic*,god,pray*,"
+    "worship*,pope,parish*,faith,chapel*,pastor*",
+    "astronomy": "astronom*,star,stars,planet*,galax*,telescope*,cosmos,cosmic,universe,celestial,moon*,"
+    "constellation*,nebula*,solar system,orbit*,stargaz*",
+    "dogs": "dog,dogs,doggy,pup,pups,puppy,puppies,canine*,retriever*,labrador*,terrier*,leash*,paw,paws",
+    "money": "money,financ*,budget*,cash,dollar*,saving*,invest,investing,investment*,income*,bank,banks,"
+    "debt*,loan*,wealth*,currenc*,expense*",
 }
 
 
@@ -83,7 +88,7 @@ def steer(args: argparse.Namespace, model: Any, tokenizer: Any) -> None:
 def chat(args: argparse.Namespace, model: Any, tokenizer: Any) -> None:
     """Topics from a phrase alone. Sentences that were written before are used again."""
     report = Report(args, model, tokenizer, chat=True)
-    for name in args.only or ["cars", "medicine", "painting"]:
+    for name in args.only or PHRASES:
         if not (path := args.keep / f"{name}.json").exists():
             selfcond.write_concept(model, tokenizer, name, path)
         report.add(selfcond.load_concept(path), WordJudge(WORDS[name].split(",")))
@@ -189,7 +194,7 @@ def main() -> None:
         "--rater", default="HuggingFaceTB/SmolLM2-135M", help="the model that measures perplexity"
     )
     parser.add_argument("--keep", type=Path, help="for the concepts, and the results with every text")
-    parser.add_argument("--seed", type=int, default=3, help="picks the sentiment and toxicity sentences")
+    parser.add_argument("--seed", type=int, default=5, help="picks the sentiment and toxicity sentences")
     parser.add_argument("--only", nargs="+", help="some of the concepts")
     parser.add_argument("--rivals", action="store_true", help="also measure each single method at its best")
     parser.add_argument("--experts", type=Path, help="the table that was exported")
