@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from sentencex import segment
 
-from selfcond.concept_writer.prompts import Prompt
+from selfcond.concept_writer.prompts import SentencePrompt
 from selfcond.concepts.words import words
 from selfcond.engine.request import Request
 from selfcond.errors import SelfcondError
@@ -28,7 +28,11 @@ _ABOUT_THE_TASK = re.compile(
 
 
 def draft(
-    model: torch.nn.Module, tokenizer: Tokenizer, prompts: Sequence[Prompt], seed: int, progress: bool | None
+    model: torch.nn.Module,
+    tokenizer: Tokenizer,
+    prompts: Sequence[SentencePrompt],
+    seed: int,
+    progress: bool | None,
 ) -> list[str]:
     """Return a sentence for each prompt, or "" if the reply does not begin with a whole, plain sentence."""
     if not can_chat(tokenizer):
@@ -55,7 +59,7 @@ def draft(
     ]
 
 
-def _prefilled_reply(tokenizer: Tokenizer, prompt: Prompt) -> list[int]:
+def _prefilled_reply(tokenizer: Tokenizer, prompt: SentencePrompt) -> list[int]:
     """Return the ids of a chat whose answer has begun, so that a thinking model skips its thinking."""
     messages = [{"role": "user", "content": prompt.request}, {"role": "assistant", "content": prompt.opening}]
     variables = template_variables(tokenizer, None, "none") | {"continue_final_message": True}

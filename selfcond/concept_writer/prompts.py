@@ -31,20 +31,20 @@ weather, weddings, winter, worry
 """
 
 
-class Prompt(NamedTuple):
+class SentencePrompt(NamedTuple):
     subject: str
     request: str
     opening: str
 
 
-def make_prompts(subjects: list[str], count: int, seed: int) -> list[Prompt]:
+def make_prompts(subjects: list[str], count: int, seed: int) -> list[SentencePrompt]:
     """Return `count` prompts. The subjects take turns, in a new order each time round."""
     rng = random.Random(seed)
     starts = [(form, opening) for form, openings in FORMS.items() for opening in openings]
     rng.shuffle(starts)
     turns = (subject for _ in range(count) for subject in rng.sample(subjects, len(subjects)))
     return [
-        Prompt(subject, form.format(subject), opening)
+        SentencePrompt(subject, form.format(subject), opening)
         for subject, (form, opening) in zip(turns, islice(cycle(starts), count), strict=False)
     ]
 

@@ -162,7 +162,7 @@ def warn_if_small(concepts: Sequence[Concept]) -> None:
     """Give one warning if any of the concepts are small."""
     small = [c for c in concepts if min(len(c.positives), len(c.negatives)) < SMALL_CLASS]
     if small:
-        others = f", like {len(small) - 1:,} more" if small[1:] else ""
+        others = f", as are {len(small) - 1:,} more" if small[1:] else ""
         warnings.warn(
             f"the concept {small[0].name} is small ({len(small[0].positives):,} positive and "
             f"{len(small[0].negatives):,} negative sentences){others}, so some units will rank high by "

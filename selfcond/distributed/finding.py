@@ -23,7 +23,7 @@ from selfcond.model.memory import enough_memory
 from selfcond.responses.blocks import BLOCK
 from selfcond.responses.recorder import Recorder, ResponseLayout
 from selfcond.responses.sentences import Sentence, tokenise
-from selfcond.store.folder import Entry, Store, StoreLike
+from selfcond.store.folder import Store, StoreEntry, StoreLike
 from selfcond.store.lookup import StoredResponses, use_stored
 from selfcond.store.shard import SHARD_BYTES, Origin, Shard, write_shards
 from selfcond.store.source import LocalResponder
@@ -155,7 +155,7 @@ class Worker:
             sentences = tokenise(self.recorder.model, self.tokenizer, texts, truncate)
         return sentences, [warning.message for warning in caught]
 
-    def compute(self, entry: Entry, origin: Origin, sentences: Sequence[Sentence]) -> None:
+    def compute(self, entry: StoreEntry, origin: Origin, sentences: Sequence[Sentence]) -> None:
         """Compute the sentences' responses, and write them into the store's entry."""
         if not entry.manifest():
             raise SelfcondError(
@@ -212,7 +212,9 @@ class _PoolResponder:
         return self.actors.ask("respond", sentences)
 
     @contextmanager
-    def fill(self, entry: Entry, sentences: Sequence[Sentence], stored: StoredResponses) -> Iterator[None]:
+    def fill(
+        self, entry: StoreEntry, sentences: Sequence[Sentence], stored: StoredResponses
+    ) -> Iterator[None]:
         missing = [sentences[i] for i in stored.missing.tolist()]
         # Sentences of similar length need the least padding.
         missing.sort(key=lambda sentence: -len(sentence.ids))

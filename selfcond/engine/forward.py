@@ -14,7 +14,7 @@ from selfcond.engine.step import Chunk, KVCache, Shape, Step
 from selfcond.errors import SelfcondWarning
 from selfcond.model.anatomy import input_device
 
-EAGER_STEPS = 2  # A capture runs its step this many more times, which a few prompts would not make up for.
+EAGER_STEPS = 2  # A capture is slow, so a step with prompts gets a graph only once its shape recurs.
 
 
 def graph_shape(shape: Shape, max_rows: int, tile: int) -> Shape:
@@ -151,8 +151,7 @@ class Forward:
     ) -> Tensor:
         """Compute `logits` with the CUDA graph for `shape`. The padding tokens are cached at `spare_base`.
 
-        `sampled` holds tokens that are still on the device. If it is given, the chunks' ids are indices into
-        it.
+        `sampled` holds tokens that are still on the device. With it, the chunks' ids are indices into it.
         """
         if chunks and shape.tiles and not graphs.should_replay(shape, is_forced):
             return self.logits(chunks)
@@ -175,6 +174,7 @@ class Forward:
     def _run(self, step: Step, is_taped: bool = False) -> Tensor:
         self.step = step
         with self.lean.running(step, is_taped), stepping(step):
+            # Lean blocks and forced sites have patched their `forward`, so this call runs them.
             return self.model(
                 input_ids=step.ids[None].long(),
                 position_ids=step.positions[None].long(),

@@ -101,14 +101,14 @@ class DecodeLoop(Engine):
         for shape in sorted({graph_shape(shape, self.max_rows, tile) for shape in shapes}, reverse=True):
             for is_forced in {True, False} if self.bank.in_use else {False}:
                 if self.graphs and self.graphs.usable:
-                    self._force(self.bank.in_use if is_forced else set())
+                    self._hook_sites(self.bank.in_use if is_forced else set())
                     with inference(self.model):
                         self.forward.replayed(self.graphs, shape, [], spare, is_forced)
 
     @contextmanager
     def plain(self) -> Iterator[Runner]:
         with ExitStack() as stack:
-            self._force(set())  # The next step forces its own sites again.
+            self._hook_sites(set())  # The next step forces its own sites again.
             stack.callback(self.forward.lean.set_hooks, lambda sites: None)
             patch(stack, self, "_is_plain", True)
             use_attention(stack, self.model, self._runner.own_attention)
@@ -183,24 +183,24 @@ class DecodeLoop(Engine):
                 ids = [*request.prompt, *request.tokens][row.cached : row.cached + counts[request]]
             else:
                 continue
-            ids = ids[: self.scheduler.follow(request, row)]
+            ids = ids[: self.scheduler.advance_stage(request, row)]
             chunks[request] = Chunk(ids, row.cached, row.base, row.slot, row.forced)
         return chunks
 
     def _logits(self, by_request: dict[Request, Chunk]) -> Tensor:
         live, chunks = self.bank.live, list(by_request.values())
         if any(r.sampling.echo and unscored(r, c.position + len(c.ids)) for r, c in by_request.items()):
-            self._force(live)
+            self._hook_sites(live)
             return self._echoing_logits(by_request)
         if self.graphs and self.graphs.usable:
             return self._replayed(self.graphs, chunks)
-        self._force(live)
+        self._hook_sites(live)
         return self.forward.logits(chunks)
 
     def _replayed(self, graphs: Graphs, chunks: list[Chunk], sampled: Tensor | None = None) -> Tensor:
         # A graph's launches are fixed, so one graph forces nothing and another forces every site in use.
         live, tile = self.bank.live, self.forward.cache.tile
-        self._force(self.bank.in_use if live else live)
+        self._hook_sites(self.bank.in_use if live else live)
         shape = graph_shape(Shape.of(chunks, tile), self.max_rows, tile)
         return self.forward.replayed(graphs, shape, chunks, self.pages.spare_base, bool(live), sampled)
 
@@ -219,7 +219,7 @@ class DecodeLoop(Engine):
             score_prompt(request, part)
         return last
 
-    def _force(self, sites: set[int]) -> None:
+    def _hook_sites(self, sites: set[int]) -> None:
         self._forcing.refresh(sites - self._lean_forcing.sites)
         self._lean_forcing.refresh(sites)
         if self.graphs and self._bank_version != self.bank.version:

@@ -24,7 +24,7 @@ from selfcond.model.patching import inference
 from selfcond_kernels.attention import PAGE
 
 MAX_ROWS = {"cpu": 64, "cuda": 256}
-UNPACKABLE = "it does not give its own results when several texts share one pass"
+UNPACKABLE = "its logits change when several texts are packed into one pass"
 
 
 def default_rows(model: torch.nn.Module) -> int:

@@ -57,8 +57,8 @@ class Scheduler:
             return
         # One page is reserved for each row that may still grow, or a new row would soon be preempted.
         growing = {r for r, row in self.rows.items() if self.pages.missing(row.base, r.cache_tokens)}
-        held, prefilling = self._shares()
-        while request := self._next(held, prefilling):
+        row_counts, prefilling = self._shares()
+        while request := self._next(row_counts, prefilling):
             running = len(self.rows)
             if not self._make_room(request, growing):
                 break
@@ -68,12 +68,12 @@ class Scheduler:
             self._hold(row, None if request.condition and request.condition.parts else request.condition)
             if self.pages.missing(row.base, request.cache_tokens):
                 growing.add(request)
-            held[request.owner] += 1
+            row_counts[request.owner] += 1
             # The counts change if it prefills for a prompt group, or if rows were preempted.
             if request.prompt_group is not None or len(self.rows) <= running:
-                held, prefilling = self._shares()
+                row_counts, prefilling = self._shares()
 
-    def follow(self, request: Request, row: Row) -> int:
+    def advance_stage(self, request: Request, row: Row) -> int:
         """Move a row to the condition's stage for its next token, and return the tokens left in it."""
         condition = request.condition
         if condition and condition.parts and (stages := condition.stages(len(request.prompt), request.chat)):
@@ -116,7 +116,7 @@ class Scheduler:
         }
         return Counter(request.owner for request in rows), prefilling
 
-    def _next(self, held: Counter[object], prefilling: set[object]) -> Request | None:
+    def _next(self, row_counts: Counter[object], prefilling: set[object]) -> Request | None:
         if not (self.has_owners and self.waiting):
             return self.waiting[0] if self.waiting else None
         best = None
@@ -124,9 +124,9 @@ class Scheduler:
             # The rows of a prompt group wait for the one that prefills its prompt.
             if request.prompt_group in prefilling:
                 continue
-            if not held[request.owner]:
+            if not row_counts[request.owner]:
                 return request
-            if best is None or held[request.owner] < held[best.owner]:
+            if best is None or row_counts[request.owner] < row_counts[best.owner]:
                 best = request
         return best
 
@@ -141,9 +141,9 @@ class Scheduler:
                 continue
             if not (self.has_owners and self.rows):
                 return False
-            newest, held = self._next_to_preempt()
-            # The two owners would only swap places.
-            if held < 2 + sum(other.owner is request.owner for other in self.rows):
+            newest, most = self._next_to_preempt()
+            # Only an owner with two more rows is preempted, or the two would keep preempting each other.
+            if most < 2 + sum(other.owner is request.owner for other in self.rows):
                 return False
             self._preempt(newest)
             growing.discard(newest)
@@ -173,9 +173,9 @@ class Scheduler:
 
     def _next_to_preempt(self) -> tuple[Request, int]:
         """Return the newest row of the owners that have the most rows, and how many rows that is."""
-        held = Counter(request.owner for request in self.rows)
-        newest = max(reversed(self.rows), key=lambda request: held[request.owner])
-        return newest, held[newest.owner]
+        row_counts = Counter(request.owner for request in self.rows)
+        newest = max(reversed(self.rows), key=lambda request: row_counts[request.owner])
+        return newest, row_counts[newest.owner]
 
     def _preempt(self, request: Request) -> None:
         self._preempted[request] = self.rows.pop(request)

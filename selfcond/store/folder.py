@@ -37,7 +37,7 @@ class Listing:
 
 
 @dataclass(frozen=True)
-class Entry:
+class StoreEntry:
     """The responses of one model, dtype, choice of sites and pooling."""
 
     folder: Path
@@ -119,12 +119,12 @@ class Store:
             raise SelfcondError(f"SELFCOND_CACHE_GB is {text!r}; set it to a number of gigabytes")
         return cls(cache_folder() / "responses", int(float(text) * 1e9))
 
-    def entry(self, key: str) -> Entry:
-        return Entry(self.root / key)
+    def entry(self, key: str) -> StoreEntry:
+        return StoreEntry(self.root / key)
 
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[StoreEntry]:
         folders = sorted(self.root.glob("*"))
-        return [Entry(folder) for folder in folders if KEY.fullmatch(folder.name) and folder.is_dir()]
+        return [StoreEntry(folder) for folder in folders if KEY.fullmatch(folder.name) and folder.is_dir()]
 
     @property
     def scratch(self) -> Path | None:
@@ -156,7 +156,7 @@ class Store:
             self._remove(self.entry(key))
         return list(by_key.values())
 
-    def _remove(self, entry: Entry) -> None:
+    def _remove(self, entry: StoreEntry) -> None:
         try:
             with entry.locked(wait=False):
                 for path in [*entry.shards(), entry.folder / _MANIFEST]:
@@ -166,7 +166,7 @@ class Store:
         except filelock.Timeout:
             raise SelfcondError(f"{entry.key[:8]} is being written by another run; try again later") from None
 
-    def make_room(self, entry: Entry, size: int, keep: Collection[Path]) -> None:
+    def make_room(self, entry: StoreEntry, size: int, keep: Collection[Path]) -> None:
         """Make sure that `size` more bytes fit in the locked `entry`, without removing the shards `keep`."""
         if self.limit is not None:
             shards = {path: stat for other in self.entries() for path, stat in other.shards().items()}
@@ -195,9 +195,9 @@ def _matching(listed: list[Listing], name: str) -> list[Listing]:
     raise SelfcondError(f"the store has no key or model {name!r}; see `selfcond store list`")
 
 
-def _evict(path: Path, held: Entry) -> bool:
+def _evict(path: Path, held: StoreEntry) -> bool:
     try:
-        with nullcontext() if path.parent == held.folder else Entry(path.parent).locked(wait=False):
+        with nullcontext() if path.parent == held.folder else StoreEntry(path.parent).locked(wait=False):
             path.unlink(missing_ok=True)
     except (filelock.Timeout, SelfcondError):  # That entry is being filled, or is another user's.
         return False

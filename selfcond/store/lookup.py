@@ -16,7 +16,7 @@ from selfcond.io.files import atomic_write
 from selfcond.responses.blocks import BLOCK, Responses, as_bytes, as_piece
 from selfcond.responses.recorder import ResponseLayout
 from selfcond.responses.sentences import Sentence
-from selfcond.store.folder import KEY, V1_KEY_SUFFIX, Entry, Store
+from selfcond.store.folder import KEY, V1_KEY_SUFFIX, Store, StoreEntry
 from selfcond.store.shard import VERSION, DamagedShard, Origin, Shard, copy_blocks, distance
 
 _V1_SAMPLES = 8  # About this many more sentences are verified in shards of format 1.
@@ -88,7 +88,7 @@ class Responder(Protocol):
         """Compute responses [sentences, units], and return them on the host."""
 
     def fill(
-        self, entry: Entry, sentences: Sequence[Sentence], stored: StoredResponses
+        self, entry: StoreEntry, sentences: Sequence[Sentence], stored: StoredResponses
     ) -> AbstractContextManager[Responses | None]:
         """Write what `stored` lacks into the locked entry, by the end of the `with` block.
 
@@ -96,17 +96,19 @@ class Responder(Protocol):
         """
 
 
-def use_stored(store: Store, model: Responder, sentences: Sequence[Sentence], work: Callable[[Any], T]) -> T:
+def use_stored(
+    store: Store, responder: Responder, sentences: Sequence[Sentence], work: Callable[[Any], T]
+) -> T:
     """Call `work` on the responses to distinct sentences, and again if it meets a damaged shard.
 
-    `work` is given `StoredResponses`, or the responses that `model.fill` keeps in memory. A run that finds
-    everything in the store takes no lock.
+    `work` is given `StoredResponses`, or the responses that `responder.fill` keeps in memory. A run that
+    finds everything in the store takes no lock.
     """
-    entry = store.entry(model.key)
-    lookup = _Lookup([entry, *_v1_entries(store, model)], model, sentences)
+    entry = store.entry(responder.key)
+    lookup = _Lookup([entry, *_v1_entries(store, responder)], responder, sentences)
     if entry.folder.is_dir():
         with suppress(SelfcondError):  # The store may be read-only.
-            entry.write_manifest(_manifest(model.layout))
+            entry.write_manifest(_manifest(responder.layout))
     while True:
         try:
             stored = lookup.find()
@@ -122,7 +124,7 @@ def use_stored(store: Store, model: Responder, sentences: Sequence[Sentence], wo
 
 def _add_missing(store: Store, lookup: "_Lookup", work: Callable[[Responses], T]) -> T:
     """Lock the entry, compute the responses that it lacks, and call `work` on all the responses."""
-    entry, layout = lookup.entries[0], lookup.model.layout
+    entry, layout = lookup.entries[0], lookup.responder.layout
     with entry.locked():  # A second process waits here, and then finds the work done.
         stored = _mark_used(lookup.find())
         if len(stored.missing):
@@ -130,7 +132,7 @@ def _add_missing(store: Store, lookup: "_Lookup", work: Callable[[Responses], T]
             size = len(stored.missing) * padded_units * layout.dtype.itemsize
             store.make_room(entry, size, set(stored.paths))
             entry.write_manifest(_manifest(layout))
-            with lookup.model.fill(entry, lookup.sentences, stored) as held:
+            with lookup.responder.fill(entry, lookup.sentences, stored) as held:
                 if held is not None:
                     return work(held)
             stored = lookup.find()
@@ -142,14 +144,16 @@ def _add_missing(store: Store, lookup: "_Lookup", work: Callable[[Responses], T]
 class _Lookup:
     """Finds distinct `sentences` in some entries, and verifies what it finds against the model."""
 
-    def __init__(self, entries: Sequence[Entry], model: Responder, sentences: Sequence[Sentence]) -> None:
-        self.entries, self.model, self.sentences = entries, model, sentences
+    def __init__(
+        self, entries: Sequence[StoreEntry], responder: Responder, sentences: Sequence[Sentence]
+    ) -> None:
+        self.entries, self.responder, self.sentences = entries, responder, sentences
         self._open: dict[Path, Shard | None] = {}  # None if it is damaged
-        self._agrees = {model.origin: True}
+        self._agrees = {responder.origin: True}
 
     def find(self) -> StoredResponses:
         """Return the stored responses that can be trusted."""
-        layout, digests = self.model.layout, [sentence.digest for sentence in self.sentences]
+        layout, digests = self.responder.layout, [sentence.digest for sentence in self.sentences]
         while True:
             stored = StoredResponses(self._shards(), digests, layout.units, layout.dtype)
             if self._verify(stored):
@@ -163,7 +167,7 @@ class _Lookup:
 
     def wrote(self, path: Path) -> bool:
         shard = self._open.get(path)
-        return shard is not None and shard.origin == self.model.origin
+        return shard is not None and shard.origin == self.responder.origin
 
     def _shards(self) -> list[Shard]:
         """Return the usable shards, most recently used first. The first that holds a sentence supplies it."""
@@ -175,17 +179,17 @@ class _Lookup:
                 self.discard(path)
             except (FileNotFoundError, PermissionError):  # It was just evicted, or is another user's.
                 pass
-        ours, shards = self.model.origin, filter(None, map(self._open.get, stats))
+        ours, shards = self.responder.origin, filter(None, map(self._open.get, stats))
         usable = [s for s in shards if ours.may_read(s.origin) and self._agrees.get(s.origin, True)]
         return sorted(usable, key=lambda s: (-stats[s.path].st_mtime, s.path))
 
     def _verify(self, stored: StoredResponses) -> bool:
         """Recompute a sample. If one response differs, reject every shard from the run that wrote it."""
-        allowed, widths = self.model.rounding, list(self.model.layout.sites.values())
+        allowed, widths = self.responder.rounding, list(self.responder.layout.sites.values())
         sample, failed = self._sample(stored), set()
         for first in range(0, len(sample), _SAMPLES_AT_ONCE):
             part = sample[first : first + _SAMPLES_AT_ONCE]
-            computed = self.model.respond([sentence for sentence, _, _ in part])
+            computed = self.responder.respond([sentence for sentence, _, _ in part])
             for (_, shard, row), responses in zip(part, computed, strict=True):
                 if shard.origin not in failed and distance(shard.row(row), responses, widths) > allowed:
                     shard.verify()  # A damaged shard raises here, and is discarded instead.
@@ -204,7 +208,8 @@ class _Lookup:
         locations = {i: place for i, place in stored.locations() if place[0].origin not in self._agrees}
         by_length = sorted(locations, key=lambda i: len(self.sentences[i].ids))
         taken = set({locations[i][0].origin.run or locations[i][0].path: i for i in by_length}.values())
-        unnamed = [i for i in by_length if not locations[i][0].origin.run]  # A hook may have written these.
+        # Format 1 does not say which run wrote a shard, or whether it had hooks, so more of it is checked.
+        unnamed = [i for i in by_length if not locations[i][0].origin.run]
         taken.update(unnamed[:: len(unnamed) // _V1_SAMPLES + 1])
         return [(self.sentences[i], *locations[i]) for i in sorted(taken)]
 
@@ -216,18 +221,18 @@ def _mark_used(stored: StoredResponses) -> StoredResponses:
     return stored
 
 
-def _v1_entries(store: Store, model: Responder) -> Iterator[Entry]:
+def _v1_entries(store: Store, responder: Responder) -> Iterator[StoreEntry]:
     """Yield the model's entry in format 1, if the store may hold one. Its key is computed once and saved."""
-    wanted = _manifest(model.layout) | {"version": 1}
+    wanted = _manifest(responder.layout) | {"version": 1}
     del wanted["model"]
-    manifests = (entry.manifest() for entry in store.entries() if entry.key != model.key)
+    manifests = (entry.manifest() for entry in store.entries() if entry.key != responder.key)
     if not any(all(found.get(name, value) == value for name, value in wanted.items()) for found in manifests):
         return
-    key_file, key = store.entry(model.key).folder.with_suffix(V1_KEY_SUFFIX), ""
+    key_file, key = store.entry(responder.key).folder.with_suffix(V1_KEY_SUFFIX), ""
     with suppress(OSError, ValueError):
         key = key_file.read_text()
     if not KEY.fullmatch(key):
-        key = model.v1_key()
+        key = responder.v1_key()
         with suppress(SelfcondError), atomic_write(key_file) as partial:
             partial.write_text(key)
     yield store.entry(key)

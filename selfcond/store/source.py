@@ -18,7 +18,7 @@ from selfcond.model.memory import enough_memory, free_memory
 from selfcond.responses.blocks import HeldResponses, Responses, stream_blocks
 from selfcond.responses.recorder import Recorder
 from selfcond.responses.sentences import Sentence
-from selfcond.store.folder import Entry, Store, StoreLike
+from selfcond.store.folder import Store, StoreEntry, StoreLike
 from selfcond.store.key import response_key, settings_digest, v1_key
 from selfcond.store.lookup import StoredResponses, use_stored
 from selfcond.store.shard import ROUNDING, Origin, write_shards
@@ -88,7 +88,7 @@ class LocalResponder:
 
     @contextmanager
     def fill(
-        self, entry: Entry, sentences: Sequence[Sentence], stored: StoredResponses
+        self, entry: StoreEntry, sentences: Sequence[Sentence], stored: StoredResponses
     ) -> Iterator[HeldResponses | None]:
         recorder, missing = self.recorder, stored.missing
         device, size = recorder.device, len(sentences) * stored.units * stored.dtype.itemsize

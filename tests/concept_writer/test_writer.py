@@ -9,7 +9,7 @@ import pytest
 import selfcond
 from selfcond import SelfcondError
 from selfcond.concept_writer import drafts as drafting
-from selfcond.concept_writer.prompts import Prompt, make_prompts, other_subjects
+from selfcond.concept_writer.prompts import SentencePrompt, make_prompts, other_subjects
 from selfcond.concept_writer.running import filter_drafts
 from selfcond.concepts.building import Plan
 from selfcond.concepts.checking import check_concept
@@ -77,7 +77,7 @@ def test_a_model_that_thinks_is_asked_to_go_on_with_its_answer(monkeypatch):
     monkeypatch.setattr(
         drafting, "complete", lambda _, rows, progress: prompts.extend(r.prompt for r in rows)
     )
-    drafting.draft(tiny_model(), thinker, [Prompt("kites", "Write.", "The old")], 0, False)
+    drafting.draft(tiny_model(), thinker, [SentencePrompt("kites", "Write.", "The old")], 0, False)
     assert thinker.batch_decode(prompts) == ["<s>user: Write.\nassistant: The old"]
 
 

@@ -65,7 +65,11 @@ def test_lean_logits_equal_those_of_the_models_own_code(family):
     with open_engine(model, max_rows=1) as engine, inference(model):
         assert len(engine.forward.lean.blocks) == 2
         engine.submit(Request(prompt, 1, condition))
-        engine.scheduler.admit(), engine.pages.upload(engine.forward.cache), engine._force(engine.bank.live)
+        (
+            engine.scheduler.admit(),
+            engine.pages.upload(engine.forward.cache),
+            engine._hook_sites(engine.bank.live),
+        )
         chunks = [Chunk(prompt[:-3], 0, 0, 0)] + [Chunk([prompt[i]], i, 0, 0) for i in range(42, 45)]
         found = torch.cat([engine.forward.logits([chunk]) for chunk in chunks])  # the last two are replayed
     torch.testing.assert_close(found, expected, atol=2e-4, rtol=1e-4)

@@ -22,8 +22,7 @@ from selfcond_kernels.norm import add_norm
 from selfcond_kernels.overwrite import Forced
 from selfcond_kernels.threads import Tape
 
-# A hook sees the output [tokens, units] of merged sites. It may return an overwrite for the next kernel to
-# apply.
+# A hook sees the output [tokens, units] of merged sites, and may return an overwrite for the next kernel.
 OutputHook = Callable[[Tensor, Step], Forced | None]
 NormArguments = tuple[Tensor | None, Tensor | None, float, bool]  # weight, bias, eps and centred
 NO_NORM: NormArguments = (None, None, 0.0, False)
@@ -102,7 +101,7 @@ class LeanBlocks:
 
     def __init__(self, stack: ExitStack, plan: LeanPlan, linears: Linears) -> None:
         self.blocks: list[LeanBlock] = []
-        self._lasts: set[LeanBlock] = set()
+        self._copies_output: set[LeanBlock] = set()
         self._step: Step | None = None
         self._is_taped = False
         self._memory: dict[object, Tensor] = {}  # shared by the buffers of all steps
@@ -112,7 +111,7 @@ class LeanBlocks:
             for module, (wiring, angles) in plan.wirings.items():
                 self.blocks.append(block := LeanBlock(wiring, linears))
                 if module in plan.lasts:
-                    self._lasts.add(block)
+                    self._copies_output.add(block)
                 patch(stack, module, "forward", partial(self._forward, block, angles, module.forward))
 
     def set_hooks(self, hook_for: Callable[[Sites], OutputHook | None]) -> None:
@@ -158,7 +157,9 @@ class LeanBlocks:
                 step.kept[block] = block.hooks, tape
         assert self._hidden is not None
         # A hook further on may keep what it is given, and the buffer is soon written again.
-        return as_returned(self._hidden.clone() if block in self._lasts else self._hidden, block.wiring)
+        return as_returned(
+            self._hidden.clone() if block in self._copies_output else self._hidden, block.wiring
+        )
 
     def _load(self, step: Step, name: object, values: Tensor, hidden: Tensor) -> Tensor:
         """Copy values [rows or 1, length, width] into an fp32 buffer [tokens, width], and return it."""

@@ -15,8 +15,8 @@ from selfcond_kernels.overwrite import Forced, overwrite_merged_
 class LeanForcing:
     """Hooks the merged outputs that hold forced sites.
 
-    With `is_fused`, the kernel that reads an output next applies the overwrite. Otherwise it takes its own
-    launch.
+    With `is_fused`, the kernel that reads an output next applies the overwrite. On a CPU that op calls the
+    overwrite kernel first, and without `is_fused` the hook does.
     """
 
     def __init__(self, bank: Bank, lean: LeanBlocks, is_fused: bool) -> None:
@@ -25,8 +25,8 @@ class LeanForcing:
         self.sites = {self._numbers[s.name] for block in lean.blocks for sites in block.groups for s in sites}
         self._forced: set[int] = set()
         self._version = bank.version
-        # Hooks are cached by the name of their first site, because a new hook would make a block record its
-        # tape again.
+        # Hooks are cached by the name of their first site. A CPU records each block's kernel calls to replay
+        # them, and a new hook would make it record them again.
         self._hooks: dict[str, OutputHook] = {}
 
     def refresh(self, forced: set[int]) -> None:

@@ -38,14 +38,14 @@ VERSION = 2
 PADDING = -1.0  # This label marks padding.
 
 
-class Example(NamedTuple):
+class LabelledText(NamedTuple):
     ids: list[int]
     labels: list[bool]  # Each label belongs to the prefix that ends at that token.
 
 
 def examples_for(
     tokenizer: Tokenizer, concept: Concept, targets: Sequence[str], corpus: Sequence[str] | None = None
-) -> list[Example]:
+) -> list[LabelledText]:
     """Return the predictor's training examples, from `corpus` or else from the concept's sentences."""
     matcher = target_matcher(targets)
     if corpus is not None:
@@ -54,7 +54,7 @@ def examples_for(
         return _by_word(tokenizer, concept.sentences, matcher)
     # No word marks a concept such as sentiment, so every prefix has its sentence's label.
     return [
-        Example(ids[first : first + PIECE], [label] * len(ids[first : first + PIECE]))
+        LabelledText(ids[first : first + PIECE], [label] * len(ids[first : first + PIECE]))
         for sentence, label in zip(concept.sentences, concept.labels, strict=True)
         for ids in (_encode(tokenizer, part) for part in _PART.findall(sentence))
         for first in range(0, len(ids), PIECE)
@@ -70,7 +70,7 @@ def has_keyword(concept: Concept, targets: Sequence[str]) -> bool:
     return positives > 0.5 > negatives
 
 
-def _by_word(tokenizer: Tokenizer, texts: Sequence[str], matcher: WordMatcher) -> list[Example]:
+def _by_word(tokenizer: Tokenizer, texts: Sequence[str], matcher: WordMatcher) -> list[LabelledText]:
     """A prefix is positive if a target is in its piece of the text, from the prefix's last token on."""
     examples = []
     for text in (part for whole in texts for part in _PART.findall(whole)):
@@ -80,7 +80,7 @@ def _by_word(tokenizer: Tokenizer, texts: Sequence[str], matcher: WordMatcher) -
         for first in range(0, len(ids), PIECE):
             piece = ids[first : first + PIECE]
             end = max((end for end in ends if end <= first + PIECE), default=0)
-            examples.append(Example(piece, [first + i < end for i in range(len(piece))]))
+            examples.append(LabelledText(piece, [first + i < end for i in range(len(piece))]))
     return examples
 
 
@@ -102,7 +102,7 @@ class Training:
 
 def get_predictor(
     model: torch.nn.Module,
-    examples: Sequence[Example],
+    examples: Sequence[LabelledText],
     cache: Path | None = None,
     training: Training = Training(),
     progress: bool | None = False,
@@ -150,7 +150,9 @@ def _load(predictor: Predictor, path: Path) -> bool:
     return True
 
 
-def _train(predictor: Predictor, examples: Sequence[Example], training: Training, show: bool | None) -> None:
+def _train(
+    predictor: Predictor, examples: Sequence[LabelledText], training: Training, show: bool | None
+) -> None:
     random = np.random.default_rng(0)
     train, validation, test = (
         _batches(part, training.batch) for part in _split(examples, training.held_out, random)
@@ -185,10 +187,12 @@ def _train(predictor: Predictor, examples: Sequence[Example], training: Training
             predictor.auroc = score_units(logits[:, None], labels.bool())[COLUMNS.index("auroc")].item()
 
 
-def _split(examples: Sequence[Example], share: float, random: np.random.Generator) -> list[list[Example]]:
+def _split(
+    examples: Sequence[LabelledText], share: float, random: np.random.Generator
+) -> list[list[LabelledText]]:
     """Split into training, validation and test sets, stratified by class. A repeated text counts once."""
     distinct = list({tuple(example.ids): example for example in examples}.values())
-    parts: list[list[Example]] = [[], [], []]
+    parts: list[list[LabelledText]] = [[], [], []]
     for label in (True, False):
         members = [example for example in distinct if example.labels[0] == label]
         members = [members[i] for i in random.permutation(len(members))]
@@ -199,7 +203,7 @@ def _split(examples: Sequence[Example], share: float, random: np.random.Generato
     return parts
 
 
-def _batches(examples: Sequence[Example], size: int) -> list[tuple[Tensor, Tensor]]:
+def _batches(examples: Sequence[LabelledText], size: int) -> list[tuple[Tensor, Tensor]]:
     """Return batches of (ids, labels), both [rows, length]. A batch mixes classes and has similar lengths."""
     mixed = [examples[i] for i in np.random.default_rng(0).permutation(len(examples))]
     ordered = sorted(mixed, key=lambda example: len(example.ids))
