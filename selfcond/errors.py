@@ -6,7 +6,7 @@ from numbers import Integral, Real
 
 
 class SelfcondError(Exception):
-    """A mistake the user can mend. The message is one line that names the cause and the mend."""
+    """A mistake that the user can fix. The message is one line that names the cause and the fix."""
 
 
 class TooLong(SelfcondError):
