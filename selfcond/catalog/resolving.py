@@ -8,8 +8,7 @@ from torch import nn
 
 from selfcond.catalog.control_vectors import ResidualStream, recorded_condition
 from selfcond.catalog.tuned import TunedK
-from selfcond.conditions.condition import Condition, combine
-from selfcond.conditions.condition import load_condition as read_condition
+from selfcond.conditions.condition import Condition, combine, read_condition
 from selfcond.conditions.recipe import Recipe, Setting
 from selfcond.errors import SelfcondError
 from selfcond.experts.files import load_experts
@@ -104,7 +103,7 @@ def load_condition(path: PathLike, model: nn.Module | None = None, *, any_model:
     Example:
         selfcond.generate(model, tokenizer, "Once upon a time", load_condition("football-50.parquet"))
     """
-    saved = _read_condition(Path(path).expanduser())
+    saved = _read_either(Path(path).expanduser())
     if isinstance(saved, ControlVector):
         if not isinstance(model, nn.Module):
             raise SelfcondError(
@@ -114,7 +113,7 @@ def load_condition(path: PathLike, model: nn.Module | None = None, *, any_model:
     return saved.any_model() if any_model else saved
 
 
-def _read_condition(path: Path) -> Condition | ControlVector:
+def _read_either(path: Path) -> Condition | ControlVector:
     if not is_gguf(path):
         return read_condition(path)
     vector = read_control_vector(path)
@@ -128,7 +127,7 @@ def load_saved(path: Path, is_condition: bool, any_model: bool = False) -> Saved
     """
     if not is_condition and is_gguf(path):
         raise SelfcondError(f"{path} is not a table of experts; pass a control vector as --condition")
-    saved = _read_condition(path) if is_condition else load_experts(path)
+    saved = _read_either(path) if is_condition else load_experts(path)
     if isinstance(saved, ControlVector):
         return saved
     if isinstance(saved, Condition) and not saved.name:

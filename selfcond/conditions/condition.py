@@ -245,6 +245,8 @@ class Condition:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a Parquet file."""
+        if Path(path).suffix.lower() == ".gguf":
+            raise SelfcondError(f"save writes Parquet; write {path} with selfcond.export_control_vector")
         facts = self._facts | {"identity": self.identity and asdict(self.identity)}
         if facts.pop("extents"):
             facts["extents"] = [asdict(extent) for extent in self.extents]
@@ -270,15 +272,8 @@ class Condition:
 Conditions = Condition | Sequence[Condition | None] | None  # One for all rows, or one for each row.
 
 
-def load_condition(path: str | os.PathLike[str]) -> Condition:
-    """Read a condition that `Condition.save` wrote.
-
-    Args:
-        path: Its Parquet file.
-
-    Example:
-        selfcond.generate(model, tokenizer, "Once upon a time", load_condition("football-50.parquet"))
-    """
+def read_condition(path: str | os.PathLike[str]) -> Condition:
+    """Read the Parquet file that `Condition.save` wrote. `load_condition` reads control vectors too."""
     table, facts = read_parquet(Path(path).expanduser(), "condition", VERSION)
     try:
         assert facts is not None
