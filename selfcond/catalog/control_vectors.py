@@ -130,6 +130,7 @@ def _shifts(
     directions = vector.directions
     layers = np.repeat([sites[index][0] for index in directions], list(map(len, directions.values())))
     units = np.concatenate([np.arange(len(direction)) for direction in directions.values()])
-    shift = np.concatenate([direction / sites[index][1] for index, direction in directions.items()])
+    with np.errstate(all="ignore"):  # A damaged gain may give values that `from_entries` refuses.
+        shift = np.concatenate([direction / sites[index][1] for index, direction in directions.items()])
     facts = {"name": name or vector.name, "identity": identity, "positions": "all"}
     return Condition.from_entries(layers.tolist(), units, np.ones_like(shift), shift, **facts)
