@@ -1,6 +1,6 @@
 """The perplexity of each of many texts under a causal language model."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -73,7 +73,7 @@ def read_perplexities(
     lengths = np.array([len(ids) for ids in token_id_lists], int)
     firsts = _firsts(first_scored, len(lengths))
     scored = np.flatnonzero(lengths > firsts)
-    _check_texts(runner.model, [token_id_lists[i] for i in scored.tolist()])
+    check_token_ids(runner.model, [token_id_lists[i] for i in scored.tolist()])
     result = np.full(len(lengths), np.nan)
     with ExitStack() as stack, progress_bar("perplexity", len(scored), "text", progress) as bar:
         scorer = _Scorer(stack, runner, condition)
@@ -94,7 +94,8 @@ def _firsts(first_scored: int | Sequence[int], count: int) -> np.ndarray:
     return np.array(firsts, int)
 
 
-def _check_texts(model: PreTrainedModel, texts: Sequence[Sequence[int]]) -> None:
+def check_token_ids(model: PreTrainedModel, texts: Sequence[Sequence[int]]) -> None:
+    """Refuse a text that is too long for the model, or that has a token outside its vocabulary."""
     limit = longest_text(model)
     for ids in texts:
         if isinstance(ids, str) or min(ids) < 0:
@@ -104,15 +105,51 @@ def _check_texts(model: PreTrainedModel, texts: Sequence[Sequence[int]]) -> None
         check_vocabulary(model, max(ids))
 
 
-class _Scorer:
-    """Lets the LM head see only the positions that are scored, and a bounded number of them at a time."""
+class ChunkedHead:
+    """Lets the LM head see only the positions that are scored, and at most `size` of them at a time."""
 
-    def __init__(self, stack: ExitStack, runner: Runner, condition: Condition | None) -> None:
-        self.runner, model = runner, runner.model
+    def __init__(self, model: PreTrainedModel) -> None:
         self.head = model.get_output_embeddings()
         if self.head is None:
             raise SelfcondError(f"{type(model).__name__} has no LM head; load it with AutoModelForCausalLM")
-        self.chunk = max(1, MAX_LOGITS // len(embedding_weight(model)))
+        self.size = max(1, MAX_LOGITS // len(embedding_weight(model)))
+
+    def logits(
+        self,
+        scored: Tensor,
+        run_all: Callable[[], Tensor],
+        run_one: Callable[[], Tensor],
+        change: Callable[[Tensor], Tensor] = lambda hidden: hidden,
+    ) -> Generator[Tensor, None, None]:
+        """Yield the logits [at most `size`, vocabulary] at the scored positions, in order.
+
+        Args:
+            scored: A mask [rows, length] of the positions.
+            run_all: It runs the model on the whole batch, and returns its logits.
+            run_one: It does the same on any single token.
+            change: It may replace the head's input at the scored positions.
+        """
+        pending: list[Tensor] = []
+
+        def next_chunk(head: torch.nn.Module, args: tuple[Tensor, ...]) -> Tensor:
+            if not pending:
+                pending.extend(change(args[0][scored.to(args[0].device)]).split(self.size))
+            return pending.pop(0)[None]
+
+        # Some models cap or scale what their head returns. So later chunks also go through the model's
+        # own forward, in place of the hidden state of a single token.
+        with self.head.register_forward_pre_hook(next_chunk):
+            yield run_all()[0]
+            while pending:
+                yield run_one()[0]
+
+
+class _Scorer:
+    """Computes the losses of batches of texts, under a condition if there is one."""
+
+    def __init__(self, stack: ExitStack, runner: Runner, condition: Condition | None) -> None:
+        self.runner, model = runner, runner.model
+        self.head = ChunkedHead(model)
         self.condition, self.slots = condition, torch.empty(0)
         if condition is not None:
             self.bank = Bank(model, 1)
@@ -123,7 +160,7 @@ class _Scorer:
         """Return the mean loss [rows] on the scored tokens of ids [rows, width]."""
         predicted = torch.arange(1, ids.shape[1])  # the index of the token that each position predicts
         scored = (predicted >= firsts[:, None]) & (predicted < lengths[:, None])
-        targets, inputs = ids[:, 1:][scored].long().split(self.chunk), ids[:, :-1]
+        targets, inputs = ids[:, 1:][scored].long().split(self.head.size), ids[:, :-1]
         if has_dynamic_rope(self.runner.model):  # The last token counts in the length that sets the angles.
             inputs, scored = ids, torch.nn.functional.pad(scored, (0, 1))
         slots = torch.full(scored.shape, UNFORCED, dtype=torch.int32)
@@ -132,30 +169,17 @@ class _Scorer:
                 stages = [(span, self.bank.acquire(own)) for span, own in self.condition.stages(first)]
                 slots[row] = torch.from_numpy(slots_of_row(range(slots.shape[1]), stages))
             self.forcing.refresh()
+        chunks = self.head.logits(
+            scored, lambda: self._run(inputs, slots), lambda: self._run(inputs[:1, :1], slots[:1, :1])
+        )
         losses = [
             torch.nn.functional.cross_entropy(logits.float(), wanted.to(logits.device), reduction="none")
-            for logits, wanted in zip(self._logits(inputs, scored, slots), targets, strict=True)
+            for logits, wanted in zip(chunks, targets, strict=True)
         ]
         by_position = torch.zeros(scored.shape, dtype=torch.float64)
         by_position[scored] = torch.cat(losses).cpu().double()
         return (by_position.sum(1) / scored.sum(1)).numpy()
 
-    def _logits(self, ids: Tensor, scored: Tensor, slots: Tensor) -> Iterator[Tensor]:
-        """Yield the logits [at most `chunk`, vocabulary] at the scored positions, in order."""
-        pending: list[Tensor] = []
-
-        def next_chunk(head: torch.nn.Module, args: tuple[Tensor, ...]) -> Tensor:
-            if not pending:
-                pending.extend(args[0][scored.to(args[0].device)].split(self.chunk))
-            return pending.pop(0)[None]
-
-        # Some models cap or scale what their head returns. So later chunks also go through the model's
-        # own forward, in place of the hidden state of a single token.
-        with self.head.register_forward_pre_hook(next_chunk):
-            yield self._run(ids, slots)
-            while pending:
-                yield self._run(ids[:1, :1], slots[:1, :1])
-
     def _run(self, ids: Tensor, slots: Tensor) -> Tensor:
         self.slots = slots.flatten().to(self.runner.device)
-        return self.runner.logits(ids)[0]
+        return self.runner.logits(ids)

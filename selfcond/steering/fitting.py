@@ -3,7 +3,7 @@
 import copy
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from functools import cache, partial
 from itertools import takewhile
 from typing import Any, NamedTuple
@@ -19,19 +19,20 @@ from selfcond.engine.attention import UnsupportedModel
 from selfcond.engine.runner import Runner
 from selfcond.errors import SelfcondError, check_choice, check_number, check_whole
 from selfcond.io.printing import progress_bar
-from selfcond.model.anatomy import embedding_weight, has_dynamic_rope, rope_switch
+from selfcond.model.anatomy import check_vocabulary, has_dynamic_rope, rope_switch
 from selfcond.model.identity import Identity
 from selfcond.model.memory import enough_memory
 from selfcond.model.patching import call_changed, patch, wrap_method
 from selfcond.model.private_api import cpu_has_bf16
 from selfcond.model.probing import token_sites
 from selfcond.model.sites import Site
-from selfcond.perplexity import MAX_LOGITS, _check_texts
+from selfcond.perplexity import ChunkedHead, check_token_ids
 from selfcond.responses.means import StreamBlock, find_stream
 
 PURPOSE = "fitting shifts"
 DEPTHS = (0.25, 0.42, 0.58)  # The default blocks lie at these shares of the model's depth.
 MAX_TOKENS = 2048  # A pass keeps the activations of at most so many tokens, or of one longer example.
+AVOIDED_WEIGHT = 10.0  # The loss on tokens to avoid counts this many times as much as the cross-entropy.
 
 
 class Example(NamedTuple):
@@ -77,6 +78,7 @@ class Fitter:
         *,
         learning_rate: float = 0.03,
         batch_size: int = 8,
+        avoided: Sequence[int] = (),
         progress: bool | None = False,
     ) -> list[float]:
         """Take Adam steps, and return each step's mean loss per reply token from before its update.
@@ -87,6 +89,7 @@ class Fitter:
             learning_rate: How far the first step moves each unit, as a share of a typical activation. It
                 falls linearly to zero over the steps.
             batch_size: The number of examples in each step. It does not affect the peak memory.
+            avoided: Token ids to make unlikely at every position of the replies (unlikelihood training).
             progress: Whether to draw a bar; None draws it on a terminal.
         """
         check_whole("steps", steps, 1)
@@ -97,7 +100,9 @@ class Fitter:
             examples = _usable(runner, examples)
             if not self._sizes.any():
                 self._sizes = self._measure_sizes(runner, next(self._batches(examples, batch_size)))
-            loss = _Loss(runner, [block.projection for block in self._blocks], self._positions, examples)
+            check_vocabulary(runner.model, max(avoided, default=0))
+            sites = [block.projection for block in self._blocks]
+            loss = _Loss(runner, sites, self._positions, examples, avoided)
             with progress_bar("fitting", steps, "step", progress) as bar:
                 for step, batch in zip(range(steps), self._batches(examples, batch_size), strict=False):
                     value, gradient = loss.with_gradient(batch, self._shifts())
@@ -149,7 +154,8 @@ def _choose_blocks(stream: Sequence[StreamBlock], blocks: Sequence[int] | None) 
     if not stream:
         raise SelfcondError("no site of this model writes into its blocks' outputs; steer it with experts")
     if blocks is None:
-        blocks = [int(depth * len(stream)) for depth in DEPTHS]
+        # Block 0 is left out where there is another, because a control vector cannot shift it.
+        blocks = [min(max(1, int(depth * len(stream))), len(stream) - 1) for depth in DEPTHS]
     if not len(blocks):
         raise SelfcondError("there is no block to shift; give at least one")
     for block in blocks:
@@ -166,7 +172,7 @@ def _usable(runner: Runner, examples: Sequence[Example]) -> list[Example]:
     usable = [example for example in examples if len(example.reply) and example.weight]
     if not usable:
         raise SelfcondError("there is nothing to fit; give an example with a reply and a weight above 0")
-    _check_texts(runner.model, [[*example.prompt, *example.reply] for example in usable])
+    check_token_ids(runner.model, [[*example.prompt, *example.reply] for example in usable])
     return usable
 
 
@@ -197,7 +203,8 @@ def _with_gradients(runner: Runner) -> Iterator[None]:
                 stack.callback(weight.requires_grad_(False).requires_grad_, True)
         for module, linear in runner.linears.of.items():
             rounded = cache(partial(linear.weight.to, _backward_dtype()))
-            patch(stack, module, "forward", partial(_FrozenLinear.apply, linear, rounded))
+            backward = partial(_rounded_product, rounded)
+            patch(stack, module, "forward", partial(FrozenLinear.apply, linear, backward))
         for name, site in runner.layout.sites.items():
             if site.kind == "linear":
                 stack.enter_context(site.module.register_forward_hook(partial(check, name)))
@@ -209,31 +216,38 @@ def _backward_dtype() -> torch.dtype:
     return torch.bfloat16 if cpu_has_bf16() else torch.float32
 
 
-class _FrozenLinear(torch.autograd.Function):
-    """A linear layer on the CPU. Its output comes from our exact kernel, and its gradient is rounded."""
+def _rounded_product(weight: Callable[[], Tensor], gradient: Tensor) -> Tensor:
+    return (gradient.to(weight().dtype) @ weight()).to(gradient.dtype)
+
+
+class FrozenLinear(torch.autograd.Function):
+    """A linear layer whose weights take no gradient. Each direction is a function, such as a fast kernel."""
 
     @staticmethod
-    def forward(ctx: Any, linear: Callable[..., Tensor], weight: Callable[[], Tensor], x: Tensor) -> Tensor:
-        ctx.weight = weight
-        return linear(x)
+    def forward(
+        ctx: Any, forward: Callable[..., Tensor], backward: Callable[..., Tensor], x: Tensor
+    ) -> Tensor:
+        ctx.transposed = backward
+        return forward(x)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[None, None, Tensor]:  # type: ignore[override]
-        weight = ctx.weight()
-        return None, None, (gradient.to(weight.dtype) @ weight).to(gradient.dtype)
+        return None, None, ctx.transposed(gradient)
 
 
 class _Loss:
     """The weighted mean cross-entropy of the replies under shifts, computed in passes of a bounded size."""
 
     def __init__(
-        self, runner: Runner, sites: Sequence[Site], positions: str, examples: Sequence[Example]
+        self,
+        runner: Runner,
+        sites: Sequence[Site],
+        positions: str,
+        examples: Sequence[Example],
+        avoided: Sequence[int],
     ) -> None:
         self.runner, self.model, self.sites, self.positions = runner, runner.model, sites, positions
-        self.head = self.model.get_output_embeddings()
-        if self.head is None:
-            name = type(self.model).__name__
-            raise SelfcondError(f"{name} has no LM head; load it with AutoModelForCausalLM")
+        self.head, self.avoided = ChunkedHead(self.model), torch.tensor(list(avoided), dtype=torch.long)
         # Chat prompts begin alike. No shift touches that prefix, so its keys and values are computed once.
         columns = zip(*(example.prompt[:-1] for example in examples), strict=False)
         prefix = [int(column[0]) for column in takewhile(lambda column: len(set(column)) == 1, columns)]
@@ -270,37 +284,39 @@ class _Loss:
 
     def _backpropagate(self, ids: Tensor, weights: Tensor, shifted: Tensor, shifts: Tensor) -> float:
         """Add one pass to `shifts.grad`, and return its loss. The first three are [rows, length]."""
-        scored, size = weights > 0, max(1, MAX_LOGITS // len(embedding_weight(self.model)))
+        scored, size = weights > 0, self.head.size
         targets = zip(ids.roll(-1, 1)[scored].split(size), weights[scored].split(size), strict=True)
         if not has_dynamic_rope(
             self.model
         ):  # There the last token counts in the length that sets the angles.
             ids, scored, shifted = ids[:, :-1], scored[:, :-1], shifted[:, :-1]
         ids = ids.to(self.runner.device)
-        hidden: list[Tensor] = []  # It gets the head's input at the scored positions, with its graph.
-        chunks: list[Tensor] = []
+        hidden: list[Tensor] = []  # It gets the head's input with its graph, and then a detached copy.
 
-        def next_chunk(head: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
-            if not hidden:
-                hidden.append(args[0][scored.to(args[0].device)])
-            chunks.append(hidden[0].detach().split(size)[len(chunks)].requires_grad_())
-            return chunks[-1][None]
+        def detach(states: Tensor) -> Tensor:
+            hidden.extend([states, states.detach().requires_grad_()])
+            return hidden[1]
 
-        # Some models cap or scale what their head returns. So later chunks also go through the model's own
-        # forward, in place of the hidden state of a single token.
+        run_all = partial(self._shifted_logits, ids, shifted, shifts)
         total = 0.0
-        with self.head.register_forward_pre_hook(next_chunk):
-            for wanted, weight in targets:
-                if chunks:
-                    logits = self.model(input_ids=ids[:1, :1], use_cache=False).logits[0]
-                else:
-                    logits = self._shifted_logits(ids, shifted, shifts)[0]
-                losses = F.cross_entropy(logits.float(), wanted.to(logits.device), reduction="none")
-                loss = losses @ weight.to(losses.device)
-                _backward(loss, None, chunks[-1])
+        with closing(
+            self.head.logits(
+                scored, run_all, lambda: self.model(input_ids=ids[:1, :1], use_cache=False).logits, detach
+            )
+        ) as chunks:
+            for logits, (wanted, weight) in zip(chunks, targets, strict=True):
+                loss = self._token_losses(logits.float(), wanted.to(logits.device)) @ weight.to(logits.device)
+                _backward(loss, None, hidden[1])
                 total += loss.item()
-        _backward(hidden[0], torch.cat([chunk.grad for chunk in chunks if chunk.grad is not None]), shifts)
+        _backward(hidden[0], hidden[1].grad, shifts)
         return total
+
+    def _token_losses(self, logits: Tensor, wanted: Tensor) -> Tensor:
+        losses = F.cross_entropy(logits, wanted, reduction="none")
+        if not len(self.avoided):
+            return losses
+        allowed = logits.index_fill(1, self.avoided.to(logits.device), -torch.inf)
+        return losses + AVOIDED_WEIGHT * (logits.logsumexp(1) - allowed.logsumexp(1))
 
     def _shifted_logits(self, ids: Tensor, shifted: Tensor, shifts: Tensor) -> Tensor:
         def add(shift: Tensor, z: Tensor) -> Tensor:

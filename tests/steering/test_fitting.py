@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import selfcond
+from selfcond import perplexity
 from selfcond.steering import fitting
 from selfcond.steering.fitting import Example, Fitter
 from tests.models import EOS, plain_hooks, snapshot, tiny_model
@@ -51,10 +52,10 @@ def plain_loss(model, condition, extra=None):
 )
 def test_loss_and_gradient_are_those_under_plain_hooks(family, positions, is_split, monkeypatch):
     if is_split:
-        monkeypatch.setattr(fitting, "MAX_LOGITS", 5 * 258)
+        monkeypatch.setattr(perplexity, "MAX_LOGITS", 5 * 258)
         monkeypatch.setattr(fitting, "MAX_TOKENS", 26)
     model = tiny_model(family, **MODELS[family])
-    fitter = Fitter(model, positions=positions)
+    fitter = Fitter(model, [0, 1], positions)
     first = fitter.fit(EXAMPLES, 4)[0]
     condition = fitter.condition()
     assert len(condition.layers) == 2 and (condition.scale == 1).all()
@@ -70,12 +71,22 @@ def test_loss_and_gradient_are_those_under_plain_hooks(family, positions, is_spl
 
 def test_the_saved_condition_makes_the_model_give_the_reply(tokenizer, tmp_path):
     model, prompt, reply = tiny_model("llama"), [5, 6, 7], [70] * 3
-    fitter = Fitter(model)
+    fitter = Fitter(model, [0, 1])
     fitter.fit([Example(prompt, reply)], 20, learning_rate=0.2)
     fitter.condition("letters").save(tmp_path / "letters.parquet")
     conditions = [None, selfcond.load_condition(tmp_path / "letters.parquet")]
     plain, steered = selfcond.generate(model, tokenizer, [prompt] * 2, conditions, 3, 0, details=True)
     assert list(steered.tokens) == reply != list(plain.tokens)
+
+
+def test_tokens_to_avoid_add_their_unlikelihood_and_block_0_is_no_default():
+    model, (prompt, reply, _), avoided = tiny_model("llama"), EXAMPLES[0], [3, 50, 51]
+    logits = model(torch.tensor([prompt + reply])).logits[0, len(prompt) - 1 : -1]
+    unlikelihood = -torch.log(1 - logits.softmax(1)[:, avoided].sum(1)).mean()
+    expected = F.cross_entropy(logits, torch.tensor(reply)) + fitting.AVOIDED_WEIGHT * unlikelihood
+    fitter = Fitter(model)
+    assert fitter.fit(EXAMPLES[:1], 1, avoided=avoided) == pytest.approx([expected.item()], rel=1e-5)
+    assert list(fitter.condition().layers) == ["model.layers.1.mlp.down_proj"]
 
 
 def test_the_callers_mode_changes_nothing_and_the_model_is_left_as_it_was():
@@ -93,7 +104,7 @@ def test_the_callers_mode_changes_nothing_and_the_model_is_left_as_it_was():
 
 
 def test_memory_is_bounded_and_no_graph_is_kept_below_the_first_shift(monkeypatch):
-    monkeypatch.setattr(fitting, "MAX_LOGITS", 5 * 258)
+    monkeypatch.setattr(perplexity, "MAX_LOGITS", 5 * 258)
     monkeypatch.setattr(fitting, "MAX_TOKENS", 26)
     model, lower, logits = tiny_model("llama", num_hidden_layers=3).bfloat16(), [], []
     fitter = Fitter(model, [1])
@@ -117,7 +128,7 @@ def test_a_layer_that_gives_no_gradient_is_refused(layer, spoil):
     model.get_submodule(layer).register_forward_hook(lambda module, args, z: spoil(z))
     before = snapshot(model)
     with pytest.raises(selfcond.SelfcondError, match="gives no gradients"):
-        Fitter(model).fit(EXAMPLES, 1)
+        Fitter(model, [0, 1]).fit(EXAMPLES, 1)
     assert snapshot(model) == before and all(weight.requires_grad for weight in model.parameters())
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from copy import deepcopy
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from transformers import DynamicCache
 from selfcond.model.anatomy import Tokenizer, input_device
 from selfcond.model.patching import patch
 from selfcond.model.sites import Site, find_sites
+from selfcond.steering.fitting import FrozenLinear
 from selfcond.study.methods.base import GrowingTexts, Stepwise, word_tokens
 from selfcond_kernels.linear import linear
 
@@ -104,19 +106,12 @@ def _first_token(tokenizer: Tokenizer, word: str) -> int:
     return next((token for token in tokens if str(tokenizer.decode([token])).strip()), tokens[0])
 
 
-class _FrozenLinear(torch.autograd.Function):
-    """Gives the backward pass the same fast CPU matmul as the other methods' forward passes."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.weight = weight
-        return linear(x, weight, bias)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
-        return linear(gradient.contiguous(), ctx.weight.t()), None, None
-
-
 def _frozen(site: Site) -> Any:
+    """Give the backward pass the same fast CPU matmul as the other methods' forward passes."""
     weight, bias = (t.detach() if isinstance(t, Tensor) else None for t in (site.weight, site.module.bias))
-    return lambda x: _FrozenLinear.apply(x, weight, bias)
+    assert weight is not None
+    return partial(
+        FrozenLinear.apply,
+        lambda x: linear(x, weight, bias),
+        lambda gradient: linear(gradient.contiguous(), weight.t()),
+    )
