@@ -268,10 +268,9 @@ class _ProbeScorer:
                 self._weights[sites[name]][:, column] = torch.from_numpy(weights).to(device)
 
     def score(self, texts: Sequence[_Text], read_all: _ReadAll, by_token: bool) -> list[_TextScores]:
-        # A text that is no longer than a concept's own sentences is read whole, as they were.
-        longest = max(probe.longest for probe in self._probes)
-        sentences = [part.sentence for text in texts for part in text.parts]
-        sentences += [text.whole for text in texts if _length(text.whole) <= longest]
+        plans = [[_probe_passages(text, probe.longest) for probe in self._probes] for text in texts]
+        sentences = [passage for plan in plans for passages in plan for passage in passages]
+        sentences += [part.sentence for text in texts for part in text.parts if by_token]
         distinct = {sentence.digest: sentence for sentence in sentences}
         # A text's first token is an attention sink. If it is the only one, a copy of it is read after it.
         read = [Sentence(own.ids.repeat(2), 0) if len(own.ids) == 1 else own for own in distinct.values()]
@@ -280,12 +279,12 @@ class _ProbeScorer:
             for (digest, sentence), own in zip(distinct.items(), read_all(read, self._read), strict=True)
         }
         scored = []
-        for whole, parts in texts:
-            by_part, totals = [logits[part.sentence.digest] for part in parts], []
-            for i, probe in enumerate(self._probes):
-                own = [logits[whole.digest]] if _length(whole) <= probe.longest else by_part
-                totals.append(_text_logit(probe, [tokens[:, i] for tokens in own]))
-            shades = list(map(self._token_probabilities, by_part)) if by_token else []
+        for text, plan in zip(texts, plans, strict=True):
+            totals = [
+                _text_logit(probe, [logits[passage.digest][:, i].compressed() for passage in plan[i]])
+                for i, probe in enumerate(self._probes)
+            ]
+            shades = [self._shades(logits[part.sentence.digest]) for part in text.parts if by_token]
             scored.append(_TextScores(_sigmoid(np.array(totals)), shades))
         return scored
 
@@ -312,27 +311,39 @@ class _ProbeScorer:
             found.append(np.ma.MaskedArray(own, mask)[sentence.start : end])
         return found
 
-    def _token_probabilities(self, logits: np.ma.MaskedArray) -> np.ndarray:
+    def _shades(self, logits: np.ma.MaskedArray) -> np.ndarray:
         """A token's logit is much noisier than a sentence's, so it is drawn toward that of the negatives."""
         off, length = np.array([(probe.off_mean, probe.shortest) for probe in self._probes]).T
         return _sigmoid(off + (logits - off).filled(0) / np.sqrt(length))
 
 
-def _text_logit(probe: Probe, sentences: Sequence[np.ma.MaskedArray]) -> float:
-    """Cut a text's tokens into passages, and combine their logits with `text_score`.
+def _probe_passages(text: _Text, longest: int) -> list[Sentence]:
+    """Return what the model reads for a probe whose concept has sentences of up to `longest` tokens.
 
-    A passage is a sentence. A long one is cut into equal parts, and a short one takes in nearby tokens.
+    A text of that length is read whole, as they were. Of a longer one, each sentence is read alone, and a
+    sentence that is still too long is read in equal parts.
     """
-    kept = [own.compressed() for own in sentences]
-    tokens, passages = np.concatenate(kept), []
-    for first, last in pairwise(np.cumsum([0, *map(len, kept)])):
-        cuts = np.linspace(first, last, math.ceil((last - first) / probe.longest) + 1).astype(int)
-        for start, end in pairwise(cuts):
-            size = min(max(end - start, probe.shortest), len(tokens))
-            start = np.clip((start + end - size) // 2, 0, len(tokens) - size)
-            passages.append([tokens[start : start + size].mean()])
-    logits = np.array(passages or [[probe.off_mean]])
-    return float(text_score(logits, np.full_like(logits, probe.off_std))[0])
+    if _length(text.whole) <= longest:
+        return [text.whole]
+    return [
+        Sentence(np.concatenate([own.ids[: own.start], ids]), own.start)
+        for own in (part.sentence for part in text.parts)
+        for ids in np.array_split(own.ids[own.start :], math.ceil(_length(own) / longest))
+    ]
+
+
+def _text_logit(probe: Probe, passages: Sequence[np.ndarray]) -> float:
+    """Return a text's logit, given those of each passage's tokens."""
+    tokens, logits = np.concatenate(passages), []
+    for start, end in pairwise(np.unique(np.cumsum([0, *map(len, passages)]))):
+        # The mean of a very short passage is mostly noise, so it takes in the tokens around it.
+        size = min(max(end - start, probe.shortest // 2), len(tokens))
+        start = np.clip((start + end - size) // 2, 0, len(tokens) - size)
+        logits.append(tokens[start : start + size].mean())
+    if not logits:
+        return probe.off_mean
+    # If one of n passages has the concept, each is that one with a chance of 1 / n, which divides its odds.
+    return float(np.maximum(tokens.mean(), np.max(logits) - math.log(len(logits))))
 
 
 def _sigmoid(logits: np.ndarray) -> np.ndarray:
