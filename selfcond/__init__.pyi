@@ -64,6 +64,8 @@ from .serve.ray_app import build_ray_app as build_ray_app
 from .serve.running import serve_checkpoint as serve_checkpoint
 from .serve.service import Service as Service
 from .serve.settings import Settings as Settings
+from .steering.detector.probe import Probe as Probe
+from .steering.detector.probe import find_probe as find_probe
 from .steering.detector.running import score_texts as score_texts
 from .steering.detector.scores import Scores as Scores
 from .steering.detector.scoring import score as score

@@ -142,17 +142,24 @@ def add_response_options(parser: ArgumentParser) -> None:
     group.add_argument("--pool", choices=["max", "mean", "last"], default="max", help=about)
     about = "Cut sentences that exceed the model's context length."
     group.add_argument("--truncate", action="store_true", help=about)
+    add_store_options(group)
+
+
+def add_store_options(group: _ArgumentGroup) -> None:
     where = group.add_mutually_exclusive_group()
     about = "Store the responses in this folder for later runs (default: your cache)."
     where.add_argument("--store", type=Path, metavar="DIR", help=about)
     where.add_argument("--no-store", action="store_true", help="Keep the responses in memory only.")
 
 
+def store(args: Namespace) -> Store | None:
+    return None if args.no_store else Store(args.store) if args.store else Store.cache()
+
+
 def response_settings(args: Namespace) -> dict[str, Any]:
     """Return the keyword arguments for `find_experts`."""
-    store = None if args.no_store else Store(args.store) if args.store else Store.cache()
     settings = {"sites": args.sites, "pool": args.pool, "truncate": args.truncate}
-    return settings | {"store": store, "progress": not args.quiet}
+    return settings | {"store": store(args), "progress": not args.quiet}
 
 
 def add_concepts_argument(parser: ArgumentParser) -> None:
@@ -165,9 +172,14 @@ def add_concepts_argument(parser: ArgumentParser) -> None:
 def add_column_options(parser: ArgumentParser) -> None:
     if parser.get_default("text_column"):  # Two groups of a command's options may both add them.
         return
-    add = parser.add_argument_group("reading a concept from a table").add_argument
+    group = parser.add_argument_group("reading a concept from a table")
     about = f"Read the sentences from this column (default: {Columns.text})."
-    add("--text-column", default=Columns.text, metavar="NAME", help=about)
+    group.add_argument("--text-column", default=Columns.text, metavar="NAME", help=about)
+    add_label_options(group)
+
+
+def add_label_options(group: _ArgumentGroup) -> None:
+    add = group.add_argument
     about = f"Read the labels from this column (default: {Columns.label})."
     add("--label-column", default=Columns.label, metavar="NAME", help=about)
     about = "Treat this label as positive and all others as negative (default: 1, true, yes and the like)."

@@ -5,10 +5,13 @@ from __future__ import annotations
 import json
 import math
 from argparse import Namespace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from selfcond.catalog.sources import Sources
 from selfcond.cli import options
+from selfcond.concepts import Columns
 from selfcond.io.printing import print_table
 from selfcond.steering.detector import DEFAULT_K
 from selfcond.steering.detector.running import score_texts
@@ -23,8 +26,17 @@ def add_parser(commands: options.Commands) -> None:
     )
     parser = options.add_command(commands, "score", about, run)
     add = parser.add_argument
+    source = partial(
+        parser.add_mutually_exclusive_group(required=True).add_argument, nargs="+", action="extend"
+    )
+    about = (
+        "Fit a linear probe to each of these concepts, a file or a bundled name, and give its probabilities."
+    )
+    source("--concept", default=[], help=about)
+    about = "Score with the detectors that these files from `selfcond steer` carry."
+    source("--condition", default=[], type=Path, metavar="FILE", help=about)
     about = "Score with these tables from `selfcond experts`. Each gives a column of scores."
-    add("--experts", required=True, nargs="+", action="extend", type=Path, metavar="FILE", help=about)
+    source("--experts", default=[], type=Path, metavar="FILE", help=about)
     given = parser.add_mutually_exclusive_group(required=True)
     given.add_argument("--text", action="append", help="Score this text. It may be repeated.")
     about = "Score each line of this file, or each row if it is a table."
@@ -34,17 +46,29 @@ def add_parser(commands: options.Commands) -> None:
     add("-k", type=options.whole(1), default=DEFAULT_K, help=about)
     add("--tokens", action="store_true", help="Also score each token.")
     add("--json", action="store_true", help="Print a JSON object for each text.")
-    add("--truncate", action="store_true", help="Cut texts that are longer than the model's context length.")
-    about = "Accept a table made on another model with the same layers, such as a fine-tune's base model."
+    add(
+        "--truncate",
+        action="store_true",
+        help="Cut texts and sentences that are longer than the model's context length.",
+    )
+    about = "Accept a file made on another model with the same layers, such as a fine-tune's base model."
     add("--any-model", action="store_true", help=about)
+    group = parser.add_argument_group("with --concept")
+    about = f"Read a concept's sentences from this column of its table (default: {Columns.text})."
+    group.add_argument("--concept-column", default=Columns.text, metavar="NAME", help=about)
+    options.add_label_options(group)
+    options.add_store_options(group)
     options.add_model_options(parser)
 
 
 def run(args: Namespace) -> None:
-    settings = {name: getattr(args, name) for name in ("text_column", "any_model", "k", "truncate")}
+    settings = {name: getattr(args, name) for name in ("text_column", "k", "truncate")}
     texts, bar = args.text or args.texts, False if args.quiet else None
+    columns = Columns(args.concept_column, args.label_column, args.positive_label)
+    finding = {"store": options.store(args)} if args.concept else {}
+    sources = Sources(args.concept, args.experts, args.condition, args.any_model, columns, finding)
     scores = score_texts(
-        options.checkpoint(args), args.experts, texts, by_token=args.tokens, progress=bar, **settings
+        options.checkpoint(args), sources, texts, by_token=args.tokens, progress=bar, **settings
     )
     (_print_json if args.json else _print_tables)(scores, _distinct(scores.concepts))
 
@@ -57,14 +81,25 @@ def _print_tables(scores: Scores, names: list[str]) -> None:
     print_table([row(totals, "text", line) for totals, line in zip(scores, lines, strict=True)], digits=3)
     for line, (_, pieces, values) in zip(lines, scores.readings, strict=False):
         print_table([row(own, "token", repr(p)) for p, own in zip(pieces, values, strict=True)], line, 2)
+    probes = [
+        {"probe": name, "held-out AP": probe.held_out_ap, "AP by chance": probe.chance_ap}
+        for name, probe in zip(names, scores.probes, strict=True)
+        if probe
+    ]
+    if probes:
+        print()
+        print_table(probes, digits=3)
 
 
 def _print_json(scores: Scores, names: list[str]) -> None:
     def finite(value: float) -> float | None:
         return round(float(value), 6) if math.isfinite(value) else None
 
+    held_out = {n: finite(probe.held_out_ap) for n, probe in zip(names, scores.probes, strict=True) if probe}
     for i, text in enumerate(scores.texts):
         row: dict[str, Any] = {"text": text, "scores": dict(zip(names, map(finite, scores[i]), strict=True))}
+        if held_out:
+            row["held_out_ap"] = held_out
         if scores.readings:
             _, row["tokens"], values = scores.readings[i]
             row["token_scores"] = {n: list(map(finite, own)) for n, own in zip(names, values.T, strict=True)}
@@ -72,7 +107,7 @@ def _print_json(scores: Scores, names: list[str]) -> None:
 
 
 def _distinct(concepts: Any) -> list[str]:
-    """Return distinct column names. Two tables may be of one concept, or a concept may be named "text"."""
+    """Return distinct column names. Two files may be of one concept, or a concept may be named "text"."""
     names = ["text", "token"]
     for name in concepts:
         while name in names:
