@@ -104,7 +104,7 @@ def test_a_killed_worker_and_a_damaged_shard_lose_nothing(address, wide, tmp_pat
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({"store": None}, "meet in a store"),
+        ({"store": None}, "through a store"),
         ({"workers": 3}, "room for 2"),
         ({"gpus_per_worker": 2}, "room for 0"),
     ],
