@@ -134,3 +134,10 @@ def test_the_second_releases_conditions_keep_their_values_and_texts(name):
         assert fact not in facts or getattr(condition, fact) == facts[fact]
     texts = selfcond.generate(*load("llama"), ["Once"], condition, temperature=0, max_new_tokens=10)
     assert texts == [json.loads((SECOND / "greedy.json").read_text())[name]]
+
+
+def test_the_second_releases_condition_scores_with_the_experts_that_it_carries():
+    condition = selfcond.load_condition(SECOND / "measured.parquet")
+    experts, texts = selfcond.load_experts(SECOND / "experts.parquet"), ["A cat naps.", "It rained."]
+    found, expected = (selfcond.score(*load("llama"), own, texts) for own in (condition, experts))
+    np.testing.assert_allclose(found, expected, atol=1e-3)

@@ -3,6 +3,7 @@
 import json
 import signal
 import socket
+from dataclasses import replace
 
 import openai
 import pytest
@@ -12,7 +13,7 @@ import selfcond
 from selfcond.engine.request import Logprob
 from selfcond.serve import routes, service
 from selfcond.serve.replies import CompletionLogprobs, TokenDecoder
-from tests.models import EOS, tiny_model
+from tests.models import EOS, PETS, tiny_model
 from tests.serve.harness import answer, wait_submitted, wait_until
 from tests.serve.test_api import HELLO, MODEL, PETS_20, chat, complete, typed
 from tests.serve.test_detokenizer import sentencepiece_like
@@ -172,6 +173,22 @@ def test_scores_are_the_librarys_and_leave_running_rows_alone(
 def test_a_bad_request_for_scores_is_refused(server, change, says):
     status, reply = server.ask("/v1/score", {"concept": "pets", "input": "a"} | change)
     assert status == 400 and says in reply["error"]["message"]
+
+
+def test_a_saved_condition_scores_with_its_probe(serve, tmp_path, tables, bos_tokenizer):
+    probe, bare = selfcond.find_probe(tiny_model(), bos_tokenizer, PETS), tables["pets"].top(3)
+    replace(bare, measures={"probe": probe.to_json()}).save(tmp_path / "steered.parquet")
+    bare.save(tmp_path / "bare.parquet")
+    [expected] = selfcond.score(tiny_model(), bos_tokenizer, probe, "A cat.").readings
+    with serve(tmp_path) as server:
+        assert [own["has_detector"] for own in server.ask("/v1/concepts")[1]["data"]] == [False, True]
+        [entry] = server.ask("/v1/score", {"concept": "steered", "input": "A cat.", "by_token": True})[1][
+            "data"
+        ]
+        assert entry["scores"]["steered"] == pytest.approx(expected.total, abs=1e-3)
+        assert entry["token_scores"]["steered"] == pytest.approx(expected.values, abs=1e-3)
+        status, reply = server.ask("/v1/score", {"concept": "bare", "input": "a"})
+        assert status == 400 and "carries no detector" in reply["error"]["message"]
 
 
 def test_a_small_request_passes_a_large_one(serve):

@@ -8,7 +8,7 @@ import pytest
 
 import selfcond
 from tests.browser import open_page
-from tests.models import tiny_model
+from tests.models import PETS, tiny_model
 from tests.serve.harness import wait_submitted
 
 MARKUP = "<img src=x onerror=alert(1)>"
@@ -123,6 +123,18 @@ def test_on_a_phone_the_steered_text_its_shading_and_errors_are_in_sight(page, s
         generate(page)
         page.locator("#conditioned .failed", has_text="context length").wait_for()
         assert is_in_sight(page, "#conditioned .failed")
+
+
+def test_a_saved_condition_shades_if_it_carries_a_probe(page, serve, tmp_path, tables, bos_tokenizer):
+    probe, bare = selfcond.find_probe(tiny_model(), bos_tokenizer, PETS), tables["pets"].top(3)
+    replace(bare, measures={"probe": probe.to_json()}).save(tmp_path / "cats.parquet")
+    bare.save(tmp_path / "none.parquet")
+    with serve(tmp_path) as server:
+        page.goto(server.url)
+        page.get_by_label("Tokens").fill("8")
+        generate(page)
+        page.locator("#conditioned .score", has_text="Score for cats").wait_for()
+        assert page.locator("#shade option").all_text_contents() == ["nothing", "cats"]
 
 
 def test_the_page_follows_the_folder_and_the_model(page, serve, tmp_path, tables):

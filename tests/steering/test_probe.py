@@ -145,6 +145,29 @@ def test_probes_and_tables_mix_also_on_an_open_engine(model, tokenizer, experts,
         np.testing.assert_allclose(scores.readings[6].values[:, i], own.readings[6].values, atol=2e-3)
 
 
+def test_the_command_takes_a_concept_or_a_condition(
+    cli, tiny_folder, tmp_path, model, tokenizer, contrast, probe
+):
+    rows = (
+        f"{text},{'yes' if label else 'no'}"
+        for text, label in zip(LETTERS.sentences, LETTERS.labels, strict=True)
+    )
+    (tmp_path / "letters.csv").write_text("\n".join(["body,label", *rows]))
+    replace(contrast.shift(1), measures={"probe": probe.to_json()}).save(tmp_path / "c.parquet")
+    contrast.shift(1).save(tmp_path / "bare.parquet")
+    command = "score", "--model", tiny_folder, "--text", TEXTS[0]
+    [expected] = selfcond.score(model, tokenizer, probe, TEXTS[0])
+    status, out, error = cli(*command, "--concept", tmp_path / "letters.csv", "--concept-column", "body")
+    assert status == 0, error
+    assert float(out.splitlines()[1].split()[0]) == pytest.approx(expected, abs=2e-3)
+    assert "held-out AP" in out and f"{probe.held_out_ap:.3f}" in out.splitlines()[-1]
+    row = json.loads(cli(*command, "--condition", tmp_path / "c.parquet", "--json")[1])
+    assert row["scores"] == {"letters": pytest.approx(expected, abs=1e-3)}
+    assert row["held_out_ap"] == {"letters": pytest.approx(probe.held_out_ap)}
+    status, _, error = cli(*command, "--condition", tmp_path / "bare.parquet")
+    assert status == 1 and "carries no detector" in error
+
+
 def test_a_gpu_gives_the_same_probabilities(model, tokenizer, probe, pretend_gpu):
     expected = selfcond.score(model, tokenizer, probe, TEXTS[:2])
     scores = selfcond.score(tiny_model().to("cuda"), tokenizer, probe, TEXTS[:2])

@@ -48,8 +48,7 @@ class Probe:
     blocks: tuple[str, ...]  # These are the module paths of the blocks whose outputs it reads.
     weights: np.ndarray  # float32 [blocks, width]
     bias: float
-    off_mean: float  # This is the mean logit of the held-out negatives,
-    off_std: float  # and this is its standard deviation.
+    off_mean: float  # This is the mean logit of the held-out negatives.
     shortest: int  # Few of the concept's sentences have fewer tokens than this,
     longest: int  # and few have more tokens than this.
     held_out_ap: float
@@ -175,7 +174,6 @@ def _fit(
         weights.astype(np.float32),
         bias=float(slope * intercept + offset - (weights * centre).sum()),
         off_mean=float(logits[~labels].mean()),
-        off_std=float(logits[~labels].std()),
         shortest=shortest,
         longest=longest,
         held_out_ap=float(average_precision(torch.tensor(held_out[:, None]).float(), torch.tensor(labels))),

@@ -49,10 +49,15 @@ def score_texts(
     read = replace(sources, any_model=any_model or sources.any_model).read(Recipe())
 
     from selfcond.conditions.condition import Condition
+    from selfcond.io.gguf_files import ControlVector
     from selfcond.steering.detector.probe import require_detector
     from selfcond.steering.detector.scoring import score
 
-    concepts = [require_detector(own) if isinstance(own, Condition) else own for own in read]
+    if vector := next((own for own in read if isinstance(own, ControlVector)), None):
+        raise SelfcondError(
+            f"the control vector {vector.name} carries no detector; give --concept or --experts"
+        )
+    concepts: list[Any] = [require_detector(own) if isinstance(own, Condition) else own for own in read]
     settings = {"store": sources.finding.get("store")} | settings
     return score(*checkpoint.load(), concepts, texts, **settings)
 
