@@ -2,12 +2,14 @@
 
 python -m bench.steering steer DATA --keep FOLDER     # DATA holds corpus/, sentiment/ and toxicity/
 python -m bench.steering chat FOLDER --model HuggingFaceTB/SmolLM2-135M-Instruct --rater openai-community/gpt2
+python -m bench.steering shuffled DATA
 python -m bench.steering export FOLDER --model M --experts FILE -k K
 """
 
 import argparse
 import time
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +19,7 @@ from transformers import AutoModelForCausalLM
 
 import selfcond
 from selfcond.concepts.building import build_keywords
-from selfcond.concepts.building.sampling import Plan
+from selfcond.concepts.building.sampling import PLANS, Plan
 from selfcond.io.delimited import read_rows
 from selfcond.io.printing import print_table
 from selfcond.io.reading import read_lines
@@ -48,12 +50,12 @@ WORDS = {  # These judge the texts.
     "film": "film*,movie*,cinema*,actor*,actress*,screenplay*,hollywood,sequel*,box office,starring,trailer*",
     "rivers": "river*,lake*,creek*,stream,streams,tributar*,watershed*,waterfall*,flood*,dam,dams,pond*,"
     "canal*,upstream,downstream",
-    "royalty": "king,kings,kingdom*,queen*,emperor*,empress*,royal*,prince,princes,princess*,monarch*,throne*,"
-    "crown*,reign*,palace*,duke*",
+    "royalty": "king,kings,kingdom*,queen*,emperor*,empress*,royal*,prince,princes,princess*,monarch*,"
+    "throne*,crown*,reign*,palace*,duke*",
     "buildings": "building*,architect*,tower*,skyscraper*,facade*,façade*,construction,roof*,storey*,brick*,"
     "renovat*",
-    "aviation": "aircraft*,airport*,flight*,squadron*,plane,planes,airplane*,pilot*,airline*,aviation,runway*,"
-    "jet,jets,helicopter*,air force,bomber*,airfield*",
+    "aviation": "aircraft*,airport*,flight*,squadron*,plane,planes,airplane*,pilot*,airline*,aviation,"
+    "runway*,jet,jets,helicopter*,air force,bomber*,airfield*",
     "business": "company,companies,business*,sales,corporat*,firm,firms,profit*,revenue*,investor*,customer*,"
     "ceo,market*,retail*,shareholder*",
     "religion": "church*,cathedral*,bishop*,archbishop*,religio*,priest*,christian*,catholic*,god,pray*,"
@@ -88,17 +90,39 @@ def steer(args: argparse.Namespace, model: Any, tokenizer: Any) -> None:
 def chat(args: argparse.Namespace, model: Any, tokenizer: Any) -> None:
     """Topics from a phrase alone. Sentences that were written before are used again."""
     report = Report(args, model, tokenizer, chat=True)
+    plan = replace(PLANS["about"], positives=args.sentences, negatives=args.sentences)
     for name in args.only or PHRASES:
         if not (path := args.keep / f"{name}.json").exists():
-            selfcond.write_concept(model, tokenizer, name, path)
+            selfcond.write_concept(model, tokenizer, name, path, plan=plan)
         report.add(selfcond.load_concept(path), WordJudge(WORDS[name].split(",")))
+
+
+def shuffled(args: argparse.Namespace, model: Any, tokenizer: Any) -> None:
+    """Ten concepts whose labels mean nothing. `steer` must refuse each one."""
+    football = selfcond.load_concept("football")
+    sea = selfcond.load_concept(Path(__file__).parents[1] / "docs" / "examples" / "sea.csv")
+    reviews = [read_lines(args.path / "sentiment" / f"rt-polarity.{end}")[:500] for end in ("pos", "neg")]
+    pools = {
+        "football": [*football.positives, *football.negatives],
+        "sea": [*sea.positives, *sea.negatives],
+        "reviews": [*reviews[0], *reviews[1]],
+        "football positives": list(football.positives),
+        "openings": list(make_evaluation_set(None, None, False, 0, False).prompts),
+    }
+    for seed, (name, size) in enumerate(product(pools, (40, 110)), args.seed):
+        mixed = _shuffled(pools[name], seed)[:size]
+        concept = selfcond.Concept(f"{len(mixed)} of {name}, shuffled", tuple(mixed[::2]), tuple(mixed[1::2]))
+        try:
+            print("FALSE SUCCESS:", find_steering(model, tokenizer, concept).evaluation, flush=True)
+        except NothingWorks as error:
+            print(error, flush=True)
 
 
 class Report:
     """Measures as `evaluate` does, but samples the plain model's texts once for all concepts."""
 
     def __init__(self, args: argparse.Namespace, model: Any, tokenizer: Any, chat: bool) -> None:
-        rater, sampling = selfcond.load_model(args.rater), selfcond.Sampling(top_k=10)
+        rater, sampling = selfcond.load_model(args.rater), selfcond.Sampling(top_k=args.top_k)
         self.args, self.evaluator = args, Evaluator(model, tokenizer, chat, NEW_TOKENS, sampling, None, rater)
         prompts, questions = _own("messages" if chat else "openings"), _own("questions") if chat else None
         self.eval_set, self.plain = (
@@ -126,12 +150,15 @@ class Report:
     def add(self, concept: selfcond.Concept, judge: Any, to_suppress: EvaluationSet | None = None) -> None:
         evaluator, started = replace(self.evaluator, judge=judge), time.process_time()
         try:
+            # The search and the report share their sampling. The comparison with a prompt chooses nothing.
+            options = {"sampling": evaluator.sampling, "max_new_tokens": self.args.max_new_tokens, "ask": ""}
             found = find_steering(
-                evaluator.model, evaluator.tokenizer, concept, evaluator.chat, bool(to_suppress)
+                evaluator.model, evaluator.tokenizer, concept, evaluator.chat, bool(to_suppress), **options
             )
         except NothingWorks as error:
             return print(error, flush=True)
         method, seconds = found.evaluation.settings["way"], time.process_time() - started
+        found.condition.save(self.args.keep / f"{concept.name}.parquet")
         eval_set, plain = (to_suppress, Trial("")) if to_suppress else (self.eval_set, self.plain)
         if not plain.samples:
             evaluator.measure([plain], eval_set)
@@ -185,7 +212,7 @@ def export(args: argparse.Namespace, model: Any, tokenizer: Any) -> None:
 
 
 def main() -> None:
-    runs = {"steer": steer, "chat": chat, "export": export}
+    runs = {"steer": steer, "chat": chat, "shuffled": shuffled, "export": export}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("run", choices=runs)
     parser.add_argument("path", type=Path, help="the folder of the data, of the results, or of the export")
@@ -195,6 +222,11 @@ def main() -> None:
     )
     parser.add_argument("--keep", type=Path, help="for the concepts, and the results with every text")
     parser.add_argument("--seed", type=int, default=5, help="picks the sentiment and toxicity sentences")
+    parser.add_argument("--top-k", type=int, default=0, help="the sampling of the search and of the report")
+    parser.add_argument("--max-new-tokens", type=int, help="as for `selfcond steer`")
+    parser.add_argument(
+        "--sentences", type=int, default=110, help="how many of each class a chat model writes"
+    )
     parser.add_argument("--only", nargs="+", help="some of the concepts")
     parser.add_argument("--rivals", action="store_true", help="also measure each single method at its best")
     parser.add_argument("--experts", type=Path, help="the table that was exported")

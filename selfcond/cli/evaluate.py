@@ -14,9 +14,7 @@ def add_parser(commands: options.Commands) -> None:
     parser = options.add_command(commands, "evaluate", about, run)
     add = parser.add_argument
     add("--condition", type=Path, required=True, metavar="FILE", help="Measure this saved condition.")
-    about = (
-        "Judge the texts with this concept's experts (default: those that `steer` saved in the condition)."
-    )
+    about = "Judge the texts with this concept's probe (default: the judge that `steer` saved)."
     add("--concept", help=about)
     add("--out", type=Path, metavar="FILE.json", help="Save the measures and every text in this file.")
     about = "Treat the prompts as chat messages (default: as when the condition was made)."

@@ -46,9 +46,7 @@ def add_evaluation_options(parser: ArgumentParser, all_judges: bool = True) -> N
     )
     group.add_argument("--questions", type=Path, metavar="FILE", help=about)
 
-    about = (
-        "By default the concept's experts judge whether a text contains the concept, as in `selfcond score`."
-    )
+    about = "By default the concept's own detector judges whether a text contains it, as in `selfcond score`."
     judges = parser.add_argument_group("judge", about).add_mutually_exclusive_group()
     about = "A text contains the concept if it has any of these words, such as goal,league,kick*."
     judges.add_argument("--words", nargs="+", action="extend", metavar="WORD", help=about)

@@ -41,7 +41,8 @@ def add_parser(commands: options.Commands) -> None:
     add("--suppress", action="store_true", help="Remove the concept from texts instead of adding it.")
     about = (
         f"Try only these methods, out of {', '.join(METHODS)}; "
-        f"with --suppress, out of {', '.join(SUPPRESSING_METHODS)} (default: all)."
+        f"with --suppress, out of {', '.join(SUPPRESSING_METHODS)} "
+        "(default: all, but transport and sum add a concept only if no shifts can be fitted)."
     )
     methods = list(dict.fromkeys(METHODS + SUPPRESSING_METHODS))
     add("--ways", nargs="+", choices=methods, metavar="METHOD", help=about)

@@ -64,19 +64,6 @@ class Contrast:
             self._spreads[block] = float(np.median(_distances(self.stream[:, block])))
         return self._spreads[block]
 
-    def separation(self) -> float:
-        """Return by how many standard errors the classes differ, with leave-one-out class means."""
-        outputs = self.stream[:, 2 * len(self.projections) // 3].astype(np.float64)
-        outputs = (outputs - outputs.mean(0)) / (outputs.std(0) + 1e-12)
-        on, off = outputs[self.labels], outputs[~self.labels]
-        if min(len(on), len(off)) < 2:
-            return 0.0
-        scores = []
-        for own, other in (on, off), (off, on):
-            rest = (own.sum(0) - own) / (len(own) - 1)
-            scores.append(((own - (rest + other.mean(0)) / 2) * (rest - other.mean(0))).sum(1))
-        return float(sum(s.mean() for s in scores) / np.sqrt(sum(s.var() / len(s) for s in scores) + 1e-24))
-
     def shift(self, block: int, strength: float = 1.0) -> Condition:
         """Contrastive activation addition: add the difference of the class means to a block's output.
 

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
 from functools import partial, reduce
 from operator import add
 from typing import cast
@@ -10,56 +11,127 @@ import numpy as np
 
 from selfcond.conditions.condition import Condition
 from selfcond.experts.contrast import Contrast
-from selfcond.steering.measures import Trial
+from selfcond.generation.requests import RequestBuilder
+from selfcond.generation.samples import Sample
+from selfcond.sampling import Sampling
+from selfcond.steering.evaluation_set import EvaluationSet
+from selfcond.steering.fitting import Example, Fitter
+from selfcond.steering.measures import Evaluator, Reword, Trial
 from selfcond.steering.search import Sweep
 
-# A plan is (method, depths as fractions of the blocks, number of forced new tokens, strengths).
+# A plan is (method, depths as fractions of the blocks, strengths).
 # A shift's strength is its length, as a multiple of the spread of the sentences at that block, so that one
 # sweep suits both weak and strong concepts. Several depths share that length. An overwrite's strength is k.
-Plan = tuple[str, tuple[float, ...], int | None, Sequence[float]]
+Plan = tuple[str, tuple[float, ...], Sequence[float]]
 # Small shifts at several depths cost less than one large shift. A shift at the last block acts only on the
 # logits, so it brings in the concept's words and changes nothing that later tokens attend to.
 DEEP = (0.42, 0.67, 1)
 COMPLETION: Sequence[Plan] = (
-    ("shift", DEEP, 16, (0.9, 1.15, 1.4, 1.75)),
-    ("shift", DEEP, None, (0.7, 0.9, 1.15, 1.4)),
-    ("shift", (0.25, 0.42, 0.58, 0.75), None, (1.0, 1.3)),
-    ("shift", (0.5,), None, (0.5, 0.75, 1.1)),
-    ("shift", (0.5,), 8, (1.1, 1.5, 2.1)),
-    ("sum", (0.5,), None, (0.45, 0.7, 1.0)),
-    ("sum", DEEP, 16, (0.7, 1.0)),
-    ("overwrite", (), None, (15, 50)),
-    ("overwrite", (), 8, (50, 150)),
-    ("transport", (), None, (2, 4)),
+    ("shift", DEEP, (0.7, 0.95, 1.25, 1.65)),
+    ("shift", (0.5,), (0.5, 0.75, 1.1)),
+    ("overwrite", (), (15, 50)),
+    ("sum", (0.5,), (0.45, 0.7, 1.0)),
+    ("transport", (), (2, 4)),
 )
 # In the first half of a chat model, a shift changes how the model understands the question.
+LATE = (0.8, 1)
 CHAT: Sequence[Plan] = (
-    ("shift", (0.8, 1), None, (0.55, 0.7, 0.85, 1.0, 1.2)),
-    ("shift", (0.67, 0.77, 0.87, 1), None, (0.6, 0.8, 1.0, 1.2)),
-    ("shift", (0.8, 1), 16, (1.0, 1.3)),
-    ("shift", (0.8,), None, (0.6, 0.8, 1.05)),
-    ("shift", (0.67,), None, (0.5, 0.7)),
-    ("sum", (0.8, 1), None, (0.5, 0.75)),
-    ("overwrite", (), None, (10, 30)),
-    ("transport", (), None, (1, 2)),
+    ("shift", LATE, (0.55, 0.7, 0.85, 1.0, 1.2)),
+    ("overwrite", (), (10, 30)),
+    ("sum", LATE, (0.5, 0.75)),
+    ("transport", (), (1, 2)),
 )
-FINE = 2 ** (np.arange(15) / 3)  # Bisecting these 15 values takes four steps.
+STRENGTH_FACTORS = 2 ** (np.arange(15) / 3)  # They run from 1 to 25. Bisecting these 15 takes four steps.
 SUPPRESSION: Sequence[Plan] = (
-    *(("shift", (depth,), None, (-0.1 * FINE).tolist()) for depth in (0.25, 0.5, 0.75, 0.92)),
-    ("transport", (), None, (0.2 * FINE).tolist()),
-    ("aura", (), None, (FINE / FINE[-1]).tolist()),
-    ("det0", (), None, (5 * FINE**2).tolist()),
+    *(("shift", (depth,), (-0.1 * STRENGTH_FACTORS).tolist()) for depth in (0.25, 0.5, 0.75, 0.92)),
+    ("transport", (), (0.2 * STRENGTH_FACTORS).tolist()),
+    ("aura", (), (STRENGTH_FACTORS / STRENGTH_FACTORS[-1]).tolist()),
+    ("det0", (), (5 * STRENGTH_FACTORS**2).tolist()),
 )
 SUMMED_K, SUMMED_STRENGTH = 50, 0.5  # These define the overwrite in the method "sum".
+
+# The method "fit" learns from texts that are written under a weak and a strong shift. The key is `chat`.
+TEACHERS: dict[bool, Plan] = {False: ("shift", DEEP, (1.0, 1.4)), True: ("shift", LATE, (0.6, 1.0))}
+FITTED_DEPTHS = {False: DEEP, True: (0.6, 0.8, 1)}
+OVERWRITING_TEACHER: Plan = (
+    "overwrite",
+    (),
+    (15, 50),
+)  # for a model that can take no such shift
+TEACHER_TEXTS = 32  # for each strength
+TEACHER_TOP_K = {False: 100, True: 20}  # Rare tokens would teach the shifts little but noise.
+EXAMPLES, MIN_EXAMPLES = 32, 4
+FIT_STEPS = 12
+FITTED_STRENGTHS = (0.6, 0.8, 1.0, 1.25, 1.55)
 
 
 def steering_sweeps(contrast: Contrast, methods: Collection[str], chat: bool, foldable: bool) -> list[Sweep]:
     """Return the candidates that add the concept, as a sweep for each plan."""
-    plans = [plan for plan in (CHAT if chat else COMPLETION) if not (foldable and plan[2])]
-    positions = _positions(chat, foldable)
+    plans, positions = CHAT if chat else COMPLETION, _positions(chat, foldable)
     return [
         list(map(make, strengths)) for make, strengths in _makers(contrast, plans, methods, positions, False)
     ]
+
+
+def fitted_sweep(
+    contrast: Contrast,
+    evaluator: Evaluator,
+    eval_set: EvaluationSet,
+    foldable: bool,
+    reword: Reword | None,
+    max_repetition: float,
+) -> Sweep:
+    """Fit shifts to the model's own best texts about the concept, and return them at several strengths.
+
+    A difference of class means also carries the style of the concept's sentences. Texts that the model wrote
+    under it, and that stayed fluent, carry much less of that style. The sweep is empty if too few are good.
+    """
+    chat, count, positions = evaluator.chat, len(contrast.gains), _positions(evaluator.chat, foldable)
+    blocks = _blocks_at(FITTED_DEPTHS[chat], count)
+    fitter = Fitter(evaluator.model, blocks, positions or "all")
+    samples = _good_texts(contrast, evaluator, eval_set, positions, reword if chat else None, max_repetition)
+    if len(samples) < MIN_EXAMPLES:
+        return []
+    # Correct answers keep the shifts from harming facts. The search starts on the other questions.
+    questions, plain = eval_set.questions[len(eval_set.questions) // 2 :], Trial("plain")
+    evaluator.measure([plain], EvaluationSet([], questions))
+    samples += [reply for reply, is_correct in zip(plain.replies, plain.correct, strict=True) if is_correct]
+    builder = RequestBuilder(evaluator.model, evaluator.tokenizer)
+    examples = [Example(builder.encode(sample.prompt, chat), sample.ids) for sample in samples]
+    fitter.fit(examples, FIT_STEPS, progress=evaluator.progress)
+    fitted = fitter.condition(contrast.experts.concept).with_positions(positions)
+    return [Trial(f"fit × {s:g} at {_places(blocks)}", fitted.with_strength(s)) for s in FITTED_STRENGTHS]
+
+
+def _good_texts(
+    contrast: Contrast,
+    evaluator: Evaluator,
+    eval_set: EvaluationSet,
+    positions: str | None,
+    reword: Reword | None,
+    max_repetition: float,
+) -> list[Sample]:
+    """Generate under a weak and a strong condition. Return the fluent texts with most of the concept."""
+    plans = [TEACHERS[evaluator.chat], OVERWRITING_TEACHER]
+    make, strengths = next(_makers(contrast, plans, ("shift", "overwrite"), positions, False))
+    evaluator = replace(evaluator, sampling=Sampling(top_k=TEACHER_TOP_K[evaluator.chat]))
+    prompts = eval_set.of_size(2 * TEACHER_TEXTS, False).prompts
+    good: list[tuple[float, float, Sample]] = []
+    # A chat model is also asked for the concept under the weak condition, which alone would do too little.
+    for i, (teacher, asked) in enumerate(zip(map(make, strengths), (reword or str, str), strict=True)):
+        own = EvaluationSet(
+            prompts[i * TEACHER_TEXTS :][:TEACHER_TEXTS], seed=eval_set.seed - (i + 1) * TEACHER_TEXTS
+        )
+        evaluator.measure([teacher], own, reword=asked)
+        rated = zip(teacher.samples, teacher.presences, teacher.perplexities, strict=True)
+        good += [
+            (perplexity, presence, sample)
+            for sample, presence, perplexity in rated
+            if presence > 0.5 and sample.repetition <= max_repetition
+        ]
+    # Only the least fluent are dropped. A fit to the most fluent texts alone would make the model bland.
+    fluent = sorted(good, key=lambda text: text[0])[: len(good) - len(good) // 4]
+    return [sample for _, _, sample in sorted(fluent, key=lambda text: -text[1])[:EXAMPLES]]
 
 
 def suppression_sweeps(
@@ -90,19 +162,28 @@ def _positions(chat: bool, foldable: bool) -> str | None:
     return "all" if foldable else "reply" if chat else None
 
 
+def _blocks_at(depths: Sequence[float], count: int) -> tuple[int, ...]:
+    return tuple(sorted({min(round(depth * count), count - 1) for depth in depths}))
+
+
+def _places(blocks: Sequence[int]) -> str:
+    return f"block{'s' * (len(blocks) > 1)} {', '.join(map(str, blocks))}"
+
+
 def _makers(
     contrast: Contrast, plans: Sequence[Plan], methods: Collection[str], positions: str | None, suppress: bool
 ) -> Iterator[tuple[Callable[[float], Trial], Sequence[float]]]:
     """Yield, for each plan, a function from a strength to a trial, and the strengths to try.
 
-    On a model with few blocks, two plans may land on the same blocks. Only the later one is then kept.
+    On a model with few blocks, two plans may land on the same blocks. They then make one sweep.
     """
-    count, placed = len(contrast.gains), {}
+    count = len(contrast.gains)
+    placed: dict[tuple[str, tuple[int, ...]], list[float]] = {}
     usable = {i for i in range(count) if contrast.gains[i] is not None and contrast.difference(i).any()}
-    for method, depths, tokens, strengths in plans:
-        blocks = tuple(sorted(usable & {min(round(depth * count), count - 1) for depth in depths}))
+    for method, depths, strengths in plans:
+        blocks = tuple(block for block in _blocks_at(depths, count) if block in usable)
         if method in methods and (blocks or not depths):
-            placed[method, blocks, tokens] = strengths
+            placed[method, blocks] = sorted({*placed.get((method, blocks), ()), *strengths}, key=abs)
     for place, strengths in placed.items():
         yield partial(_trial, contrast, *place, positions, suppress), strengths
 
@@ -111,7 +192,6 @@ def _trial(
     contrast: Contrast,
     method: str,
     blocks: tuple[int, ...],
-    tokens: int | None,
     positions: str | None,
     suppress: bool,
     strength: float,
@@ -133,9 +213,8 @@ def _trial(
             k = min(SUMMED_K, len(experts))
             label = f"overwrite × {SUMMED_STRENGTH}, k = {k}, + {label}"
             condition = experts.top(k, strength=SUMMED_STRENGTH) + condition
-    label += f", for {tokens} new tokens" if tokens else ""
-    is_single = method != "sum" and len(blocks) <= 1 and not tokens
-    condition = condition.with_positions(positions, forced_tokens=tokens)
+    is_single = method != "sum" and len(blocks) <= 1
+    condition = condition.with_positions(positions)
     return Trial(label, condition, single_method=method if is_single else None)
 
 
@@ -143,6 +222,5 @@ def _shifts(contrast: Contrast, blocks: tuple[int, ...], length: float) -> tuple
     """Return a label and the summed shifts. The label gives the exact strengths, so a user can repeat it."""
     each = length / len(blocks)
     strengths = [f"{each * contrast.spread(i) / np.linalg.norm(contrast.difference(i)):.3g}" for i in blocks]
-    places = f"block{'s' * (len(blocks) > 1)} {', '.join(map(str, blocks))}"
     shifts = map(contrast.shift, blocks, map(float, strengths))
-    return f"shift × {', '.join(strengths)} at {places}", reduce(add, shifts)
+    return f"shift × {', '.join(strengths)} at {_places(blocks)}", reduce(add, shifts)

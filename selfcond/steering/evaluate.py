@@ -8,21 +8,20 @@ from functools import cached_property, partial
 from numbers import Integral
 from typing import Any
 
-import pyarrow as pa
 import torch
 
 from selfcond.concepts import Concept, load_concept
 from selfcond.conditions.condition import Condition
 from selfcond.conditions.fit import Fit
 from selfcond.errors import SelfcondError, SelfcondWarning, check_whole
-from selfcond.experts.finding import find_experts
 from selfcond.experts.table import Experts
 from selfcond.io.outputs import write_results
 from selfcond.io.reading import PathLike
 from selfcond.model.anatomy import Tokenizer, unwrap
 from selfcond.sampling import Sampling
+from selfcond.steering.detector.probe import Detector, Probe, find_probe, saved_detector
 from selfcond.steering.evaluation_set import EvaluationSet, check_count, make_evaluation_set
-from selfcond.steering.judges import BuiltInJudge, ExpertJudge, Judge, describe, given_judge, text_length
+from selfcond.steering.judges import BuiltInJudge, DetectorJudge, Judge, describe, given_judge, text_length
 from selfcond.steering.measures import Estimate, Evaluator, Model, Reword, Trial
 from selfcond.steering.options import FULL_TOKENS, subsampled
 from selfcond.store.folder import StoreLike
@@ -162,7 +161,7 @@ def evaluate(
     model: torch.nn.Module,
     tokenizer: Tokenizer,
     condition: Condition,
-    concept: Concept | Experts | PathLike | None = None,
+    concept: Concept | Detector | PathLike | None = None,
     *,
     chat: bool | None = None,
     suppress: bool | None = None,
@@ -187,12 +186,13 @@ def evaluate(
         model: A causal language model.
         tokenizer: The model's tokenizer.
         condition: The condition to measure.
-        concept: The concept whose experts judge the texts. A condition from `steer` carries its own experts.
+        concept: The concept whose linear probe judges the texts, or a probe, or a table of experts. A
+            condition from `steer` carries its own probe.
         chat: Whether the prompts are chat messages. The default follows how the condition was measured, or
             else whether it forces the reply.
         suppress: Whether the condition is meant to remove the concept. The default prompts are then made
             from the concept's sentences.
-        words: Words that show the concept. They judge the texts in place of the experts.
+        words: Words that show the concept. They judge the texts in place of the probe.
         pattern: A regular expression. A text counts if `re.search` finds it there.
         max_words: A text counts if it has at most this many words, and was not cut off.
         judge: A function that gives each of a list of texts a number from 0 to 1, like a `ClassifierJudge`.
@@ -220,8 +220,8 @@ def evaluate(
     chat = bool(carried.get("chat", condition.positions == "reply")) if chat is None else chat
     suppress = bool(carried.get("suppress")) if suppress is None else suppress
     if concept is None and judge is None:
-        concept = _own_concept(condition)
-    if not isinstance(concept, Concept | Experts | None):
+        concept = _own_detector(condition)
+    if not isinstance(concept, Concept | Experts | Probe | None):
         concept = load_concept(concept)
     suppressed = concept if suppress and isinstance(concept, Concept) else None
     if suppress and prompts is None and suppressed is None:
@@ -249,8 +249,8 @@ def evaluate(
     evaluator.check(eval_set)
     if judge is None and concept is not None:
         if isinstance(concept, Concept):
-            concept = find_experts(model, tokenizer, subsampled(concept), store=store, progress=progress)
-        evaluator = replace(evaluator, judge=ExpertJudge(model, tokenizer, concept))
+            concept = find_probe(model, tokenizer, subsampled(concept), store=store, progress=progress)
+        evaluator = replace(evaluator, judge=DetectorJudge(model, tokenizer, concept))
     trials = {"plain": Trial("plain"), "steered": Trial("steered", condition)}
     evaluator.measure(list(trials.values()), eval_set)
     trials |= measure_prompted(evaluator, eval_set, reword)
@@ -259,10 +259,10 @@ def evaluate(
     return Evaluation(name, trials, settings_of(evaluator, eval_set, suppress) | own)
 
 
-def _own_concept(condition: Condition) -> Experts | None:
-    """Return the experts that `steer` saved in the condition. A bundled concept of that name may differ."""
-    if saved := (condition.measures or {}).get("readers"):
-        return Experts(pa.table(saved["table"]), condition.name, pool=saved["pool"])
+def _own_detector(condition: Condition) -> Detector | None:
+    """Return the detector that `steer` saved in the condition. A bundled concept of that name may differ."""
+    if (saved := saved_detector(condition)) is not None:
+        return saved
     message = (
         "the effect is not measured, since nothing judges it; give --concept, or a judge such as --words"
     )

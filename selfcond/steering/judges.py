@@ -12,10 +12,10 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from selfcond.concepts.words import WordMatcher
 from selfcond.engine.base import Engine
 from selfcond.errors import SelfcondError
-from selfcond.experts.table import Experts
 from selfcond.generation.samples import Sample
 from selfcond.io.reading import as_list, excerpt
 from selfcond.model.anatomy import Tokenizer
+from selfcond.steering.detector.probe import Detector, Probe
 from selfcond.steering.detector.scoring import score
 from selfcond.steering.options import check_judge_options
 
@@ -148,19 +148,21 @@ class ClassifierJudge(BuiltInJudge):
         return np.array(has_label, float)
 
 
-class ExpertJudge(BuiltInJudge):
+class DetectorJudge(BuiltInJudge):
     """Rates a text with `selfcond.score`: 0 below a score of 0.25, 1 above 0.75, and linearly in between."""
 
-    description = "the concept's experts"
-
-    def __init__(self, model: torch.nn.Module, tokenizer: Tokenizer, experts: Experts) -> None:
-        self.model, self.tokenizer, self.experts = model, tokenizer, experts
+    def __init__(
+        self, model: torch.nn.Module, tokenizer: Tokenizer, detector: Detector, description: str = ""
+    ) -> None:
+        self.model, self.tokenizer, self.detector = model, tokenizer, detector
+        kind = "linear probe" if isinstance(detector, Probe) else "experts"
+        self.description = description or f"the concept's {kind}"
         self([])  # This refuses a table that cannot score texts.
 
     def __call__(self, texts: list[str], engine: Engine | None = None) -> np.ndarray:
         """Rate the texts. While an engine is open on the model, it must be passed here."""
         scores = score(
-            engine or self.model, self.tokenizer, self.experts, texts, by_token=False, truncate=True
+            engine or self.model, self.tokenizer, self.detector, texts, by_token=False, truncate=True
         )
         return (2 * np.nan_to_num(np.asarray(scores)) - 0.5).clip(0, 1)
 

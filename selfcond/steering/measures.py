@@ -92,7 +92,7 @@ class Trial:
     replies: list[Sample] = field(default_factory=list)  # There is one for each question.
     correct: list[bool] = field(default_factory=list)  # Whether each reply is correct.
     ordinary_losses: list[Loss] = field(default_factory=list)  # They are measured under the condition.
-    # The method's name, if the condition uses it as published: alone, on every new token, in one block.
+    # The method's name, if the condition uses it as published: alone, and in one block.
     single_method: str | None = None
 
     def cut_to(self, other: "Trial") -> "Trial":
@@ -203,8 +203,11 @@ class Evaluator:
         room = builder.limit - max(len(builder.encode(prompt, self.chat)) for prompt in prompts)
         return replace(eval_set, max_new_tokens=max(1, min(tokens, room)))
 
-    def check(self, eval_set: EvaluationSet, reword: Reword = str) -> int:
-        """Refuse what the model cannot take, before any slow work. Returns the most tokens in any row."""
+    def check(self, eval_set: EvaluationSet, reword: Reword = str) -> None:
+        """Refuse what the model cannot take, before any slow work."""
+        self._longest_row(eval_set, reword)
+
+    def _longest_row(self, eval_set: EvaluationSet, reword: Reword) -> int:
         builder, asked = (
             RequestBuilder(self.model, self.tokenizer),
             [reword(q.text) for q in eval_set.questions],
@@ -234,7 +237,7 @@ class Evaluator:
             return
         conditions = [trial.condition for trial in trials if trial.condition]
         capacity = Capacity(sum(map(len, conditions)), None)
-        longest = max(self.check(eval_set, own) for eval_set in eval_sets for own in {str, reword})
+        longest = max(self._longest_row(eval_set, own) for eval_set in eval_sets for own in {str, reword})
         with open_engine(self.model, longest=longest, conditions=conditions, capacity=capacity) as engine:
             yield replace(self, engine=engine)
 
@@ -270,11 +273,11 @@ class Evaluator:
             correct = [matcher.holds(reply.text) for matcher, reply in zip(matchers, replies, strict=True)]
             _distribute(correct, [trial.correct for trial in trials])
         for trial in trials:
-            trial.ordinary_losses += self.read(
+            trial.ordinary_losses += self.sentence_losses(
                 eval_set.ordinary[len(trial.ordinary_losses) : count], trial.condition
             )
 
-    def read(self, sentences: Sequence[str], condition: Condition | None = None) -> list[Loss]:
+    def sentence_losses(self, sentences: Sequence[str], condition: Condition | None = None) -> list[Loss]:
         """Return the model's loss on each sentence, under the condition if one is given."""
         most = RequestBuilder(self.model, self.tokenizer).limit
         ids = [encode_text(self.tokenizer, sentence)[:most] for sentence in sentences]

@@ -1,21 +1,16 @@
 """The methods, text lengths and cost limits of a search. This module needs no torch."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from random import Random
-from typing import TYPE_CHECKING
+from typing import Any
 
 from selfcond.concepts import Concept
 from selfcond.errors import SelfcondError, check_choice, check_number, check_whole
 
-if TYPE_CHECKING:
-    from selfcond.steering.evaluate import Evaluation
-    from selfcond.steering.search import Search
-
-METHODS = ("overwrite", "shift", "transport", "sum")
+METHODS = ("fit", "shift", "overwrite", "transport", "sum")
+RARE_WINNERS = ("transport", "sum")  # By default they are tried only if no shifts can be fitted.
 SUPPRESSING_METHODS = ("det0", "aura", "shift", "transport")
 SEARCH_TOKENS = 32  # The length of the texts that compare candidates.
 # The length of the texts that confirm or evaluate a condition, by `chat`. `generate` writes 20 tokens by
@@ -39,8 +34,8 @@ class NothingWorks(SelfcondError):
     the measures of the first, beside those of the plain model and of the prompt.
     """
 
-    search: Search | None = None
-    evaluation: Evaluation | None = None
+    search: Any = None  # This is a `Search`,
+    evaluation: Any = None  # and this is an `Evaluation`. Their modules need torch.
 
 
 @dataclass(frozen=True)

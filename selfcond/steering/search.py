@@ -22,6 +22,11 @@ COSTS = {  # A field of `Limits` -> the measure that it limits.
     "answers": "the number of correct answers",
     "ordinary": "the perplexity of ordinary text",
 }
+LOWER_BOUNDS = ("answers",)  # More of these is better, so their limits are minimums.
+ADDED_LIMITS = (
+    "repetition",
+    "empty",
+)  # These limits are added to the plain model's value. Others multiply it.
 
 Sweep = Sequence[Trial]  # One method of steering, from weak to strong.
 Round = tuple[int, int]  # How many candidates take part, and how many texts each has by the round's end.
@@ -37,7 +42,7 @@ class Rule:
     min_gain: float = 0.0  # The smallest effect that counts, as a share of the largest possible effect.
 
     def bounds(self, trial: Trial) -> dict[str, float]:
-        """Return the highest allowed value of each measure, except for `answers`, which has a lowest."""
+        """Return the highest allowed value of each measure, or the lowest for those in `LOWER_BOUNDS`."""
         plain, limits = self.plain.cut_to(trial), self.limits
         bounds = {
             "perplexity": max(plain.perplexity * limits.perplexity, limits.fluent_below),
@@ -53,7 +58,7 @@ class Rule:
         return [
             name
             for name, bound in self.bounds(trial).items()
-            if not (getattr(trial, name) - bound) * (-1 if name == "answers" else 1) <= 1e-9
+            if not (getattr(trial, name) - bound) * (-1 if name in LOWER_BOUNDS else 1) <= 1e-9
         ]
 
     def effect(self, trial: Trial) -> float:
@@ -72,7 +77,7 @@ class Rule:
     def cost(self, trial: Trial, name: str) -> float:
         """Return a measure in the terms of its limit: as a rise over the plain model's, or as a multiple."""
         own, plain = getattr(trial, name), getattr(self.plain.cut_to(trial), name)
-        return own - plain if name in ("repetition", "empty") else own / plain
+        return own - plain if name in ADDED_LIMITS else own / plain
 
     def faults(self, trial: Trial) -> list[str]:
         """Say which limits the trial exceeds and by how much, and whether its effect is too small."""
@@ -81,7 +86,7 @@ class Rule:
             cost, limit = self.cost(trial, name), getattr(self.limits, name)
             # A cost that is just past its limit must not be rounded to that limit.
             shown = f"{cost:.2f}" if abs(cost - limit) > 0.005 else f"{cost:.4f}"
-            how = f"{shown} above" if name in ("repetition", "empty") else f"{shown} times"
+            how = f"{shown} above" if name in ADDED_LIMITS else f"{shown} times"
             measured = "could not be measured" if math.isnan(cost) else f"is {how} the plain model's"
             faults.append(f"{COSTS[name]} {measured} ({LIMIT_OPTIONS[name]} is {limit:g})")
         if not self.is_effective(trial):
@@ -145,20 +150,12 @@ def search(
     Give it an evaluator from `Evaluator.opened`, so that all the rounds share one engine.
     The winner keeps every limit on each set taken alone, so none of its figures is past a limit.
     """
-    rule, fresh_rule = (Rule(Trial("plain"), limits, suppresses, gain) for gain in (0.0, min_gain))
-    trials = alive = [trial for sweep in sweeps for trial in sweep]
-    dropped: list[Trial] = []
-    for survivors, texts in rounds:
-        alive, dropped = alive[:survivors], alive[survivors:] + dropped
-        evaluator.measure([rule.plain, *alive], eval_sets[0], texts)
-        if rule.plain.empty == 1:
-            raise SelfcondError(
-                "the plain model writes nothing after these prompts; use --chat or other prompts"
-            )
-        alive = sorted(alive, key=rule.rank, reverse=True)  # The sort is stable, so the weaker wins a tie.
+    rule, fresh_rule = (Rule(Trial("plain"), limits, suppresses, min_gain) for _ in eval_sets)
+    trials = [trial for sweep in sweeps for trial in sweep]
+    ranked = _halve(evaluator, trials, eval_sets[0], rounds, rule)
     weaker = {strong: weak for sweep in sweeps for weak, strong in pairwise(sweep)}
     stronger = {weak: strong for strong, weak in weaker.items()}
-    promising = [trial for trial in alive + dropped if rule.score(trial) > 0]
+    promising = [trial for trial in ranked if rule.score(trial) > 0]
     queue = sorted(promising, key=lambda trial: bool(rule.exceeded_limits(trial)))
     attempts: dict[Trial, Attempt] = {}
     while queue and len(attempts) < ATTEMPTS and sum(a.is_fresh for a in attempts.values()) < CONFIRMATIONS:
@@ -177,4 +174,26 @@ def search(
         # Try a weaker setting next if this one cost too much, and a stronger one if it did too little.
         neighbour = (weaker if is_costly else stronger).get(trial)
         queue = [other for other in (neighbour, *queue) if other is not None and other not in attempts]
-    return Search(rule, trials, None, list(attempts.values()) or [Attempt(t, rule, False) for t in alive[:3]])
+    return Search(
+        rule,
+        trials,
+        None,
+        list(attempts.values()) or [Attempt(t, rule, False) for t in ranked[:CONFIRMATIONS]],
+    )
+
+
+def _halve(
+    evaluator: Evaluator, trials: list[Trial], eval_set: EvaluationSet, rounds: Sequence[Round], rule: Rule
+) -> list[Trial]:
+    """Give ever fewer trials ever more texts. Return all the trials, with the best first."""
+    alive = trials
+    dropped: list[Trial] = []
+    for survivors, texts in rounds:
+        alive, dropped = alive[:survivors], alive[survivors:] + dropped
+        evaluator.measure([rule.plain, *alive], eval_set, texts)
+        if rule.plain.empty == 1:
+            raise SelfcondError(
+                "the plain model writes nothing after these prompts; use --chat or other prompts"
+            )
+        alive = sorted(alive, key=rule.rank, reverse=True)  # The sort is stable, so the weaker wins a tie.
+    return alive + dropped

@@ -2,24 +2,28 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from selfcond.concepts import Concept, load_concept
 from selfcond.conditions.condition import Condition
+from selfcond.errors import SelfcondError
 from selfcond.experts.contrast import Contrast, find_contrast
 from selfcond.io.reading import PathLike
 from selfcond.model.anatomy import Tokenizer
 from selfcond.sampling import Sampling
-from selfcond.steering.candidates import steering_sweeps, suppression_sweeps
-from selfcond.steering.detector import DEFAULT_K
+from selfcond.steering.candidates import fitted_sweep, steering_sweeps, suppression_sweeps
+from selfcond.steering.detector.probe import Probe, fit_probe
 from selfcond.steering.evaluate import Evaluation, measure_prompted, prompt_template, rewording, settings_of
 from selfcond.steering.evaluation_set import EvaluationSet, make_evaluation_set
-from selfcond.steering.judges import BuiltInJudge, ExpertJudge, Judge, describe, given_judge, text_length
+from selfcond.steering.judges import BuiltInJudge, DetectorJudge, Judge, describe, given_judge, text_length
 from selfcond.steering.measures import Evaluator, Reword, perplexity_ratio
 from selfcond.steering.options import (
     FULL_TOKENS,
+    RARE_WINNERS,
     SEARCH_TOKENS,
     Limits,
     NothingWorks,
@@ -29,15 +33,15 @@ from selfcond.steering.options import (
 from selfcond.steering.search import Round, Search, Sweep, search
 
 # Each round is (candidates that take part, texts that each has by its end).
-ROUNDS = ((100, 8), (10, 16), (5, 32), (2, 48))
+ROUNDS = ((100, 8), (6, 16), (3, 32))
 # Only some texts contain a concept that is to be suppressed, so eight of them would show nothing.
 SUPPRESSING_ROUNDS = ((100, 16), (3, 48))
+SEARCH_TEXTS = 48  # The search has this many prompts, and a fit uses them all.
 FRESH_TEXTS = {False: 48, True: 64}  # by `suppress`
-PROBE_SENTENCES = 24  # These give a quick estimate of a perplexity.
+ORDINARY_SENTENCES = 24  # These give a quick estimate of a perplexity.
 # This offset keeps `evaluate` and `generate` from sampling the very texts that chose the condition.
 SEARCH_SEEDS = 1 << 33
-# In standard errors. It is above 2 because a leave-one-out score varies more than its standard error says.
-MIN_SEPARATION = 3.0
+CONFIRMING_DEPTHS = (1 / 6, 7 / 12, 5 / 6)  # These blocks lie between those that the search's probe reads.
 MIN_GAIN = 0.25  # A winner must have this share of the largest effect that is possible.
 
 
@@ -101,7 +105,8 @@ def find_steering(
 
     Args:
         model, tokenizer, concept, chat, suppress: As for `selfcond.steer`.
-        ways: The methods to try, out of "overwrite", "shift", "transport" and "sum". To suppress, they are
+        ways: The methods to try, out of "fit", "shift", "overwrite", "transport" and "sum". By default the
+            last two are tried only if no shifts can be fitted. To suppress, the methods are
             "det0", "aura", "shift" and "transport".
         foldable: Whether to try only conditions that force every position, which can be exported.
         words, pattern, max_words, judge: As for `selfcond.evaluate`. This judge confirms the winner.
@@ -118,34 +123,80 @@ def find_steering(
     """
     methods, judge = chosen_methods(ways, suppress), given_judge(words, judge, pattern, max_words)
     concept = subsampled(concept if isinstance(concept, Concept) else load_concept(concept))
-    ask, budget = prompt_template(ask, concept.name, chat, suppress), limits or Limits()
+    ask, limits = prompt_template(ask, concept.name, chat, suppress), limits or Limits()
     tokens = text_length(SEARCH_TOKENS, judge) if max_new_tokens is None else max_new_tokens
     evaluator = Evaluator(model, tokenizer, chat, tokens, sampling or Sampling(), judge, None, progress)
     rounds, reword = SUPPRESSING_ROUNDS if suppress else ROUNDS, rewording(ask)
     whole = make_evaluation_set(
         prompts, questions, chat, seed + SEARCH_SEEDS, suppress, concept if suppress else None
     )
-    sizes = rounds[-1][1], FRESH_TEXTS[suppress]
+    sizes = SEARCH_TEXTS, FRESH_TEXTS[suppress]
     first, fresh = split_evaluation_set(evaluator, whole, sizes, max_new_tokens, reword)
     contrast = find_contrast(model, tokenizer, concept, progress=progress, **finding)
-    evaluator = _with_judges(evaluator, contrast)
-    if suppress:
-        plain = evaluator.read(first.ordinary[:PROBE_SENTENCES])
+    probe = _probe_of(contrast)
 
-        def is_too_costly(condition: Condition) -> bool:
-            ratio = perplexity_ratio(evaluator.read(first.ordinary[:PROBE_SENTENCES], condition), plain)
-            return ratio is None or ratio.high > budget.ordinary
+    def search_with(evaluator: Evaluator) -> SteerResult:
+        if suppress:
+            candidates = _suppressing_candidates(contrast, evaluator, first, methods, foldable, limits)
+        else:
+            candidates = _steering_candidates(contrast, evaluator, first, ways, foldable, limits, reword)
+        return choose_condition(
+            *(concept.name, evaluator, candidates, (first, fresh), rounds, limits),
+            suppress=suppress,
+            reword=reword,
+            settings={"ask": ask},
+            carried={"probe": probe.to_json()} if probe else {},
+        )
 
-        candidates = suppression_sweeps(contrast, methods, chat, foldable, is_too_costly)
-    else:
-        candidates = steering_sweeps(contrast, methods, chat, foldable)
-    return choose_condition(
-        *(concept.name, evaluator, candidates, (first, fresh), rounds, budget),
-        suppress=suppress,
-        reword=reword,
-        settings={"ask": ask},
-        carried={"readers": _judging_experts(contrast)},
-    )
+    with_judges = _with_judges(evaluator, contrast, probe)
+    try:
+        return search_with(with_judges)
+    except NothingWorks as error:
+        closest = error.search and error.search.closest[0]
+        if judge in (None, with_judges.judge) or (closest and closest.rule.is_effective(closest.trial)):
+            raise
+    # The probe led the search to texts that the caller's judge does not accept, so that judge must lead it.
+    return search_with(evaluator)
+
+
+def _steering_candidates(
+    contrast: Contrast,
+    evaluator: Evaluator,
+    eval_set: EvaluationSet,
+    ways: Collection[str] | None,
+    foldable: bool,
+    limits: Limits,
+    reword: Reword | None,
+) -> list[Sweep]:
+    methods = chosen_methods(ways, False)
+    fitted: Sweep = []
+    try:
+        if "fit" in methods:
+            fitted = fitted_sweep(contrast, evaluator, eval_set, foldable, reword, limits.repetition)
+    except SelfcondError:  # The model gives no gradients, for example. The other methods need none.
+        if set(methods) == {"fit"}:
+            raise
+    if fitted and ways is None:
+        methods = [method for method in methods if method not in RARE_WINNERS]
+    return [*filter(None, [fitted]), *steering_sweeps(contrast, methods, evaluator.chat, foldable)]
+
+
+def _suppressing_candidates(
+    contrast: Contrast,
+    evaluator: Evaluator,
+    eval_set: EvaluationSet,
+    methods: Collection[str],
+    foldable: bool,
+    limits: Limits,
+) -> list[Sweep]:
+    sentences = eval_set.ordinary[:ORDINARY_SENTENCES]
+    plain = evaluator.sentence_losses(sentences)
+
+    def is_too_costly(condition: Condition) -> bool:
+        ratio = perplexity_ratio(evaluator.sentence_losses(sentences, condition), plain)
+        return ratio is None or ratio.high > limits.ordinary
+
+    return suppression_sweeps(contrast, methods, evaluator.chat, foldable, is_too_costly)
 
 
 def split_evaluation_set(
@@ -199,15 +250,20 @@ def choose_condition(
     failure = f"nothing {'suppresses' if suppress else 'steers to'} {name}"
     if not candidates:
         raise NothingWorks(
-            f"{failure}: none of these methods suits the model within the limits; allow more methods with "
-            "--ways, or widen the limits"
+            f"{failure}: these methods gave no candidate on this model; allow more methods with --ways"
+            + ", or raise --max-ordinary" * suppress
         )
     everyone = [trial for sweep in candidates for trial in sweep]
     with evaluator.opened(everyone, eval_sets, reword or str) as opened:
         found = search(opened, candidates, eval_sets, rounds, limits, suppress, MIN_GAIN)
         trial, rule, is_fresh = found.attempts[-1] if found.best else found.closest[0]
         eval_set = eval_sets[is_fresh]
-        trials = {"plain": rule.plain, "steered": trial} | measure_prompted(opened, eval_set, reword)
+        # Every column has the same prompts and questions, though a candidate may not have had the whole set.
+        prompts, questions = eval_set.prompts[: len(trial.samples)], eval_set.questions[: len(trial.replies)]
+        eval_set = replace(eval_set, prompts=prompts, questions=questions)
+        trials = {"plain": rule.plain.cut_to(trial), "steered": trial} | measure_prompted(
+            opened, eval_set, reword
+        )
     in_force = {*rule.bounds(trial), *["fluent_below"] * bool(limits.fluent_below)}
     own = {
         "way": trial.label,
@@ -233,21 +289,31 @@ def choose_condition(
     return SteerResult(replace(found.best.condition, measures=measures), evaluation, found)
 
 
-def _with_judges(evaluator: Evaluator, contrast: Contrast) -> Evaluator:
-    """Choose the judge of the search, so that the one that confirms takes no part in it where possible."""
-    given, separates = evaluator.judge, contrast.separation() > MIN_SEPARATION
-    if given is None and not separates:  # Even meaningless labels have best units, and texts that suit them.
+def _probe_of(contrast: Contrast) -> Probe | None:
+    """Return the concept's probe, unless it does no better than chance on held-out sentences."""
+    try:
+        probe = fit_probe(contrast)
+    except SelfcondError:  # There are too few sentences.
+        return None
+    return probe if probe.beats_chance else None
+
+
+def _with_judges(evaluator: Evaluator, contrast: Contrast, probe: Probe | None) -> Evaluator:
+    """Choose the judges, so that the one that confirms takes no part in the search where that is possible."""
+    given, judge_by = evaluator.judge, partial(DetectorJudge, evaluator.model, evaluator.tokenizer)
+    if given is not None:
+        if probe is None or (isinstance(given, BuiltInJudge) and given.is_exact):
+            return evaluator
+        return replace(evaluator, judge=judge_by(probe), confirming_judge=given)
+    if probe is None:  # Even meaningless labels give a direction, and the search would find texts to suit it.
         raise NothingWorks(
-            f"nothing steers by {contrast.experts.concept}: the model does not tell its positives from its "
+            f"nothing steers to {contrast.experts.concept}: the model does not tell its positives from its "
             "negatives; check the labels, or give more sentences"
         )
-    if not separates or (isinstance(given, BuiltInJudge) and given.is_exact):
-        return evaluator
-    experts = ExpertJudge(evaluator.model, evaluator.tokenizer, contrast.experts)
-    return replace(evaluator, judge=experts, confirming_judge=given)
-
-
-def _judging_experts(contrast: Contrast) -> Mapping[str, Any]:
-    """Return the experts that judge texts. They are saved so that `evaluate` needs only the condition."""
-    table = contrast.experts.table.slice(0, DEFAULT_K).select(["layer", "unit", "ap", "on_mean", "off_mean"])
-    return {"pool": contrast.experts.pool, "table": table.to_pydict()}
+    order = np.argsort(contrast.labels, kind="stable")  # Each half then has half of each class.
+    first, second = fit_probe(contrast, order[::2]), fit_probe(contrast, order[1::2], CONFIRMING_DEPTHS)
+    return replace(
+        evaluator,
+        judge=judge_by(first, "a linear probe fitted to half of the concept's sentences"),
+        confirming_judge=judge_by(second, "a second linear probe, with other sentences and other blocks"),
+    )

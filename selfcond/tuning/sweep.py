@@ -15,7 +15,7 @@ from selfcond.model.anatomy import Tokenizer
 from selfcond.sampling import Sampling
 from selfcond.steering.evaluate import settings_of
 from selfcond.steering.evaluation_set import MAX_TEXTS, EvaluationSet, check_count, make_evaluation_set
-from selfcond.steering.judges import ExpertJudge, Judge, given_judge
+from selfcond.steering.judges import DetectorJudge, Judge, given_judge
 from selfcond.steering.measures import Evaluator, Trial
 from selfcond.steering.options import FULL_TOKENS, SEARCH_TOKENS, Limits
 from selfcond.steering.search import Search, search
@@ -209,7 +209,7 @@ class Tuner:
             recipe = replace(recipe, positions="reply")  # A trial's condition can then be saved as it ran.
         grid = sorted({*map(int, _default_grid(experts) if self.ks is None else self.ks)} - {0})
         sweep = [Trial(f"k = {k}", experts.make(replace(recipe, k=k)), k) for k in grid]
-        judge = judge or ExpertJudge(model, tokenizer, experts)
+        judge = judge or DetectorJudge(model, tokenizer, experts)
         evaluator = self.evaluator(model, tokenizer, judge=judge, progress=progress)
         rounds = [(len(sweep), MAX_TEXTS)]  # No k is dropped early, since the whole curve is shown.
         with evaluator.opened(sweep, eval_sets) as opened:

@@ -17,8 +17,10 @@ from selfcond import Concept, Limits, SelfcondError
 from selfcond.engine.loop import DecodeLoop
 from selfcond.generation.samples import Sample
 from selfcond.steering.candidates import steering_sweeps, suppression_sweeps
+from selfcond.steering.detector.probe import find_probe
+from selfcond.steering.evaluate import Evaluation
 from selfcond.steering.evaluation_set import FRESH_SEEDS, EvaluationSet, make_evaluation_set
-from selfcond.steering.judges import ExpertJudge, given_judge
+from selfcond.steering.judges import DetectorJudge, given_judge
 from selfcond.steering.measures import Trial, bootstrap, wilson_interval
 from selfcond.steering.options import METHODS, SUPPRESSING_METHODS
 from selfcond.steering.search import Rule, search
@@ -49,8 +51,16 @@ def model():
 
 
 @pytest.fixture(scope="module")
-def folder(model, tokenizer, tmp_path_factory):
-    model.save_pretrained(folder := tmp_path_factory.mktemp("zeds"))
+def sharp_model(model):
+    """It has sharper logits, so that steering can fill a text with z, even with no top-k."""
+    model = deepcopy(model)
+    model.transformer.ln_f.weight.data *= 3
+    return model
+
+
+@pytest.fixture(scope="module")
+def folder(sharp_model, tokenizer, tmp_path_factory):
+    sharp_model.save_pretrained(folder := tmp_path_factory.mktemp("zeds"))
     tokenizer.save_pretrained(folder)
     classes = {"positive": ZEDS.positives, "negative": ZEDS.negatives}
     (folder / "zeds.json").write_text(json.dumps({"concept": "zeds", "sentences": classes}))
@@ -225,23 +235,27 @@ def test_steer_confirms_a_condition_that_works_and_suppress_removes_the_concept(
 
 @pytest.mark.parametrize("suppress", [False, True])
 def test_a_search_keeps_one_engine_and_gets_the_same_result_without_it(
-    suppress, model, tokenizer, monkeypatch
+    suppress, sharp_model, tokenizer, monkeypatch
 ):
+    model = sharp_model
+
     def own_judge(texts):  # it needs the model, so no engine can be kept open
-        return ExpertJudge(model, tokenizer, experts)(texts)
+        return DetectorJudge(model, tokenizer, probe)(texts)
 
     opened, start = [], DecodeLoop.__init__
     monkeypatch.setattr(DecodeLoop, "__init__", lambda *arguments: opened.append(start(*arguments)))
-    experts = selfcond.find_experts(model, tokenizer, ZEDS)
+    probe = find_probe(model, tokenizer, ZEDS)
     options = {
         "limits": WIDE,
         "ways": ["shift"],
         "foldable": True,
         "sampling": TOP_10,
-        "max_new_tokens": 4,
+        "max_new_tokens": 8,
         "prompts": ["zzz" if suppress else "So"],
     }
-    kept = find_steering(model, tokenizer, ZEDS, False, suppress, **options)
+    kept = find_steering(
+        model, tokenizer, ZEDS, False, suppress, judge=DetectorJudge(model, tokenizer, probe), **options
+    )
     assert len(opened) == 1
     apart = find_steering(model, tokenizer, ZEDS, False, suppress, judge=own_judge, **options)
     assert len(opened) > 2
@@ -249,9 +263,8 @@ def test_a_search_keeps_one_engine_and_gets_the_same_result_without_it(
         assert apart.evaluation.measures["steered"][name] == pytest.approx(estimate, rel=1e-3)
 
 
-def test_by_default_a_winner_is_confirmed_on_longer_texts_as_generate_samples_them(model, tokenizer):
-    model = deepcopy(model)
-    model.transformer.ln_f.weight.data *= 3  # sharper logits, so that it can be steered with no top-k
+def test_by_default_a_winner_is_confirmed_on_longer_texts_as_generate_samples_them(sharp_model, tokenizer):
+    model = sharp_model
     options = {"words": ["*z*"], "prompts": ["So", "If"], "limits": WIDE}
     found = find_steering(model, tokenizer, ZEDS, ways=["shift"], foldable=True, **options)
     samples, seed = found.evaluation.trials["steered"].samples, SEARCH_SEEDS + FRESH_SEEDS
@@ -289,6 +302,33 @@ def test_every_field_of_the_sampling_is_followed_and_saved(model, tokenizer, tmp
         selfcond.evaluate(model, tokenizer, condition, sampling={"top_k": 10})
 
 
+def test_shifts_are_fitted_unless_the_model_gives_no_gradients(sharp_model, tokenizer, monkeypatch):
+    monkeypatch.setattr("selfcond.steering.candidates.FIT_STEPS", 50)  # A random model needs a large shift.
+    model = sharp_model
+    options = QUICK | {"prompts": ["So", "If"], "sampling": TOP_10, "limits": WIDE, "max_new_tokens": 8}
+    found = find_steering(model, tokenizer, ZEDS, ways=["fit"], **options)
+    texts = selfcond.generate(model, tokenizer, ["So", "If"] * 10, found.condition, 8, top_k=10)
+    plain = selfcond.generate(model, tokenizer, ["So", "If"] * 10, None, 8, top_k=10)
+    assert "".join(texts).count("z") > "".join(plain).count("z") + 10
+    settings = found.condition.measures
+    assert settings["way"].startswith("fit ×") and settings["limits"]["perplexity"] == WIDE.perplexity
+    assert "words" in settings["judge"] and "probe" in settings["search_judge"]
+    with torch.inference_mode():
+        frozen = deepcopy(model)
+    labels = [trial.label for trial in find_steering(frozen, tokenizer, ZEDS, **options).search.trials]
+    assert {label.split()[0] for label in labels} == {"shift", "overwrite,", "overwrite", "transport"}
+    with pytest.raises(SelfcondError, match="gives no gradients"):
+        find_steering(frozen, tokenizer, ZEDS, ways=["fit"], **options)
+
+
+@pytest.mark.parametrize(("suppress", "is_better"), [(False, True), (True, False)])
+def test_an_evaluation_says_when_the_prompt_is_better(suppress, is_better):
+    shares = {"plain": 0.5, "steered": 0.2, "prompted": 0.8}
+    trials = {name: Trial(name, presences=[share]) for name, share in shares.items()}
+    evaluation = Evaluation("zeds", trials, {"suppress": suppress})
+    assert evaluation.summary()["prompt_is_better"] == ("prompt did better" in repr(evaluation)) == is_better
+
+
 def test_a_bundled_concept_does_not_judge_another_of_its_name(model, tokenizer):
     condition = selfcond.find_experts(model, tokenizer, replace(ZEDS, name="football")).top(5)
     with pytest.warns(selfcond.SelfcondWarning, match="give --concept"):
@@ -304,12 +344,12 @@ def test_candidates_for_chat_state_their_positions(foldable, positions, model, t
     assert {trial.condition.positions for trials in found for trial in trials} == {positions}
 
 
-def test_a_candidates_label_tells_how_to_make_it(model, tokenizer):
-    contrast = selfcond.find_contrast(model, tokenizer, ZEDS)
+def test_a_candidates_label_tells_how_to_make_it(tokenizer):
+    contrast = selfcond.find_contrast(tiny_model(num_hidden_layers=3), tokenizer, ZEDS)
     trials = [trial for sweep in steering_sweeps(contrast, ["shift"], False, True) for trial in sweep]
-    trial = next(trial for trial in trials if trial.label.endswith("at blocks 0, 1"))
+    trial = next(trial for trial in trials if trial.label.endswith("at blocks 1, 2"))
     first, second = map(float, re.findall(r"\d+\.\d+", trial.label))
-    assert trial.condition.table == (contrast.shift(0, first) + contrast.shift(1, second)).table
+    assert trial.condition.table == (contrast.shift(1, first) + contrast.shift(2, second)).table
 
 
 def test_a_candidate_names_its_method_only_if_it_uses_it_as_published(model, tokenizer):
@@ -317,7 +357,7 @@ def test_a_candidate_names_its_method_only_if_it_uses_it_as_published(model, tok
     trials = [trial for sweep in steering_sweeps(contrast, METHODS, False, False) for trial in sweep]
     assert {trial.single_method for trial in trials} == {None, "shift", "overwrite", "transport"}
     for trial in trials:
-        assert (trial.single_method is None) == bool(re.search(r"\+ |blocks|new tokens", trial.label))
+        assert (trial.single_method is None) == bool(re.search(r"\+ |blocks", trial.label))
 
 
 def test_labels_that_mean_nothing_give_no_condition(model, tokenizer):
@@ -332,7 +372,7 @@ def test_the_commands(cli, folder, tmp_path):
         "--model",
         folder,
         "--max-new-tokens",
-        3,
+        8,
         "--prompt",
         "So",
         "--prompt",
