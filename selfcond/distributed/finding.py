@@ -92,7 +92,7 @@ def find_experts_on_ray(
                 return iter(())
             rank = partial(_rank, actors, corpus, top, store, progress)
             ranker = use_stored(store, responder, corpus.sentences, rank)
-    return make_tables(layout, corpus.concepts, ranker, on_error)
+    return make_tables(layout, corpus, ranker, on_error)
 
 
 @contextmanager

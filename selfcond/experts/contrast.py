@@ -165,7 +165,7 @@ def find_contrast(
     with recorder:
         ranker = rank_units(recorder, corpus, None, store, progress)
         means = read_means(recorder, corpus, store, progress)
-    (experts,) = make_tables(recorder.response_layout(), corpus.concepts, ranker, None)
+    (experts,) = make_tables(recorder.response_layout(), corpus, ranker, None)
     projections = tuple(block.projection.name for block in recorder.blocks)
     return Contrast(experts, projections, tuple(block.gain for block in recorder.blocks), *means)
 
@@ -199,9 +199,8 @@ def read_means(recorder: MeanRecorder, corpus: Corpus, store: StoreLike, progres
             "outputs; give longer sentences, and if the model runs in fp16, try bf16 or fp32"
         )
     kept = indices[usable]
-    lengths = np.array([len(sentence.ids) - sentence.start for sentence in corpus.sentences])
     names = tuple(block.output.name for block in blocks)
-    return Means(labels[usable], stream[kept], projected[kept], names, lengths[kept])
+    return Means(labels[usable], stream[kept], projected[kept], names, corpus.lengths()[kept])
 
 
 def _distances(outputs: np.ndarray) -> np.ndarray:

@@ -19,7 +19,7 @@ from selfcond.model.identity import Identity
 from selfcond_kernels.scoring import COLUMNS
 
 _SCHEMA = pa.schema([("layer", pa.string()), ("unit", pa.int32()), *((c, pa.float32()) for c in COLUMNS)])
-_METADATA = ("concept", "group", "identity", "ranked", "pool")
+_METADATA = ("concept", "group", "identity", "ranked", "pool", "longest")
 
 
 def load_experts(path: str | os.PathLike[str]) -> Experts:

@@ -17,10 +17,10 @@ from selfcond.io.files import atomic_write, is_read_only
 from selfcond.io.outputs import EXPERTS, check_version, open_parquet, write_parquet
 from selfcond_kernels.scoring import COLUMNS
 
-VERSION = 1
+VERSION = 2  # Only a table that records `longest` needs version 2.
 _CSV_RECORD = re.compile(rb"version=\d+&[\w%&=.+~-]*")  # a cell of the `selfcond` column
 MAX_BYTES = 2_000_000_000
-_COUNTS = ("rows", "ranked", "non_finite")
+_COUNTS = ("rows", "ranked", "non_finite", "longest")
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")  # A spreadsheet would run such a cell.
 
 
@@ -41,16 +41,20 @@ def write_table(path: Path, table: pa.Table, metadata: dict[str, Any]) -> None:
     if suffix == ".csv":
         _write_csv(path, table, metadata)
     else:
-        write_parquet(path, table, "experts", VERSION, metadata)
+        write_parquet(path, table, "experts", _version(metadata), metadata)
+
+
+def _version(metadata: dict[str, Any]) -> int:
+    return VERSION if "longest" in metadata else 1
 
 
 def _write_csv(path: Path, table: pa.Table, metadata: dict[str, Any]) -> None:
     # The metadata is repeated on every row, so that it survives sorting and filtering in other tools.
     identity = metadata["identity"] or {}
     record = {
-        "version": VERSION,
+        "version": _version(metadata),
         **{name: identity[name] for name in ("shapes", "signs") if identity},
-        **{name: metadata[name] for name in _COUNTS if metadata[name] is not None},
+        **{name: metadata[name] for name in _COUNTS if metadata.get(name) is not None},
         **{f"k_{mode}": k for mode, k in metadata["tuned"].items()},
         "pool": metadata["pool"],
     }

@@ -22,6 +22,9 @@ _SHOWN_ROWS, _MAX_TICKS = 10, 24
 _HEAD_ROWS = 1 << 14  # `top` with a k up to this reads only this many rows.
 
 
+PASSAGE_TOKENS = 24  # A table scores passages of this length, unless its concept's sentences were longer.
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Experts:
     """A model's units for one concept, best first.
@@ -36,6 +39,7 @@ class Experts:
         pool: How a response was taken over a sentence's tokens.
         skipped: The layers whose units could not be recorded.
         tuned: The k recorded for each setting, such as "completion" or "chat".
+        longest: The number of tokens that few of the concept's sentences exceed, if that is over 24.
 
     Example:
         experts = selfcond.load_experts("football.parquet")  # or from find_experts
@@ -51,6 +55,7 @@ class Experts:
     pool: str = "max"
     skipped: tuple[str, ...] = ()
     tuned: Mapping[str, int] = field(default_factory=dict)
+    longest: int | None = None
 
     def __len__(self) -> int:
         return self.table.num_rows
@@ -79,6 +84,8 @@ class Experts:
             "skipped": self.skipped,
             "tuned": dict(self.tuned),
         }
+        if self.longest:
+            metadata["longest"] = self.longest
         write_table(Path(path).expanduser(), self.table, metadata)
 
     def any_model(self) -> "Experts":

@@ -88,9 +88,9 @@ def test_a_csv_that_lost_rows_says_so_and_counts_as_cut(experts, tmp_path):
 
 
 def test_a_newer_format_and_the_wrong_kind_are_refused(experts, tmp_path):
-    header = json.dumps({"kind": "experts", "version": 2})
+    header = json.dumps({"kind": "experts", "version": 3})
     pq.write_table(experts.table.replace_schema_metadata({"selfcond": header}), tmp_path / "new.parquet")
-    with pytest.raises(SelfcondError, match="format version 2"):
+    with pytest.raises(SelfcondError, match="format version 3"):
         selfcond.load_experts(tmp_path / "new.parquet")
     experts.top(3).save(tmp_path / "condition.parquet")
     with pytest.raises(SelfcondError, match="kind 'condition'"):

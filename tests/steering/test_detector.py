@@ -103,6 +103,21 @@ def test_a_concept_scores_1_on_its_positives_and_0_on_its_negatives(model, token
         assert selfcond.score(model, tokenizer, experts, texts).mean() == pytest.approx(mean, abs=1e-3)
 
 
+@pytest.mark.parametrize("suffix", [".parquet", ".csv"])
+def test_so_does_a_saved_table_of_long_sentences(suffix, model, tokenizer, experts, tmp_path):
+    positives, negatives = (
+        [f"{own.strip('.?')} and so on for a while" for own in c] for c in (PETS.positives, PETS.negatives)
+    )
+    selfcond.find_experts(model, tokenizer, selfcond.Concept("long", positives, negatives)).save(
+        path := tmp_path / f"long{suffix}"
+    )
+    for texts, mean in (positives, 1), (negatives, 0):
+        scores = selfcond.score(model, tokenizer, [selfcond.load_experts(path), experts], texts)
+        assert scores[:, 0].mean() == pytest.approx(mean, abs=1e-3)
+        alone = selfcond.score(model, tokenizer, experts=experts, texts=texts)
+        np.testing.assert_allclose(scores[:, 1], alone, atol=1e-3)
+
+
 def test_the_pass_stops_at_the_deepest_expert(model, tokenizer):
     shallow, ran = selfcond.find_experts(model, tokenizer, PETS, sites="*.h.0.*"), []
     selfcond.score(model, tokenizer, shallow, TEXTS)

@@ -154,7 +154,7 @@ def _fit(
     rows = np.arange(len(means.labels))[slice(None) if rows is None else rows]
     # A repeated sentence is kept once. Otherwise it would be held out while its copy is fitted.
     rows = np.array(list({(means.labels[i], means.stream[i, -1].tobytes()): i for i in rows}.values()), int)
-    labels, features = means.labels[rows], means.stream[np.ix_(rows, blocks)].astype(np.float64)
+    labels, features = means.labels[rows], means.stream[rows[:, None], blocks].astype(np.float64)
     positives, negatives = int(labels.sum()), int((~labels).sum())
     if min(positives, negatives) < 2:
         raise SelfcondError(

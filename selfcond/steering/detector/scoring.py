@@ -27,7 +27,7 @@ from selfcond.conditions.fit import Fit
 from selfcond.engine.base import Engine
 from selfcond.engine.runner import Runner
 from selfcond.errors import SelfcondError, SelfcondWarning, check_whole
-from selfcond.experts.table import Experts
+from selfcond.experts.table import PASSAGE_TOKENS, Experts
 from selfcond.io.printing import progress_bar
 from selfcond.io.reading import PathLike, as_list, excerpt
 from selfcond.model.anatomy import Tokenizer, input_device, longest_text, unwrap
@@ -40,7 +40,6 @@ from selfcond.steering.detector.scores import Reading, Scores
 from selfcond.store.folder import StoreLike
 from selfcond_kernels.pooling import pool
 
-PASSAGE_TOKENS = 24
 # This is the mean correlation between two experts' responses to plain text, as measured on three concepts.
 CORRELATION = 0.15
 # Plain text gives high scores more often than a normal distribution would, so chance is given a margin.
@@ -83,14 +82,15 @@ def _segment(text: str, masked: str) -> list[tuple[int, int]]:
     return [*spans, (start, len(text))]
 
 
-def _passage_spans(sentence: Sentence) -> list[tuple[int, int]]:
-    """The sentence's own tokens, or else the fewest windows of `PASSAGE_TOKENS` that cover them evenly."""
+def _passage_spans(sentence: Sentence, longest: int) -> list[tuple[int, int]]:
+    """The sentence's own tokens, or if they are more than `longest`, the fewest windows that cover them."""
     first, end = sentence.start, len(sentence.ids)
-    steps = math.ceil((end - first) / PASSAGE_TOKENS) - 1
-    if not steps:
+    if end - first <= longest:
         return [(first, end)]
-    starts = (first + (end - first - PASSAGE_TOKENS) * step // steps for step in range(steps + 1))
-    return [(start, start + PASSAGE_TOKENS) for start in starts]
+    size = max(PASSAGE_TOKENS, longest // 2)  # This is about the length of a concept's typical sentence.
+    steps = math.ceil((end - first) / size) - 1
+    starts = (first + (end - first - size) * step // steps for step in range(steps + 1))
+    return [(start, start + size) for start in starts]
 
 
 def _standard_error(spread: np.ndarray, experts: np.ndarray) -> np.ndarray:
@@ -135,8 +135,8 @@ _ReadAll = Callable[[Sequence[Sentence], Callable[..., list[Any]]], list[Any]]
 
 
 class _SentenceScores(NamedTuple):
-    passages: np.ndarray  # [passages, concepts]
-    errors: np.ndarray  # the standard error of each of those scores
+    # For each value of the tables' `longest`, this has [(score, standard error), passages, concepts].
+    passages: dict[int, np.ndarray]
     tokens: np.ndarray | None  # [the sentence's own tokens, concepts]
 
 
@@ -171,6 +171,7 @@ class _TableScorer:
         )
         self._picks = {fit.layout.sites[layer]: (slice(None), own) for layer, own in units.items()}
         self._pools = np.array([experts.pool for experts in tables])
+        self._longest = np.array([max(experts.longest or 0, PASSAGE_TOKENS) for experts in tables])
         # Under max pooling, 0 is the peak of a whole negative. How far a token lies below that says nothing.
         self._floor = torch.tensor(
             [[0.0 if method == "max" else -np.inf] for method in self._pools], device=device
@@ -180,8 +181,12 @@ class _TableScorer:
         sentences = [part.sentence for text in texts for part in text.parts]
         read, scored = iter(read_all(sentences, partial(self._read, by_token=by_token))), []
         for text in texts:
-            passages, errors, tokens = zip(*(next(read) for _ in text.parts), strict=True)
-            scored.append(_TextScores(text_score(np.concatenate(passages), np.concatenate(errors)), tokens))
+            passages, tokens = zip(*(next(read) for _ in text.parts), strict=True)
+            total = np.empty(len(self._longest))
+            for longest in passages[0]:
+                scores, errors = np.concatenate([own[longest] for own in passages], 1)
+                np.copyto(total, text_score(scores, errors), where=self._longest == longest)
+            scored.append(_TextScores(total, tokens))
         return scored
 
     def _read(
@@ -190,10 +195,23 @@ class _TableScorer:
         """Score one batch of sentences, whose padded ids are [rows, length]."""
         picked = pick_outputs(runner, ids, self._picks, lean=runner.device.type == "cpu")
         z = torch.cat([picked[site] for site in self._picks], -1).flatten(0, 1)
-        passages = list(map(_passage_spans, sentences))
+        passages = {own: self._passages(z, sentences, own) for own in set(self._longest.tolist())}
+        tokens: list[np.ndarray | None] = [None] * len(sentences)
+        if by_token:
+            values = self._scaled(z).clamp_(min=self._floor).mul_(self._score_weight).sum(-1)
+            rows = values.view(*ids.shape, -1).cpu().numpy()
+            tokens = [row[s.start : len(s.ids)] for row, s in zip(rows, sentences, strict=True)]
+        return [
+            _SentenceScores({longest: found[row] for longest, found in passages.items()}, own)
+            for row, own in enumerate(tokens)
+        ]
+
+    def _passages(self, z: Tensor, sentences: Sequence[Sentence], longest: int) -> list[np.ndarray]:
+        """Score each sentence's passages, given the outputs [tokens of the padded batch, units]."""
+        passages, width = [_passage_spans(own, longest) for own in sentences], len(z) // len(sentences)
         # A row holds a passage's start, its end and its sentence's end, in the batch's rows laid end to end.
         spans = [
-            [row * ids.shape[1] + token for token in (start, end, own[-1][1])]
+            [row * width + token for token in (start, end, own[-1][1])]
             for row, own in enumerate(passages)
             for start, end in own
         ]
@@ -204,14 +222,8 @@ class _TableScorer:
             # Experts of the last token were ranked at the ends of sentences, and say little elsewhere.
             pool(z, starts, sentence_ends if method == "last" else ends, responses, method)
             np.copyto(found, self._score_and_spread(responses).cpu().numpy(), where=self._pools == method)
-        cuts = np.cumsum([len(own) for own in passages])[:-1]
-        scores, errors = np.split(found[0], cuts), np.split(_standard_error(found[1], self._counts), cuts)
-        tokens: list[np.ndarray | None] = [None] * len(sentences)
-        if by_token:
-            values = self._scaled(z).clamp_(min=self._floor).mul_(self._score_weight).sum(-1)
-            rows = values.view(*ids.shape, -1).cpu().numpy()
-            tokens = [row[s.start : len(s.ids)] for row, s in zip(rows, sentences, strict=True)]
-        return list(map(_SentenceScores, scores, errors, tokens))
+        found[1] = _standard_error(found[1], self._counts)
+        return np.split(found, np.cumsum([len(own) for own in passages])[:-1], 1)
 
     def _score_and_spread(self, responses: Tensor) -> Tensor:
         """[n, units] -> [2, n, concepts]: the mean of the scaled responses, and their standard deviation."""
