@@ -13,7 +13,7 @@ from selfcond.concepts.words import WordMatcher
 from selfcond.engine.base import Engine
 from selfcond.errors import SelfcondError
 from selfcond.generation.samples import Sample
-from selfcond.io.reading import as_list, excerpt
+from selfcond.io.reading import as_list
 from selfcond.model.anatomy import Tokenizer
 from selfcond.steering.detector.probe import Detector, Probe
 from selfcond.steering.detector.scoring import score
@@ -22,6 +22,7 @@ from selfcond.steering.options import check_judge_options
 # A judge takes texts, none of which is blank, and returns the concept's presence in each.
 Judge = Callable[[list[str]], Sequence[float] | np.ndarray]
 TEXTS_AT_ONCE, CLASSIFIER_TOKENS = 32, 512
+SHOWN_WORDS = 6  # in the description of a list of words
 TOKENS_PER_WORD = 2  # Few texts need more, so a text of this length can show that it has too many words.
 
 
@@ -86,10 +87,10 @@ class WordJudge(BuiltInJudge):
 
     def __init__(self, words: Sequence[str]) -> None:
         self.words: list[str] = as_list(words, "words", ordered=False)
-        self.matcher, self.description = (
-            WordMatcher(self.words),
-            f"the words {excerpt(', '.join(self.words))}",
-        )
+        self.matcher = WordMatcher(self.words)
+        self.description = f"the words {', '.join(self.words[:SHOWN_WORDS])}"
+        if len(self.words) > SHOWN_WORDS:
+            self.description += f" and {len(self.words) - SHOWN_WORDS} more"
 
     @property
     def options(self) -> dict[str, Any]:

@@ -72,6 +72,10 @@ class Tuning:
             return (
                 "no k stays fluent within the limits; try smaller k, a lower strength or a lower temperature"
             )
+        trial, rule, is_fresh = self.search.closest[0]
+        if is_fresh and rule.exceeded_limits(trial):
+            faults = " and ".join(rule.faults(trial))
+            return f"k = {trial.k} failed on fresh texts, where {faults}; change that limit, or try smaller k"
         if costly := [
             t.k for t in self.trials if self.search.rule.is_effective(t) and self.exceeded_limits(t)
         ]:
