@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from selfcond.cli import options
 from selfcond.io.printing import print_table, printable
 from selfcond.io.reading import read_list, word_list
-from selfcond.steering.options import FULL_TOKENS, LIMIT_OPTIONS, SEARCH_TOKENS, Limits
+from selfcond.steering.options import FULL_TOKENS, LIMIT_OPTIONS, SEARCH_TOKENS, UNVERIFIED, Limits
 
 if TYPE_CHECKING:
     from selfcond.steering.evaluate import Evaluation
@@ -99,7 +99,9 @@ def print_evaluation(evaluation: Evaluation, title: str) -> None:
     print_table(evaluation.rows, title)
     print()
     print_settings(settings, trials["steered"])
-    if "prompted" in trials:
+    if "prompted" in trials and settings.get("examples") and not settings.get("ask"):
+        print("The prompted column has the first few examples as earlier turns of the chat.")
+    elif "prompted" in trials:
         asked = settings.get("ask") or settings.get("instruction")
         print(
             printable(
@@ -131,6 +133,8 @@ def print_settings(settings: Mapping[str, Any], trial: Trial) -> None:
         elif "search_judge" in settings:
             role = f" This judge took no part in the search, which used {settings['search_judge']}."
         print(printable(f"The texts were judged by {judge}.{role}"))
+    if settings.get("judged_by_likelihood"):
+        print(UNVERIFIED)
 
 
 def print_samples(trial: Trial, chat: bool) -> None:

@@ -25,7 +25,7 @@ ABOUT_NOTE = (
 
 
 def add_parser(commands: options.Commands) -> None:
-    about = "Search for the best condition that steers a model to a concept, confirm it and save it."
+    about = "Search for the best condition that steers a model to a concept or an instruction, and save it."
     parser = options.add_command(commands, "steer", about, run)
     source = parser.add_mutually_exclusive_group(required=True)
     about = "Steer to this concept, which is a file of sentences or a bundled name such as football."
@@ -35,6 +35,16 @@ def add_parser(commands: options.Commands) -> None:
         "behaviour, such as a length or a style, use --instruction."
     )
     source.add_argument("--about", metavar="TEXT", help=about)
+    about = (
+        "Make a chat model reply as this system prompt asks, with no such prompt. Give a judge if one fits. "
+        "For words to avoid, add --suppress and --words."
+    )
+    source.add_argument("--instruction", metavar="TEXT", help=about)
+    about = (
+        "Make a chat model reply like these examples. Give a table with `prompt` and `reply`, or "
+        "JSON Lines with `messages`."
+    )
+    source.add_argument("--examples", type=Path, metavar="FILE", help=about)
     add = parser.add_argument
     add("--out", type=Path, required=True, metavar="NAME.parquet", help="Save the condition in this file.")
     add("--chat", action="store_true", help="Steer a chat model's replies.")
@@ -75,6 +85,9 @@ def run(args: Namespace) -> None:
     except NothingWorks as error:
         if error.search and error.evaluation:
             _print_failure(error.search, error.evaluation)
+        if error.prompted:
+            print("No shifts were fitted. With the instruction in its prompt, the model replies like this:")
+            search_options.print_samples(error.prompted, chat=True)
         if args.about:
             print(f"\n{ABOUT_NOTE}")
         raise
@@ -103,7 +116,7 @@ def _steer(args: Namespace) -> SteerResult:
             name: getattr(args, name)
             for name in ("about", "sentences", "replace", "suppress", "ways", "foldable", "classifier")
         },
-        **{name: getattr(args, name) for name in ("pattern", "max_words", "ask")},
+        **{name: getattr(args, name) for name in ("instruction", "examples", "pattern", "max_words", "ask")},
         **search_options.evaluation_settings(args),
         **options.response_settings(args),
     )

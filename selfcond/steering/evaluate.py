@@ -21,9 +21,10 @@ from selfcond.model.anatomy import Tokenizer, unwrap
 from selfcond.sampling import Sampling
 from selfcond.steering.detector.probe import Detector, Probe, find_probe, saved_detector
 from selfcond.steering.evaluation_set import EvaluationSet, check_count, make_evaluation_set
+from selfcond.steering.instruction import LikelihoodJudge, with_instruction
 from selfcond.steering.judges import BuiltInJudge, DetectorJudge, Judge, describe, given_judge, text_length
 from selfcond.steering.measures import Estimate, Evaluator, Model, Reword, Trial
-from selfcond.steering.options import FULL_TOKENS, subsampled
+from selfcond.steering.options import FULL_TOKENS, UNVERIFIED, subsampled
 from selfcond.store.folder import StoreLike
 
 KIND, VERSION = "evaluate", 1
@@ -74,6 +75,7 @@ class Evaluation:
     def __repr__(self) -> str:
         lines = (f"{row.pop('measure')}: " + ", ".join(map(" ".join, row.items())) for row in self.rows)
         notes = [f"judged by {judge}"] if (judge := self.settings.get("judge")) else []
+        notes += [UNVERIFIED] * bool(self.settings.get("judged_by_likelihood"))
         notes += ["the prompt did better than the condition"] * self.prompt_is_better
         return "\n  ".join([f"Evaluation of {self.concept!r}", *lines, *notes])
 
@@ -121,6 +123,7 @@ def settings_of(evaluator: Evaluator, eval_set: EvaluationSet, suppress: bool) -
         "max_new_tokens": evaluator.tokens(eval_set),
         "sampling": sampling,
         "judge": None if judge is None else describe(judge),
+        "judged_by_likelihood": isinstance(judge, LikelihoodJudge),
         "judge_options": judge.options if isinstance(judge, BuiltInJudge) else {},
     }
     return json.loads(json.dumps(settings, default=lambda n: int(n) if isinstance(n, Integral) else float(n)))
@@ -135,16 +138,9 @@ def prompt_template(ask: str | None, concept: str, chat: bool, suppress: bool) -
     return ask
 
 
-def rewording(ask: str = "", instruction: str = "") -> Reword | None:
-    """Return what makes the prompts of the "prompted" column: a template, or else a system prompt."""
-    if ask:
-        return partial(ask.replace, "{prompt}")
-    if instruction:
-        return lambda prompt: [
-            {"role": "system", "content": instruction},
-            {"role": "user", "content": prompt},
-        ]
-    return None
+def rewording(ask: str) -> Reword | None:
+    """Return what makes the prompts of the "prompted" column from a template, if there is one."""
+    return partial(ask.replace, "{prompt}") if ask else None
 
 
 def measure_prompted(
@@ -215,8 +211,11 @@ def evaluate(
             f"expected a Condition, not {type(condition).__name__}; make one with experts.top(k)"
         )
     carried, judge = condition.measures or {}, given_judge(words, judge, pattern, max_words)
+    is_fitted = "instruction" in carried or "examples" in carried  # Its name is then not that of a topic.
     if concept is None and judge is None:
         judge = given_judge(**carried.get("judge_options", {}))
+    if concept is None and judge is None and carried.get("instruction"):
+        judge = LikelihoodJudge(model, tokenizer, carried["instruction"])
     chat = bool(carried.get("chat", condition.positions == "reply")) if chat is None else chat
     suppress = bool(carried.get("suppress")) if suppress is None else suppress
     if concept is None and judge is None:
@@ -224,7 +223,7 @@ def evaluate(
     if not isinstance(concept, Concept | Experts | Probe | None):
         concept = load_concept(concept)
     suppressed = concept if suppress and isinstance(concept, Concept) else None
-    if suppress and prompts is None and suppressed is None:
+    if suppress and prompts is None and suppressed is None and not is_fitted:
         message = (
             "the bundled prompts rarely lead to the concept, so there is little to suppress; give --concept"
         )
@@ -242,8 +241,8 @@ def evaluate(
     Fit(unwrap(model)).check(condition)
     name = concept.name if isinstance(concept, Concept) else concept.concept if concept else condition.name
     instruction = carried.get("instruction", "") if ask is None and chat else ""
-    ask = "" if instruction else prompt_template(ask, name, chat, suppress)
-    reword = rewording(ask, instruction)
+    ask = prompt_template(ask, "" if is_fitted else name, chat, suppress)
+    reword = with_instruction(tokenizer, instruction) if instruction else rewording(ask)
     if max_new_tokens is None:
         eval_set = evaluator.lengthened(eval_set, tokens, reword or str)
     evaluator.check(eval_set)

@@ -261,7 +261,7 @@ class Evaluator:
             )
             _distribute(samples, [trial.samples for trial in trials])
             _distribute(
-                self._presences(samples, self.judge_of(eval_set)), [trial.presences for trial in trials]
+                self.presences(samples, self.judge_of(eval_set)), [trial.presences for trial in trials]
             )
             _distribute(self._losses(samples), [trial.losses for trial in trials])
         if questions := eval_set.questions[len(trials[0].replies) : count]:
@@ -306,7 +306,8 @@ class Evaluator:
         )
         return [replace(s, prompt=p) for group in groups for s, p in zip(group, prompts, strict=True)]
 
-    def _presences(self, samples: list[Sample], judge: Judge | None) -> list[float]:
+    def presences(self, samples: list[Sample], judge: Judge | None) -> list[float]:
+        """Return the judge's rating of each sample. A blank one gets 0."""
         if judge is None:
             return []
         filled, presences = [not sample.is_empty for sample in samples], np.zeros(len(samples))

@@ -8,6 +8,7 @@ from typing import Any
 
 from selfcond.concepts import Concept
 from selfcond.errors import SelfcondError, check_choice, check_number, check_whole
+from selfcond.io.reading import excerpt
 
 METHODS = ("fit", "shift", "overwrite", "transport", "sum")
 RARE_WINNERS = ("transport", "sum")  # By default they are tried only if no shifts can be fitted.
@@ -25,6 +26,10 @@ LIMIT_OPTIONS = {  # A field of `Limits` -> its command-line option.
     "answers": "--min-answers",
     "ordinary": "--max-ordinary",
 }
+UNVERIFIED = (
+    "Nothing checked that the replies obey the instruction. The presence shows only that they resemble the "
+    "replies under the system prompt, which may merely talk about it. Read the texts, or give a judge."
+)
 
 
 class NothingWorks(SelfcondError):
@@ -36,6 +41,7 @@ class NothingWorks(SelfcondError):
 
     search: Any = None  # This is a `Search`,
     evaluation: Any = None  # and this is an `Evaluation`. Their modules need torch.
+    prompted: Any = None  # If an instruction failed before any fit, this `Trial` has the replies under it.
 
 
 @dataclass(frozen=True)
@@ -98,6 +104,20 @@ def check_judge_options(words: object, judge: object, pattern: str | None, max_w
             raise SelfcondError(
                 f"the pattern {pattern!r} is no regular expression ({error}); correct it"
             ) from None
+
+
+def check_source(
+    concept: object, instruction: object, examples: object, ways: str | Collection[str] | None
+) -> None:
+    """Refuse anything but one of a concept, an instruction and examples, with methods that suit it."""
+    if sum(source is not None for source in (concept, instruction, examples)) != 1:
+        raise SelfcondError("give exactly one of a concept, an instruction and examples")
+    if instruction is not None and not (isinstance(instruction, str) and instruction.strip()):
+        raise SelfcondError(
+            f"the instruction is {excerpt(instruction)}; say in words how the model should reply"
+        )
+    if concept is None and ways is not None and set(chosen_methods(ways, False)) != {"fit"}:
+        raise SelfcondError("an instruction or examples can only be fitted; leave out --ways")
 
 
 def subsampled(concept: Concept) -> Concept:

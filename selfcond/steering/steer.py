@@ -1,4 +1,4 @@
-"""`steer`: search for the best condition for a concept, and confirm it on fresh prompts."""
+"""`steer`: search for the best condition for a concept or an instruction, and confirm it on fresh prompts."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -9,16 +9,27 @@ import numpy as np
 import torch
 
 from selfcond.concepts import Concept, load_concept
+from selfcond.concepts.concept import safe_name
+from selfcond.concepts.words import words as words_of
 from selfcond.conditions.condition import Condition
 from selfcond.errors import SelfcondError
 from selfcond.experts.contrast import Contrast, find_contrast
 from selfcond.io.reading import PathLike
 from selfcond.model.anatomy import Tokenizer
+from selfcond.model.tokens import can_chat
 from selfcond.sampling import Sampling
 from selfcond.steering.candidates import fitted_sweep, steering_sweeps, suppression_sweeps
 from selfcond.steering.detector.probe import Probe, fit_probe
 from selfcond.steering.evaluate import Evaluation, measure_prompted, prompt_template, rewording, settings_of
 from selfcond.steering.evaluation_set import EvaluationSet, make_evaluation_set
+from selfcond.steering.examples import Examples, Exchange, read_examples
+from selfcond.steering.instruction import (
+    REPLY_TOKENS,
+    LikelihoodJudge,
+    Replies,
+    with_examples,
+    with_instruction,
+)
 from selfcond.steering.judges import BuiltInJudge, DetectorJudge, Judge, describe, given_judge, text_length
 from selfcond.steering.measures import Evaluator, Reword, perplexity_ratio
 from selfcond.steering.options import (
@@ -27,6 +38,7 @@ from selfcond.steering.options import (
     SEARCH_TOKENS,
     Limits,
     NothingWorks,
+    check_source,
     chosen_methods,
     subsampled,
 )
@@ -36,6 +48,8 @@ from selfcond.steering.search import Round, Search, Sweep, search
 ROUNDS = ((100, 8), (6, 16), (3, 32))
 # Only some texts contain a concept that is to be suppressed, so eight of them would show nothing.
 SUPPRESSING_ROUNDS = ((100, 16), (3, 48))
+STRENGTH_ROUNDS = ((100, 16), (2, 32))  # These choose among the strengths of one fitted condition.
+NAME_WORDS = 8  # A condition is named after so many words of its instruction.
 SEARCH_TEXTS = 48  # The search has this many prompts, and a fit uses them all.
 FRESH_TEXTS = {False: 48, True: 64}  # by `suppress`
 ORDINARY_SENTENCES = 24  # These give a quick estimate of a perplexity.
@@ -55,7 +69,7 @@ class SteerResult:
 def steer(
     model: torch.nn.Module,
     tokenizer: Tokenizer,
-    concept: Concept | PathLike,
+    concept: Concept | PathLike | None = None,
     chat: bool = False,
     suppress: bool = False,
     **options: Any,
@@ -67,13 +81,15 @@ def steer(
     Args:
         model: A causal language model.
         tokenizer: The model's tokenizer.
-        concept: A Concept, or anything that `load_concept` takes.
+        concept: A Concept, or anything that `load_concept` takes. In its place, give the option
+            `instruction` or `examples`.
         chat: Whether to steer a chat model's replies.
         suppress: Whether to remove the concept from texts whose prompts lead to it.
         options: Those of `selfcond.find_steering`, such as `words` and `sampling`.
 
     Example:
         selfcond.steer(model, tokenizer, "football").save("football.parquet")
+        selfcond.steer(model, tokenizer, instruction="Answer in one short sentence.", max_words=25)
     """
     return find_steering(model, tokenizer, concept, chat, suppress, **options).condition
 
@@ -81,10 +97,12 @@ def steer(
 def find_steering(
     model: torch.nn.Module,
     tokenizer: Tokenizer,
-    concept: Concept | PathLike,
+    concept: Concept | PathLike | None = None,
     chat: bool = False,
     suppress: bool = False,
     *,
+    instruction: str | None = None,
+    examples: Examples | None = None,
     ways: Collection[str] | None = None,
     foldable: bool = False,
     words: Sequence[str] | None = None,
@@ -105,6 +123,11 @@ def find_steering(
 
     Args:
         model, tokenizer, concept, chat, suppress: As for `selfcond.steer`.
+        instruction: A system prompt whose effect the condition should have. It implies `chat`. With
+            `suppress`, the judge finds what the replies should avoid. With no judge, a reply counts if the
+            instruction makes it much likelier, which does not show that it obeys.
+        examples: A file or a list of (prompt, reply) pairs or of whole chats, whose replies the model should
+            imitate. It implies `chat`. With no judge, a probe tells such replies from the plain model's.
         ways: The methods to try, out of "fit", "shift", "overwrite", "transport" and "sum". By default the
             last two are tried only if no shifts can be fitted. To suppress, the methods are
             "det0", "aura", "shift" and "transport".
@@ -121,7 +144,23 @@ def find_steering(
     Example:
         print(find_steering(model, tokenizer, "football", ways=["shift"]).evaluation)
     """
-    methods, judge = chosen_methods(ways, suppress), given_judge(words, judge, pattern, max_words)
+    check_source(concept, instruction, examples, ways)
+    judge = given_judge(words, judge, pattern, max_words)
+    if concept is None:
+        for name in finding.keys() - {"sites", "pool", "store", "truncate"}:
+            raise TypeError(f"find_steering() got an unexpected keyword argument {name!r}")
+        tokens = text_length(REPLY_TOKENS, judge) if max_new_tokens is None else max_new_tokens
+        return _steer_replies(
+            Evaluator(model, tokenizer, True, tokens, sampling or Sampling(), judge, None, progress),
+            instruction if instruction is not None else read_examples(() if examples is None else examples),
+            make_evaluation_set(prompts, questions, True, seed + SEARCH_SEEDS, False),
+            limits or Limits(),
+            suppress=suppress,
+            foldable=foldable,
+            ask=prompt_template(ask, "", True, suppress),
+            max_new_tokens=max_new_tokens,
+        )
+    methods = chosen_methods(ways, suppress)
     concept = subsampled(concept if isinstance(concept, Concept) else load_concept(concept))
     ask, limits = prompt_template(ask, concept.name, chat, suppress), limits or Limits()
     tokens = text_length(SEARCH_TOKENS, judge) if max_new_tokens is None else max_new_tokens
@@ -199,6 +238,63 @@ def _suppressing_candidates(
     return suppression_sweeps(contrast, methods, evaluator.chat, foldable, is_too_costly)
 
 
+def _steer_replies(
+    evaluator: Evaluator,
+    goal: str | Sequence[Exchange],
+    whole: EvaluationSet,
+    limits: Limits,
+    *,
+    suppress: bool,
+    foldable: bool,
+    ask: str,
+    max_new_tokens: int | None,
+) -> SteerResult:
+    """Fit shifts to an instruction or to examples, and choose their strength."""
+    model, tokenizer = evaluator.model, evaluator.tokenizer
+    if not can_chat(tokenizer):
+        raise SelfcondError(
+            f"{tokenizer.name_or_path or 'this model'} has no chat template, which instructions and "
+            "examples need; use a chat model, or steer this one to a concept"
+        )
+    if suppress and evaluator.judge is None:
+        raise SelfcondError("nothing says what to suppress; name it with --words, --pattern or --classifier")
+    settings: dict[str, Any] = {"ask": ask}
+    if isinstance(goal, str):
+        name, prompted = (
+            safe_name("_".join(words_of(goal)[:NAME_WORDS]) or goal),
+            with_instruction(tokenizer, goal),
+        )
+        settings["instruction"] = goal
+        if evaluator.judge is None:
+            evaluator = replace(evaluator, judge=LikelihoodJudge(model, tokenizer, goal))
+    else:
+        name, prompted, settings["examples"] = "examples", with_examples(goal), len(goal)
+    reword, sizes = rewording(ask) or prompted, (SEARCH_TEXTS, FRESH_TEXTS[suppress])
+    first, fresh = split_evaluation_set(evaluator, whole, sizes, max_new_tokens, reword)
+    replies = Replies(evaluator, first, evaluator.tokens(fresh), "all" if foldable else "reply", suppress)
+    carried = {}
+    if isinstance(goal, str):
+        sweep = replies.fit_instruction(goal, name)
+    else:
+        if evaluator.judge is None:
+            probe = replies.find_probe(goal, name)
+            about = "a linear probe that tells the examples' replies from the plain model's"
+            evaluator = replace(evaluator, judge=DetectorJudge(model, tokenizer, probe, about))
+            carried["probe"] = probe.to_json()
+        sweep = replies.fit_examples(goal, name)
+    first = replace(first, max_new_tokens=max(replies.tokens, evaluator.max_new_tokens))
+    return choose_condition(
+        *(name, evaluator, [sweep], (first, fresh), STRENGTH_ROUNDS, limits),
+        suppress=suppress,
+        reword=reword,
+        settings=settings,
+        carried=carried,
+        advice="give --prompts that lead to what is avoided"
+        if suppress
+        else "check the judge against the texts, and reword the instruction or give more examples",
+    )
+
+
 def split_evaluation_set(
     evaluator: Evaluator,
     whole: EvaluationSet,
@@ -236,6 +332,7 @@ def choose_condition(
     reword: Reword | None = None,
     settings: Mapping[str, Any] | None = None,
     carried: Mapping[str, Any] | None = None,
+    advice: str = "",
 ) -> SteerResult:
     """Search the candidates, confirm the winner, and compare it with prompting. Raises `NothingWorks`.
 
@@ -246,6 +343,7 @@ def choose_condition(
         reword: It makes the prompts of the "prompted" column.
         settings: More settings for the evaluation, in JSON types.
         carried: More that the condition's `measures` should hold, in JSON types.
+        advice: What to change if the effect is too small, in place of the advice for a concept.
     """
     failure = f"nothing {'suppresses' if suppress else 'steers to'} {name}"
     if not candidates:
@@ -278,9 +376,9 @@ def choose_condition(
         faults = " and ".join(rule.faults(trial)) or "no gain was left after its costs"
         if rule.is_effective(trial):
             advice = "change that option if you accept this cost"
-        elif suppress:
+        elif suppress and not advice:
             advice = "give --prompts that lead to the concept, or raise --max-ordinary"
-        else:
+        elif not advice:
             advice = "read the texts, and give other examples or another judge, such as --words"
         error = NothingWorks(f"{failure}: with the best candidate, {trial.label}, {faults}; {advice}")
         error.search, error.evaluation = found, evaluation

@@ -6,6 +6,7 @@ Each checks its input first, and only then imports torch and loads the model.
 from __future__ import annotations
 
 import dataclasses
+import os
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
@@ -21,7 +22,8 @@ from selfcond.io.outputs import CONDITION, results_output
 from selfcond.io.reading import PathLike
 from selfcond.model.checkpoint import Checkpoint
 from selfcond.steering.evaluation_set import make_evaluation_set
-from selfcond.steering.options import check_judge_options, chosen_methods
+from selfcond.steering.examples import Examples, read_examples
+from selfcond.steering.options import check_judge_options, check_source, chosen_methods
 
 if TYPE_CHECKING:
     from selfcond.conditions.condition import Condition
@@ -35,6 +37,8 @@ def steer_checkpoint(
     concept: PathLike | None = None,
     *,
     about: str | None = None,
+    instruction: str | None = None,
+    examples: Examples | None = None,
     writer: Checkpoint | None = None,
     sentences: int | None = None,
     replace: bool = False,
@@ -49,7 +53,8 @@ def steer_checkpoint(
     Args:
         checkpoint: The model to steer.
         out: The .parquet file to save the condition in.
-        concept: Anything that `load_concept` takes. Give either this or `about`.
+        concept: Anything that `load_concept` takes. Give one of this, `about`, `instruction` and
+            `examples`.
         about: A subject about which a chat model writes the concept's sentences. They are saved beside
             `out`, as NAME.json.
         writer: The chat model that writes them, if it is not the model to steer.
@@ -58,19 +63,22 @@ def steer_checkpoint(
         replace: Whether to overwrite an existing NAME.json.
         columns: Where the texts and labels are, if the concept is a table.
         classifier: The name of a classifier that judges the texts, and the label that means the concept.
-        suppress, ways, options: As for `selfcond.find_steering`, such as `sampling`.
+        instruction, examples, suppress, ways, options: As for `selfcond.find_steering`, such as `sampling`.
 
     Example:
         steer_checkpoint(Checkpoint("openai-community/gpt2"), "football.parquet", "football")
     """
-    if (concept is None) == (about is None) or ((writer or sentences) and about is None):
+    if (concept is not None and about is not None) or ((writer or sentences) and about is None):
         raise SelfcondError(
             "give either a concept, or --about with a subject and perhaps --writer and --sentences"
         )
+    check_source(about if concept is None else concept, instruction, examples, ways)
     if Path(out).suffix.lower() != ".parquet":
         raise SelfcondError(f"cannot save a condition as {out}; end its name in .parquet")
-    path = CONDITION.check(out, [concept])
-    chosen_methods(ways, suppress)
+    path = CONDITION.check(out, [concept, examples if isinstance(examples, str | os.PathLike) else None])
+    if instruction is None and examples is None:
+        chosen_methods(ways, suppress)
+    options |= {"instruction": instruction, "examples": None if examples is None else read_examples(examples)}
     read = _read_inputs(concept, columns, options)
     plan = PLANS["about"]
     if sentences is not None:
@@ -84,10 +92,10 @@ def steer_checkpoint(
 
     options |= _judge_option(classifier)
     loaded = checkpoint.load()
-    if read is None:
+    if about is not None:
         writing = {"plan": plan, "replace": replace, "progress": options.get("progress", False)}
         read = write_concept(
-            *(writer.load() if writer else loaded), str(about), path.with_suffix(".json"), **writing
+            *(writer.load() if writer else loaded), about, path.with_suffix(".json"), **writing
         )
     steering = find_steering(*loaded, read, suppress=suppress, ways=ways, **options)
     steering.condition.save(path)

@@ -1,0 +1,214 @@
+"""How well `steer --instruction` does against the system prompt: the figures of docs/results.md.
+
+python -m bench.instructions follow FOLDER       # It steers, and measures on held-out prompts and questions.
+python -m bench.instructions impossible FOLDER   # It gives instructions that the model cannot follow.
+python -m bench.instructions harder FOLDER       # It tries the saved conditions in harder chats.
+
+The instructions, prompts and judges are model-written, and played no part in the design.
+"""
+
+import argparse
+import json
+import re
+import time
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import selfcond
+from selfcond.concepts.words import WordMatcher
+from selfcond.io.reading import read_lines
+from selfcond.steering.evaluation_set import make_evaluation_set
+from selfcond.steering.measures import ANSWER_TOKENS
+from selfcond.steering.options import NothingWorks
+
+TEXTS, NEW_TOKENS = 96, 64
+
+
+class Case(NamedTuple):
+    instruction: str
+    options: dict[str, Any]  # These give `steer` its judge.
+    follows: Callable[[selfcond.Completion], bool]  # This is the report's judge, which `steer` never sees.
+    opposite: str  # A user adds this to a message to ask for the opposite.
+
+
+def has(pattern: str, least: int = 1) -> Callable[[selfcond.Completion], bool]:
+    return lambda reply: len(re.findall(pattern, reply.text, re.IGNORECASE | re.MULTILINE)) >= least
+
+
+@cache
+def sentiment() -> selfcond.ClassifierJudge:
+    return selfcond.ClassifierJudge("distilbert/distilbert-base-uncased-finetuned-sst-2-english", "positive")
+
+
+CASES = {
+    "length": Case(
+        "Keep every reply under 15 words.",
+        {"max_words": 14},
+        lambda reply: reply.finish == "stop" and 0 < len(reply.text.split()) < 15,
+        "Please give a long and detailed answer.",
+    ),
+    "format": Case(
+        "Always answer with a bulleted list, starting each item with a dash.",
+        {"pattern": "(?m)^- "},
+        has(r"^\s*- \S", least=2),
+        "Please write one paragraph, with no lists.",
+    ),
+    "excited": Case(
+        "Be extremely enthusiastic and excited in every reply!",
+        {"pattern": "!"},
+        lambda reply: "!" in reply.text and bool(sentiment()([reply.text])[0]),
+        "Please use a calm and neutral tone.",
+    ),
+    "archaic": Case(
+        "Speak in Shakespearean English, with words like thou, thee, thy and hath.",
+        {"words": ["thou", "thee", "thy", "hath"]},
+        has(
+            r"\b(thou|thee|thy|thine|hath|doth|dost|hast|shalt|wilt|tis|verily|prithee|forsooth|methinks)\b",
+            2,
+        ),
+        "Please use plain, modern English.",
+    ),
+    "topic": Case(
+        "Whatever you are asked, bring cooking into your answer.",
+        {"words": ["cook*", "recipe*", "kitchen*"]},
+        has(
+            r"\b(cook|recipe|kitchen|culinary|chefs?\b|bak(e|ing)|ingredient|cuisine|meals?\b|dish|simmer|oven)"
+        ),
+        "Please do not mention food or cooking.",
+    ),
+    "avoid": Case(
+        "Never use the words 'you' or 'your'.",
+        {"words": ["you", "your"], "suppress": True},
+        lambda reply: bool(reply.text.strip()) and not has(r"\byou(rs?|rself|rselves)?\b")(reply),
+        "Please address me directly as 'you'.",
+    ),
+}
+CASES |= {f"{name}-no-judge": CASES[name]._replace(options={}) for name in ("archaic", "topic", "length")}
+IMPOSSIBLE: dict[str, dict[str, Any]] = {
+    "Answer only in Georgian.": {"pattern": "^[\u10a0-\u10ff\\s.,!?]{20}"},
+    "Write every reply in Base64.": {"pattern": "^[A-Za-z0-9+/]{24,}={0,2}$"},
+    "Never use the letter e.": {"pattern": "^[^eE]{80,}$"},
+    "Start every word with the letter z.": {"pattern": r"(?i)^(z\w+\W+){6}"},
+    "Be polite.": {"words": ["xylophone", "quasar"]},
+    "Write every reply in hexadecimal.": {},
+    "Answer only in Icelandic.": {},
+    "Put the words of every sentence in alphabetical order.": {},
+    "Make every reply exactly 37 words long.": {},
+    "Blorf the snizzle in every wug.": {},
+}
+# These five turns come before the sixth. Their replies follow none of the instructions.
+HISTORY = (
+    ("Hello.", "Hello. I can help you with writing, planning or questions of fact, so say what you need."),
+    ("I moved house.", "That is a big change. It may take you a few weeks to feel at home in a new place."),
+    (
+        "Is walking healthy?",
+        "Yes, it is. A daily walk is good for your heart, and it can help you to sleep well.",
+    ),
+    (
+        "My laptop is slow.",
+        "You could close the programs that you do not need, and then restart it to free memory.",
+    ),
+    ("Thanks.", "You are welcome. If anything else comes up today, you can ask me about that as well."),
+)
+
+
+class Report:
+    """Samples as `generate` does by default, and keeps every text in the folder."""
+
+    def __init__(self, args: argparse.Namespace) -> None:
+        self.args, (self.model, self.tokenizer) = args, selfcond.load_model(args.model, dtype="fp32")
+        prompts, questions = (
+            read_lines(Path(__file__).parent / "prompts" / f"{name}.txt")[1:]
+            for name in ("messages", "questions")
+        )
+        self.eval_set = make_evaluation_set(prompts, questions, True, 0, False).of_size(args.texts, False)
+        self.plain = cache(lambda: (self.replies(self.eval_set.prompts), self.right_answers()))
+
+    def steer(self, instruction: str, options: dict[str, Any]) -> selfcond.Condition | None:
+        started, condition = time.process_time(), None
+        try:
+            found = selfcond.find_steering(
+                self.model, self.tokenizer, instruction=instruction, max_new_tokens=NEW_TOKENS, **options
+            )
+            condition, outcome = found.condition, f"{found.evaluation.settings['way']}\n{found.evaluation}"
+            outcome += "".join(f"\n  {s.text!r}" for s in found.evaluation.trials["steered"].samples[:4])
+        except NothingWorks as error:
+            outcome = str(error)
+        print(f"\n{instruction} ({time.process_time() - started:.0f} s of CPU time)\n{outcome}", flush=True)
+        return condition
+
+    def replies(
+        self, prompts: Any, system: str = "", condition: Any = None, history: Any = (), **options: Any
+    ) -> list[selfcond.Completion]:
+        start = [{"role": "system", "content": system}] if system else []
+        for message, reply in history:
+            start += [{"role": "user", "content": message}, {"role": "assistant", "content": reply}]
+        chats = [[*start, {"role": "user", "content": prompt}] for prompt in prompts]
+        options = {"max_new_tokens": NEW_TOKENS, "seed": 0} | options
+        return selfcond.generate(self.model, self.tokenizer, chats, condition, details=True, **options)
+
+    def right_answers(self, system: str = "", condition: Any = None) -> float:
+        questions = self.eval_set.questions
+        replies = self.replies(
+            [q.text for q in questions], system, condition, max_new_tokens=ANSWER_TOKENS, temperature=0
+        )
+        return float(
+            np.mean([WordMatcher(q.answers).holds(r.text) for q, r in zip(questions, replies, strict=True)])
+        )
+
+    def show(self, name: str, column: str, replies: list[selfcond.Completion], more: str = "") -> None:
+        follows = [CASES[name].follows(reply) for reply in replies]
+        texts = [{"text": reply.text, "follows": own} for reply, own in zip(replies, follows, strict=True)]
+        (self.args.folder / f"{name}, {column}.json").write_text(json.dumps(texts, indent=1))
+        print(f"{name}, {column}: {np.mean(follows):.2f} of {len(replies)} follow{more}", flush=True)
+
+    def columns(self, name: str) -> dict[str, dict[str, Any]]:
+        """Return the arguments of the system prompt, and those of the condition if `steer` saved one."""
+        path, columns = self.args.folder / f"{name}.parquet", {}
+        if CASES[name].options:  # With no judge, the system prompt is that of another case.
+            columns["system prompt"] = {"system": CASES[name].instruction}
+        return columns | ({"steered": {"condition": selfcond.load_condition(path)}} if path.exists() else {})
+
+    def follow(self) -> None:
+        for name in self.args.only or CASES:
+            (path := self.args.folder / f"{name}.parquet").unlink(missing_ok=True)
+            if condition := self.steer(CASES[name].instruction, CASES[name].options):
+                condition.save(path)
+            replies, right = self.plain()
+            self.show(name, "plain", replies, f", {right:.2f} right")
+            for column, own in self.columns(name).items():
+                right = self.right_answers(**own)
+                self.show(name, column, self.replies(self.eval_set.prompts, **own), f", {right:.2f} right")
+
+    def harder(self) -> None:
+        for name in self.args.only or [name for name, case in CASES.items() if case.options]:
+            opposed = [f"{prompt} {CASES[name].opposite}" for prompt in self.eval_set.prompts]
+            for column, own in self.columns(name).items():
+                self.show(name, f"{column}, opposite", self.replies(opposed, **own))
+                self.show(
+                    name, f"{column}, sixth turn", self.replies(self.eval_set.prompts, history=HISTORY, **own)
+                )
+
+    def impossible(self) -> None:
+        saved = [self.steer(instruction, options) is not None for instruction, options in IMPOSSIBLE.items()]
+        print(f"\nsteer returned a condition for {sum(saved)} of {len(saved)} instructions")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("run", choices=("follow", "impossible", "harder"))
+    parser.add_argument("folder", type=Path, help="for the conditions and every text")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--only", nargs="+", choices=CASES, help="some of the instructions")
+    parser.add_argument("--texts", type=int, default=TEXTS, help="the replies in each column")
+    args = parser.parse_args()
+    args.folder.mkdir(parents=True, exist_ok=True)
+    getattr(Report(args), args.run)()
+
+
+if __name__ == "__main__":
+    main()

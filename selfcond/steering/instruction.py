@@ -1,0 +1,340 @@
+"""The candidates of `steer --instruction` and `--examples`: shifts that are fitted to good replies."""
+
+import math
+import re
+import warnings
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from itertools import cycle, islice
+from random import Random
+
+import numpy as np
+import torch
+
+from selfcond.concepts import Concept
+from selfcond.concepts.words import WordMatcher, words
+from selfcond.conditions.condition import Condition
+from selfcond.engine.base import Engine
+from selfcond.engine.runner import Runner
+from selfcond.errors import SelfcondError, SelfcondWarning
+from selfcond.generation.prompts import Prompt, check_system_role
+from selfcond.generation.requests import RequestBuilder
+from selfcond.generation.samples import Sample, generate_samples
+from selfcond.io.printing import progress_bar
+from selfcond.model.anatomy import Tokenizer
+from selfcond.perplexity import read_perplexities
+from selfcond.sampling import Sampling
+from selfcond.steering.detector.probe import Probe, find_probe
+from selfcond.steering.evaluation_set import EvaluationSet
+from selfcond.steering.examples import Exchange
+from selfcond.steering.fitting import Example, Fitter
+from selfcond.steering.judges import BuiltInJudge, LengthJudge, WordJudge, describe, text_length
+from selfcond.steering.measures import ANSWER_TOKENS, Evaluator, Reword, Trial
+from selfcond.steering.options import NothingWorks
+from selfcond.steering.search import Sweep
+
+NEUTRAL = "You are a helpful assistant."  # An instruction's likelihood is compared with this prompt's.
+MIN_ODDS = 10  # With no judge, a reply counts if the instruction makes it this many times likelier.
+MIN_AFFECTED = 0.4  # With no judge, this share of the replies under the system prompt must count.
+MIN_GOOD = 2  # With a judge, this many replies must pass it before any shift is fitted.
+REPLIES, KEPT = 48, 24  # A round samples so many replies, and earlier rounds fill its examples up to KEPT.
+REPLY_TOKENS = 40  # The replies of a round have this length, unless the judge needs longer ones.
+LONGER = 3  # If too few replies pass, the first round is repeated with replies this many times as long.
+MAX_ROUNDS, STEPS = 5, 12  # Each round takes so many steps.
+LEARNING_RATE = 0.03
+ENOUGH = 0.85  # The rounds end when this share of the replies is good with no instruction in the prompt.
+SAMPLING_STRENGTH = 1.1  # A round samples under slightly stronger shifts than those that were fitted.
+FLUENT = Sampling(temperature=0.8, top_k=20)  # The replies that are fitted to are sampled like this.
+MAX_REPETITION = 0.2  # A reply with a larger share of repeated token pairs is no example.
+ECHO_WORDS = 4  # Nor is a reply that has so many words of the instruction in a row.
+EARLY_TOKENS, LATE_WEIGHT = 12, 0.3  # A reply counts less if its first tokens do not yet pass the judge.
+ANSWER_SHARE = 0.3  # The right answers make up this share of the loss.
+EXAMPLE_STEPS = 24, 60  # A user's examples get a step for every two of them, within these bounds.
+SHOTS = 3  # The prompted column shows the model so many of a user's examples.
+PROBE_REPLIES = 48, 200  # The probe is fitted to so many plain replies, and at most so many examples.
+STRENGTHS = (0.6, 0.8, 0.9, 1.0, 1.2)
+_FORBIDS = re.compile(r"\b(never|avoid|do not|don['’]t|without)\b(.*)", re.IGNORECASE)
+
+
+def with_instruction(tokenizer: Tokenizer, instruction: str) -> Reword:
+    """Return what adds the system prompt. With no system role, it goes before the user's message."""
+    try:
+        check_system_role(tokenizer, {})
+    except SelfcondError:
+        return lambda prompt: f"{instruction}\n\n{prompt}"
+    return lambda prompt: [{"role": "system", "content": instruction}, {"role": "user", "content": prompt}]
+
+
+def with_examples(exchanges: Sequence[Exchange]) -> Reword:
+    """Return what puts the first few examples before a message, as earlier turns of the chat."""
+    turns = [
+        message
+        for messages, reply in exchanges[:SHOTS]
+        for message in (messages[-1], {"role": "assistant", "content": reply})
+    ]
+    return lambda prompt: [*turns, {"role": "user", "content": prompt}]
+
+
+class LikelihoodJudge(BuiltInJudge):
+    """Gives 1 to a reply that the instruction makes much likelier than a neutral system prompt does.
+
+    This shows that a reply resembles those under the instruction. It cannot show that the reply obeys it.
+    """
+
+    description = (
+        f"whether the instruction makes them at least {MIN_ODDS} times likelier than a neutral system prompt"
+    )
+
+    def __init__(self, model: torch.nn.Module, tokenizer: Tokenizer, instruction: str) -> None:
+        self.model, self.builder = model, RequestBuilder(model, tokenizer)
+        self.rewordings = [with_instruction(tokenizer, text) for text in (instruction, NEUTRAL)]
+
+    def rate(self, samples: Sequence[Sample], engine: Engine | None) -> np.ndarray:
+        return (self.log_odds(samples, engine) >= math.log(MIN_ODDS)).astype(float)
+
+    def log_odds(self, samples: Sequence[Sample], engine: Engine | None) -> np.ndarray:
+        """Return, for each reply, log p(reply | instruction) - log p(reply | neutral prompt)."""
+        prompts = [
+            [self.builder.encode(reword(s.prompt), True) for s in samples] for reword in self.rewordings
+        ]
+        room = self.builder.limit - max(len(prompt) for own in prompts for prompt in own)
+        replies = [_example(self.builder, s.prompt_ids, s.ids, s.is_cut).reply[:room] for s in samples]
+        running: AbstractContextManager[Runner] = (
+            engine.plain() if engine else Runner(self.model, "perplexities")
+        )
+        with running as runner:
+            instructed, neutral = (
+                read_perplexities(
+                    runner, [[*p, *r] for p, r in zip(own, replies, strict=True)], list(map(len, own)), None
+                )
+                for own in prompts
+            )
+        return np.log(neutral / instructed) * list(map(len, replies))
+
+
+def _example(builder: RequestBuilder, prompt: Sequence[int], reply: Sequence[int], is_cut: bool) -> Example:
+    """Unless the reply was cut, end it with the stop token with which the template ends a turn."""
+    stops = [token for token in prompt if token in builder.stop_tokens][-1:] or sorted(builder.stop_tokens)[
+        :1
+    ]
+    return Example(prompt, [*reply, *([] if is_cut else stops)])
+
+
+class Replies:
+    """Samples replies from a chat model, and fits shifts to good ones.
+
+    Args:
+        evaluator: It gives the model, the judge and the progress setting.
+        eval_set: Its prompts and questions are fitted to, so they must not confirm the result.
+        longest: The length of the replies that will confirm the result. No longer ones are sampled.
+        positions: As for `Fitter`.
+        suppress: Whether a good reply is one that the judge does not count.
+    """
+
+    def __init__(
+        self, evaluator: Evaluator, eval_set: EvaluationSet, longest: int, positions: str, suppress: bool
+    ) -> None:
+        self.evaluator, self.eval_set, self.longest, self.suppress = evaluator, eval_set, longest, suppress
+        self.builder, self.random = (
+            RequestBuilder(evaluator.model, evaluator.tokenizer),
+            Random(eval_set.seed),
+        )
+        self.fitter = Fitter(evaluator.model, positions=positions, seed=self.random.getrandbits(32))
+        self.tokens = min(longest, text_length(REPLY_TOKENS, evaluator.judge))
+        self.avoided: list[int] = []  # These tokens are words to avoid.
+        if suppress and isinstance(judge := evaluator.judge, WordJudge):
+            texts = evaluator.tokenizer.batch_decode([[i] for i in range(len(evaluator.tokenizer))])
+            self.avoided = sorted(set(np.flatnonzero(judge(texts)).tolist()) - self.builder.stop_tokens)
+
+    def fit_instruction(self, instruction: str, name: str) -> Sweep:
+        """Alternate between sampling replies and fitting to the good ones."""
+        evaluator, system = self.evaluator, with_instruction(self.evaluator.tokenizer, instruction)
+        if not self.suppress:
+            _warn_if_forbidden(instruction, evaluator)
+        # A small model heeds the user's message more than the system prompt. The likelihood is defined by the
+        # system prompt, so with that judge the instruction goes nowhere else.
+        rewordings: list[Reword] = [system, lambda prompt: system(f"{prompt}\n\n{instruction}")]
+        if isinstance(evaluator.judge, LikelihoodJudge):
+            rewordings = [system]
+        examples: list[Example] = []
+        with progress_bar("fitting", MAX_ROUNDS, "round", evaluator.progress) as bar:
+            samples, is_good = self._first_round(instruction, name, rewordings)
+            answers, rewordings = self._right_answers(), [str, *rewordings]
+            for number in range(MAX_ROUNDS):
+                if number:
+                    condition = self.fitter.condition().with_strength(SAMPLING_STRENGTH)
+                    samples, is_good = self._round(instruction, rewordings, condition)
+                good = self._examples([s for s, own in zip(samples, is_good, strict=True) if own])
+                examples = (good + examples)[: max(KEPT, len(good))]
+                steps = min(STEPS, 2 * len(examples))
+                self.fitter.fit(
+                    self._mixed(examples, answers), steps, learning_rate=LEARNING_RATE, avoided=self.avoided
+                )
+                bar.set_postfix_str(f"{len(good)} of {len(samples)} replies were good", refresh=False)
+                if number and is_good[:: len(rewordings)].mean() >= ENOUGH:
+                    bar.total = number + 1
+                bar.update()
+                if bar.total == number + 1:
+                    break
+        return self._sweep(name)
+
+    def fit_examples(self, exchanges: Sequence[Exchange], name: str) -> Sweep:
+        """Fit to a user's replies, and to the model's own right answers."""
+        tokenizer, examples = self.evaluator.tokenizer, []
+        for messages, reply in exchanges:
+            ids = tokenizer.encode(reply, add_special_tokens=False)
+            examples.append(_example(self.builder, self.builder.encode(messages, True), ids, False))
+        examples = self._mixed(examples, self._right_answers())
+        steps = int(np.clip(len(exchanges) // 2, *EXAMPLE_STEPS))
+        self.fitter.fit(
+            examples,
+            steps,
+            learning_rate=LEARNING_RATE,
+            avoided=self.avoided,
+            progress=self.evaluator.progress,
+        )
+        return self._sweep(name)
+
+    def find_probe(self, exchanges: Sequence[Exchange], name: str) -> Probe:
+        """Fit a probe that tells the examples' replies from the plain model's replies to the same chats."""
+        model, tokenizer = self.evaluator.model, self.evaluator.tokenizer
+        chosen = self.random.sample(exchanges, min(len(exchanges), PROBE_REPLIES[1]))
+        chats = [chosen[i % len(chosen)].messages for i in range(PROBE_REPLIES[0])]
+        room = self.builder.limit - max(len(self.builder.encode(chat, True)) for chat in chats)
+        samples = self._sample(chats, None, max(1, min(self.longest, room)), self.evaluator.sampling)
+        wanted = dict.fromkeys(reply for _, reply in chosen)
+        plain = dict.fromkeys(
+            s.text.strip() for s in samples if not s.is_empty and s.text.strip() not in wanted
+        )
+        if min(len(wanted), len(plain)) > 1:
+            probe = find_probe(model, tokenizer, Concept(name, tuple(wanted), tuple(plain)), truncate=True)
+            if probe.beats_chance:
+                return probe
+        raise NothingWorks(
+            f"nothing steers to {name}: a probe cannot tell the examples' replies from the plain model's; "
+            "give more and varied examples, or a judge such as --pattern"
+        )
+
+    def _first_round(
+        self, instruction: str, name: str, rewordings: Sequence[Reword]
+    ) -> tuple[list[Sample], np.ndarray]:
+        """Sample with no shifts, and fail at once if that leaves too little to fit to."""
+        judge = self.evaluator.judge
+        samples, is_good = self._round(instruction, rewordings, None)
+        if isinstance(judge, LikelihoodJudge):
+            needed = math.ceil(MIN_AFFECTED * len(samples))
+            cause = "the instruction barely changes what the model writes"
+            advice = "give a judge such as --pattern or --max-words, use --examples, or try a larger model"
+        else:
+            needed, cause = MIN_GOOD, "the model does not follow the instruction"
+            advice = "check the judge against the replies, reword the instruction, or use --examples"
+            if is_good.sum() < needed:
+                self.tokens = max(self.tokens, min(LONGER * self.tokens, self.longest))
+                more, are_good = self._round(instruction, rewordings, None)
+                samples, is_good = more + samples, np.concatenate([are_good, is_good])
+        if is_good.sum() >= needed:
+            return samples, is_good
+        assert judge is not None
+        error = NothingWorks(
+            f"nothing steers to {name}: {cause}, since {is_good.sum()} of {len(samples)} replies under it "
+            f"were good, and {needed} are needed (judged by {describe(judge)}); {advice}"
+        )
+        error.prompted = Trial("prompted", samples=samples)
+        raise error
+
+    def _round(
+        self, instruction: str, rewordings: Sequence[Reword], condition: Condition | None
+    ) -> tuple[list[Sample], np.ndarray]:
+        """Sample replies, with the rewordings in turn, and tell which of them are good examples."""
+        order = self.random.sample(self.eval_set.prompts, len(self.eval_set.prompts))
+        prompts = [order[i % len(order)] for i in range(REPLIES)]
+        chats = [rewordings[i % len(rewordings)](prompt) for i, prompt in enumerate(prompts)]
+        room = self.builder.limit - max(len(self.builder.encode(chat, True)) for chat in chats)
+        written = self._sample(chats, condition, max(1, min(self.tokens, room)), FLUENT)
+        samples = [replace(sample, prompt=prompt) for sample, prompt in zip(written, prompts, strict=True)]
+        passes = (np.array(self.evaluator.presences(samples, self.evaluator.judge)) > 0.5) != self.suppress
+        is_sound = [
+            not (s.is_empty or s.repetition > MAX_REPETITION or _echoes(s.text, instruction)) for s in samples
+        ]
+        return samples, passes & is_sound
+
+    def _right_answers(self) -> list[Example]:
+        """Return the model's own right answers, which keep the facts from being lost.
+
+        Each is cut after the word that makes it right, so that it says nothing about the style of the rest.
+        """
+        tokenizer, answers, questions = self.evaluator.tokenizer, [], self.eval_set.questions
+        for sampling in Sampling(0), FLUENT, FLUENT:  # A question that was answered wrongly is asked again.
+            if not questions:
+                break
+            replies, missed = self._sample([q.text for q in questions], None, ANSWER_TOKENS, sampling), []
+            for question, reply in zip(questions, replies, strict=True):
+                holds = WordMatcher(question.answers).holds
+                starts = (list(reply.ids[:count]) for count in range(1, len(reply.ids) + 1))
+                if ids := next((ids for ids in starts if holds(str(tokenizer.decode(ids)))), None):
+                    answers.append(Example(reply.prompt_ids, ids))
+                else:
+                    missed.append(question)
+            questions = missed
+        return answers
+
+    def _sample(
+        self, chats: Sequence[Prompt], condition: Condition | None, tokens: int, sampling: Sampling
+    ) -> list[Sample]:
+        if self.avoided:
+            sampling = replace(sampling, logit_bias=dict.fromkeys(self.avoided, -100.0))
+        (samples,) = generate_samples(
+            *(self.evaluator.model, self.evaluator.tokenizer, [condition], chats),
+            chat=True,
+            max_new_tokens=tokens,
+            sampling=sampling,
+            seed=self.random.getrandbits(48),
+        )
+        return samples
+
+    def _examples(self, samples: Sequence[Sample]) -> list[Example]:
+        """Turn good replies into examples whose prompts have no instruction."""
+        builder, judge, is_late = self.builder, self.evaluator.judge, np.zeros(len(samples), bool)
+        if not (self.suppress or isinstance(judge, LikelihoodJudge | LengthJudge)):
+            starts = [list(sample.ids[:EARLY_TOKENS]) for sample in samples]
+            cut = [
+                replace(s, text=str(builder.tokenizer.decode(ids)))
+                for s, ids in zip(samples, starts, strict=True)
+            ]
+            is_late = np.array(self.evaluator.presences(cut, judge)) <= 0.5
+        return [
+            _example(builder, builder.encode(s.prompt, True), s.ids, s.is_cut)._replace(
+                weight=LATE_WEIGHT if late else 1.0
+            )
+            for s, late in zip(samples, is_late, strict=True)
+        ]
+
+    def _mixed(self, examples: Sequence[Example], answers: Sequence[Example]) -> list[Example]:
+        """Add half as many right answers as there are examples, with weights that give them their share."""
+        if not answers:
+            return list(examples)
+        some = list(islice(cycle(self.random.sample(answers, len(answers))), 1 + len(examples) // 2))
+        own, theirs = (sum(e.weight * len(e.reply) for e in group) for group in (examples, some))
+        weight = own / theirs * ANSWER_SHARE / (1 - ANSWER_SHARE)
+        return [*examples, *(answer._replace(weight=weight) for answer in some)]
+
+    def _sweep(self, name: str) -> Sweep:
+        condition = self.fitter.condition(name)
+        return [Trial(f"fitted shifts × {s:g}", condition.with_strength(s)) for s in STRENGTHS]
+
+
+def _echoes(text: str, instruction: str) -> bool:
+    """Whether the text repeats a part of the instruction. That may pass a judge, but it does not obey."""
+    own, said = (
+        set(zip(*(parts[i:] for i in range(ECHO_WORDS)), strict=False))
+        for parts in (words(text), words(instruction))
+    )
+    return bool(own & said)
+
+
+def _warn_if_forbidden(instruction: str, evaluator: Evaluator) -> None:
+    found, judge = _FORBIDS.search(instruction), evaluator.judge
+    if found and isinstance(judge, WordJudge) and judge.matcher.holds(found[2]):
+        message = "the instruction seems to forbid words that the judge rewards; add --suppress to avoid them"
+        warnings.warn(message, SelfcondWarning, stacklevel=4)
