@@ -62,7 +62,8 @@ TEACHER_TEXTS = 32  # for each strength
 TEACHER_TOP_K = {False: 100, True: 20}  # Rare tokens would teach the shifts little but noise.
 EXAMPLES, MIN_EXAMPLES = 32, 4
 FIT_STEPS = 12
-FITTED_STRENGTHS = (0.6, 0.8, 1.0, 1.25, 1.55)
+# A stronger fitted shift crowds a text with the concept's words, which its perplexity does not show.
+FITTED_STRENGTHS = (0.6, 0.8, 1.0, 1.2)
 
 
 def steering_sweeps(contrast: Contrast, methods: Collection[str], chat: bool, foldable: bool) -> list[Sweep]:
