@@ -1,5 +1,8 @@
 """The atlas in Chromium: small screens, search, addresses, figures and contrast."""
 
+from copy import deepcopy
+from itertools import cycle
+
 import numpy as np
 import pytest
 
@@ -11,6 +14,26 @@ from tests.models import tiny_model
 from tests.report.test_report import noise
 
 NAMES = ["woman", "man", "search", "overlap", "top", "café au lait", "zed%1:04:00::", "a%20b", "a b", "view"]
+ALPHABETICAL = ["apple", "Éclair", "eel", "Łódź", "lot", "resume", "Résumé", "Straße", "Zebra"]
+# This returns each word of the given elements that lies on more than one line.
+BROKEN_WORDS = """elements => elements.flatMap(element => {
+  const walker = document.createTreeWalker(element, NodeFilter.SHOW_TEXT), broken = [];
+  for (let node; node = walker.nextNode();) for (const word of node.data.matchAll(/\\w+/g)) {
+    const range = new Range();
+    range.setStart(node, word.index);
+    range.setEnd(node, word.index + word[0].length);
+    if (new Set([...range.getClientRects()].map(box => box.top)).size > 1) broken.push(word[0]);
+  }
+  return broken;
+})"""
+# This returns each label's number of lines, and the gap to a sentence that lies beside it.
+GAPS = """rows => rows.map(row => {
+  const range = new Range();
+  range.selectNodeContents(row.firstChild);
+  const label = range.getBoundingClientRect(), sentence = row.lastChild.getBoundingClientRect();
+  const gap = sentence.top >= label.bottom ? Infinity : sentence.left - label.right;
+  return [range.getClientRects().length, gap];
+})"""
 CONTRASTS = """cells => {
   const context = new OffscreenCanvas(1, 1).getContext("2d");
   const light = colour => {
@@ -29,16 +52,36 @@ CONTRASTS = """cells => {
 
 
 @pytest.fixture(scope="module")
-def visit(tokenizer, tmp_path_factory):
+def atlas(tokenizer):
     concepts = [
         Concept(n, noise(12, i, "Z" * (n == "woman")), noise(24, 50 + i)) for i, n in enumerate(NAMES)
     ]
-    path = tmp_path_factory.mktemp("atlas") / "atlas.html"
-    write_page(build_atlas(tiny_model(), tokenizer, concepts, Detail(units=1)), path)
+    return build_atlas(tiny_model(), tokenizer, concepts, Detail(units=1))
+
+
+@pytest.fixture(scope="module")
+def long_names(atlas):
+    """A copy of the atlas with more concepts, names with accents, and long site names and responses."""
+    other = deepcopy(atlas)
+    names = [*ALPHABETICAL[::-1], "internationalism", *(f"zz{i}" for i in range(50))]
+    other["concepts"] = [concept | {"name": name} for name, concept in zip(names, cycle(other["concepts"]))]
+    for site in other["sites"]:
+        site["kind"] = site["kind"].replace("c_", "query_key_")
+        site["name"] = f"model.language_model.layers.{site['block']}.self_attention.{site['kind']}"
+    for concept in other["concepts"]:
+        for example in concept["units"][0]["examples"]:
+            example["response"] = -0.000123
+    return other
+
+
+@pytest.fixture(scope="module")
+def visit(atlas, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("atlas")
     with open_page() as page:
 
-        def go(fragment="", width=1100, height=800):
+        def go(fragment="", width=1100, height=800, data=atlas):
             page.goto("about:blank")
+            write_page(data, path := folder / "atlas.html")
             page.set_viewport_size({"width": width, "height": height})
             page.goto(path.as_uri() + fragment)
             return page
@@ -78,6 +121,67 @@ def test_an_address_opens_its_concept_however_it_is_escaped(visit):
         page.get_by_role("heading", name=name, exact=True).wait_for()
         assert page.evaluate("[document.activeElement.id === 'search', view.scrollTop]") == [False, 0]
     assert "no concept named “<b>%”" in visit("#<b>%").get_by_role("alert").inner_text()
+
+
+def test_sorting_and_search_ignore_case_and_accents(visit, long_names):
+    page = visit(data=long_names)
+    names = page.locator("#list bdi")
+    page.get_by_label("Sort by").select_option("name")
+    assert [name for name in names.all_text_contents() if name in ALPHABETICAL] == ALPHABETICAL
+    for query, found in {
+        "ECLAIR": ["Éclair"],
+        "e\u0301cl": ["Éclair"],
+        "lodz": ["Łódź"],
+        "STRASSE": ["Straße"],
+        "zèbra": ["Zebra"],
+        "Resume": ["resume", "Résumé"],
+        "résumé": ["Résumé", "resume"],
+    }.items():
+        page.get_by_label("Search concepts").fill(query)
+        assert names.all_text_contents() == found
+
+
+def test_back_and_forward_restore_the_sort_the_search_and_the_scroll_positions(visit, long_names):
+    def place():
+        return page.evaluate("[sort.value, search.value, list.textContent, list.scrollTop, view.scrollTop]")
+
+    def arrives(name):
+        page.get_by_role("heading", name=name, exact=True).wait_for()
+        return place()
+
+    page = visit("#zz1", height=500, data=long_names)
+    page.get_by_label("Sort by").select_option("name")
+    page.get_by_label("Search concepts").fill("zz")
+    link = page.locator("#overlap a").last
+    link.scroll_into_view_if_needed()
+    page.evaluate("list.scrollTop = 700")
+    first, other = place(), link.text_content()
+    assert first[-1] > 0
+    link.click()
+    assert arrives(other)[-1] == 0
+    page.get_by_label("Search concepts").fill("")
+    page.get_by_label("Sort by").select_option("AP")
+    page.evaluate("list.scrollTop = 900, view.scrollTop = 250")
+    second = place()
+
+    page.go_back()
+    assert arrives("zz1") == first
+    page.go_forward()
+    assert arrives(other) == second
+    page.goto("about:blank")
+    page.go_back()
+    assert arrives(other) == second
+    page.go_back()
+    assert arrives("zz1") == first
+
+
+@pytest.mark.parametrize("width", [320, 1200])
+def test_names_break_between_words_and_labels_keep_clear_of_sentences(visit, long_names, width):
+    page = visit("#Zebra", width, data=long_names)
+    assert page.locator("#view code, #view a").evaluate_all(BROKEN_WORDS) == []
+    gaps = page.locator(".unit li").evaluate_all(GAPS)
+    assert gaps and all(lines == 1 and gap >= 8 for lines, gap in gaps)
+    assert page.evaluate("view.scrollWidth <= view.clientWidth")
 
 
 def test_figures_are_rounded_once():

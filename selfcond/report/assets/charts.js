@@ -1,4 +1,4 @@
-const LABELLED_BLOCKS = 28; // past this, a heat map's cells are too narrow for figures
+const LABELLED_BLOCKS = 28; // With more blocks, a heat map's cells are too narrow for figures.
 
 function table(headings, rows) {
   return html("table", { class: "rows" },
@@ -6,7 +6,7 @@ function table(headings, rows) {
     html("tbody", {}, rows.map((row) => html("tr", {}, row.map((cell) => html("td", {}, cell))))));
 }
 
-// values: one for each site. Colour runs from `least` to the highest of them.
+// There is one value for each site. The colour runs from `least` to the highest of them.
 function heatMap(values, least, format, describe) {
   const blocks = [...new Set(atlas.sites.map((site) => site.block))].sort((a, b) => a - b);
   const kinds = new Map(atlas.sites.map((site) => [site.kind, new Map()]));
@@ -26,7 +26,7 @@ function heatMap(values, least, format, describe) {
       html("tr", {}, html("th", { scope: "row" }, kind), blocks.map((block) => cell(sites.get(block))))))));
 }
 
-// Positives above the axis and negatives below, each as a share of its class.
+// Draws positives above the axis and negatives below it, each as a share of its class.
 function distributions(unit) {
   const [width, middle, maxHeight] = [290, 50, 46];
   const shares = (counts) => {
@@ -52,7 +52,7 @@ function distributions(unit) {
     svg("text", { x: width, y: 110, "text-anchor": "end" }, short(unit.range[1])));
 }
 
-// From AP on the training sentences (a ring) to AP on the held-out ones (a dot), on a scale from 0 to 1.
+// Draws a line from AP on the training sentences (a ring) to AP on the held-out ones (a dot), on a scale from 0 to 1.
 function drop(trained, held, bound) {
   const at = (ap) => `${100 * ap}%`;
   return svg("svg", { height: 20, "aria-hidden": "true" },

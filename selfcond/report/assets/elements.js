@@ -1,4 +1,4 @@
-// The data, and the only two ways in which elements are made. Strings become text nodes, never markup.
+// This script holds the data and the two functions that make every element. Strings become text nodes, never markup.
 
 const atlas = JSON.parse(document.getElementById("atlas").textContent);
 
@@ -33,4 +33,7 @@ const atChance = (concept) => heldOutAp(concept) !== null && heldOutAp(concept) 
 // A browser would jump to an element whose id is in the address, so such names get a slash before them.
 const isTaken = (name) => /^(top|sites|held-out|overlap|option-\d+)$/i.test(name) || document.getElementById(name);
 const address = (concept) => `#${isTaken(concept.name) ? "/" : ""}${encodeURIComponent(concept.name)}`;
-const link = (concept) => html("a", { href: address(concept) }, html("bdi", {}, concept.name));
+// A long name wraps after its dots, slashes and underscores rather than within a word.
+const wrappable = (name, breaks = /(?<=[./_])/) => name.split(breaks).map((part, i) => [i > 0 && html("wbr"), part]);
+const unitName = (site, unit, attributes = {}) => html("code", attributes, wrappable(site, /(?<=\.)/), ` ${unit}`);
+const link = (concept) => html("a", { href: address(concept) }, html("bdi", {}, wrappable(concept.name)));

@@ -1,14 +1,21 @@
-// The list of concepts and the address. A concept's view is built only when it is chosen.
+// This script runs the list of concepts, the address and the history. A concept's view is built only when it is chosen.
 
 const [search, sort, list, view] = ["search", "sort", "list", "view"].map((id) => document.getElementById(id));
 const descending = (key) => (a, b) => (key(b) ?? -2) - (key(a) ?? -2);
+const collator = new Intl.Collator("en");
+const alphabetically = (a, b) => collator.compare(a.name, b.name);
 const ORDERS = {
   "held-out AP": descending(heldOutAp),
   AP: descending(bestAp),
   "drop when held out": descending((c) => (heldOutAp(c) === null ? null : c.held_out.train_ap[0] - heldOutAp(c))),
-  name: (a, b) => (a.name < b.name ? -1 : 1),
+  name: alphabetically,
 };
-const folded = (text) => text.normalize("NFKC").toLowerCase().replaceAll("_", " ");
+// These are the accents of Latin, Greek and Cyrillic, and the optional vowel marks of Hebrew and Arabic.
+const ACCENTS = /[\u0300-\u036f\u0591-\u05bd\u05bf\u05c1\u05c2\u05c7\u064b-\u065f]/g;
+// Unicode does not split these letters into a plain letter and an accent.
+const PLAIN_LETTERS = { ø: "o", ł: "l", đ: "d", ð: "d", ħ: "h", ŧ: "t", æ: "ae", œ: "oe", ß: "ss", ı: "i", ς: "σ", _: " " };
+const folded = (text) => text.normalize("NFKD").toLowerCase().replace(ACCENTS, "").normalize()
+  .replace(/[^a-z]/g, (letter) => PLAIN_LETTERS[letter] ?? letter);
 const byName = new Map(atlas.concepts.map((concept) => [concept.name, concept]));
 const rows = new Map(atlas.concepts.map((concept, i) => [concept,
   html("div", { id: `option-${i}`, role: "option", "aria-selected": false, onclick: () => (location.hash = address(concept)) },
@@ -19,7 +26,11 @@ const rows = new Map(atlas.concepts.map((concept, i) => [concept,
       : html("span", {}, fixed(heldOutAp(concept))))]));
 let listed = [];
 let chosen;
-let isStepping = false; // through the list by the arrow keys, which leaves one entry for the Back button
+let isStepping = false; // A run of arrow keys through the list leaves only one entry for the Back button.
+// Each entry of the history has a random id, under which its sort, search and scroll positions are kept.
+let places = {};
+let shown = null; // This holds the id and the address of the entry on the screen.
+const newEntry = () => ({ id: Math.random() });
 
 // Programs that pass a link on escape it more, less or otherwise. A stray % is part of many WordNet keys.
 const unescaped = (text) => text.replace(/(%[0-9a-f]{2})+/gi, (run) => {
@@ -35,11 +46,12 @@ function addressed(fragment) {
 
 function showList() {
   const terms = folded(search.value).split(/\s+/);
-  // First the very name, then those with a word that begins so.
+  // The exact name comes first, then names with the same words, and then names with words that begin so.
   const words = (concept) => folded(concept.name).split(/[^\p{L}\p{N}]+/u);
   const query = search.value.trim();
   const closeness = (concept) => query === "" ? 0 : [
     concept.name === query,
+    concept.name.normalize().toLowerCase() === query.normalize().toLowerCase(),
     folded(concept.name) === folded(query),
     terms.every((term) => !term || words(concept).includes(term)),
     terms.every((term) => words(concept).some((word) => word.startsWith(term))),
@@ -47,7 +59,7 @@ function showList() {
   ].indexOf(true);
   listed = atlas.concepts
     .filter((concept) => terms.every((term) => folded(`${concept.name} ${concept.group}`).includes(term)))
-    .sort(ORDERS[sort.value])
+    .sort((a, b) => ORDERS[sort.value](a, b) || alphabetically(a, b))
     .map((concept) => [closeness(concept), concept])
     .sort((a, b) => a[0] - b[0])
     .map(([, concept]) => concept);
@@ -62,7 +74,7 @@ function showView() {
   const fragment = location.hash.slice(1);
   const named = fragment ? addressed(fragment) : undefined;
   if (named && location.hash !== address(named)) {
-    history.replaceState(null, "", address(named));
+    history.replaceState(history.state, "", address(named));
     if (document.activeElement.id === named.name) view.focus();
   }
   chosen = named ?? (atlas.concepts.length === 1 ? atlas.concepts[0] : undefined);
@@ -80,6 +92,26 @@ function showView() {
   document.title = `${chosen ? chosen.name : "Atlas of experts"} · ${atlas.model}`;
 }
 
+const scrollers = () => document.querySelectorAll("nav, #list, #view, .scroll");
+
+function rememberPlace() {
+  const scrolls = [...scrollers()].map((element) => [element.scrollLeft, element.scrollTop]);
+  if (shown) places[shown.id] = { sort: sort.value, search: search.value, scrolls };
+}
+
+// Shows the history's current entry. If the user has been there before, it looks as they left it.
+function showEntry() {
+  rememberPlace();
+  if (!history.state) history.replaceState(newEntry(), "");
+  const { id } = history.state;
+  const place = places[id];
+  if (place) [sort.value, search.value] = [place.sort, place.search];
+  if (place || !shown) showList();
+  showView();
+  if (place) scrollers().forEach((element, i) => element.scrollTo(...(place.scrolls[i] ?? [0, 0])));
+  shown = { id, hash: location.hash };
+}
+
 function move(event) {
   // A new search starts at its best match, wherever the concept on show is in the list.
   const at = event.currentTarget === search && search.value.trim() && !isStepping ? -1 : listed.indexOf(chosen);
@@ -88,9 +120,9 @@ function move(event) {
   if (to === undefined || !listed.length || event.altKey || event.isComposing) return;
   event.preventDefault();
   const next = address(listed[Math.max(0, Math.min(to, listed.length - 1))]);
-  history[isStepping || next === location.hash ? "replaceState" : "pushState"](null, "", next);
+  history[isStepping || next === location.hash ? "replaceState" : "pushState"](newEntry(), "", next);
   isStepping = event.key !== "Enter";
-  showView();
+  showEntry();
   if (event.key === "Enter") view.focus();
 }
 
@@ -101,13 +133,23 @@ sort.addEventListener("change", showList);
 for (const owner of [search, list]) owner.addEventListener("keydown", move);
 window.addEventListener("hashchange", () => {
   isStepping = false;
-  showView();
+  showEntry();
 });
+// A link to the current address replaces its entry without a hashchange event.
+window.addEventListener("popstate", () => location.hash === shown.hash && showEntry());
 window.addEventListener("keydown", (event) => {
   if (event.key !== "/" || event.target === search || event.ctrlKey || event.metaKey) return;
   event.preventDefault();
   search.focus();
   search.select();
 });
-showList();
-showView();
+try {
+  places = JSON.parse(sessionStorage.getItem(location.pathname)) ?? {};
+  window.addEventListener("pagehide", () => {
+    rememberPlace();
+    sessionStorage.setItem(location.pathname, JSON.stringify(places));
+  });
+} catch {
+  // The browser forbids storage, so the places are kept only while the page is open.
+}
+showEntry();

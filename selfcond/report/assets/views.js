@@ -7,15 +7,15 @@ const card = (id, title, about, ...content) =>
     html("h2", {}, title), html("p", { class: "soft" }, about), content);
 const bar = (shared) => html("div", { class: "bar", level: shared / atlas.top });
 const aboutOverlap = () =>
-  `Units in the top ${whole(atlas.top)} of both concepts; units picked at random would share ` +
-  `${short(atlas.top ** 2 / atlas.units)}. Positives in common also raise it.`;
+  `The table counts the units that are in the top ${whole(atlas.top)} of both concepts. Random picks would share ` +
+  `${short(atlas.top ** 2 / atlas.units)} units. Positive sentences that both concepts have also raise the count.`;
 
 function overview() {
   const { concepts } = atlas;
   const tested = concepts.filter((concept) => heldOutAp(concept) !== null);
   const homes = atlas.sites.map(() => 0);
   for (const concept of concepts) if (concept.units.length) homes[concept.units[0].site] += 1;
-  const pairs = new Map(); // a pair may be in the list of either concept, or of both
+  const pairs = new Map(); // A pair may be in the list of either concept, or of both.
   concepts.forEach((concept, i) => {
     for (const other of concept.overlap) {
       const both = [i, other.concept].sort((a, b) => a - b);
@@ -24,7 +24,7 @@ function overview() {
   });
   const closest = [...pairs.values()].sort((a, b) => b.units - a.units).slice(0, PAIRS);
   return [
-    html("h1", {}, `${counted(concepts.length, "concept")} in `, html("bdi", {}, atlas.model)),
+    html("h1", {}, `${counted(concepts.length, "concept")} in `, html("bdi", {}, wrappable(atlas.model))),
     html("p", { class: "soft" },
       `${counted(atlas.units, "unit")} at ${counted(atlas.sites.length, "site")} · ` +
       `${counted(atlas.sentences, "distinct sentence")} · ${atlas.pool} pooling · seed ${atlas.seed}`),
@@ -35,10 +35,10 @@ function overview() {
       ["no better than chance", `${whole(tested.filter(atChance).length)} of ${whole(tested.length)}`],
     ]),
     html("div", { class: "cards" },
-      card("sites", "Where the best units are", "The number of concepts whose best unit is at each site.",
+      card("sites", "Where the best units are", "Each cell counts the concepts whose best unit is at that site.",
         heatMap(homes, 0, (count) => (count ? whole(count) : ""), (i) => counted(homes[i], "concept"))),
       card("held-out", "Do they hold up?",
-        "Each concept's best unit on its training sentences, scored on the rest. Orange is no better than chance.",
+        "Each dot is a concept's best unit on its training sentences, scored on the rest. An orange dot is no better than chance.",
         scatter(tested)),
       card("overlap", "Concepts that share experts", aboutOverlap(),
         closest.length
@@ -55,7 +55,7 @@ function conceptView(concept) {
   const describe = (i) =>
     `best AP ${fixed(concept.site_ap[i], 3)}, ${whole(concept.site_experts[i])} of the top ${whole(atlas.top)}`;
   return [
-    html("h1", {}, html("bdi", {}, concept.name)),
+    html("h1", {}, html("bdi", {}, wrappable(concept.name))),
     html("p", { class: "soft" }, [...about, concept.source].filter(Boolean).join(" · ")),
     figures([
       ["AP of the best unit", fixed(bestAp(concept))],
@@ -66,7 +66,7 @@ function conceptView(concept) {
       "On held-out sentences the best unit is no better than chance: it was lucky, or they are too few to tell."),
     concept.notes.map((note) => html("p", { class: "note" }, note)),
     html("div", { class: "cards" },
-      card("sites", "AP by layer and site", "The AP of the best unit at each site, on all sentences.",
+      card("sites", "AP by layer and site", "Each cell shows the AP of the best unit at that site, on all sentences.",
         heatMap(concept.site_ap, share, (ap) => fixed(ap).replace(/^0/, ""), describe)),
       heldOutCard(held),
       card("overlap", "Concepts that share its experts", aboutOverlap(),
@@ -76,7 +76,7 @@ function conceptView(concept) {
           : "No other concept shares an expert.")),
     html("h2", {}, "Top units"),
     html("p", { class: "soft" },
-      "Ranked on all sentences. Beside each are the sentences that excite it most, and the highest negative."),
+      "These units are ranked on all sentences. Each comes with the sentences that excite it most, and its highest negative."),
     concept.units.map(unitCard),
   ];
 }
@@ -84,12 +84,12 @@ function conceptView(concept) {
 function heldOutCard(held) {
   const title = "Held-out AP";
   if (!held) return card("held-out", title, "A class has too few sentences to hold any out.");
-  const about = `Units ranked without ${counted(held.positives, "positive")} and ` +
-    `${counted(held.negatives, "negative")} (○), then scored on those (●). ` +
-    `Chance stays in the band, up to ${fixed(held.bound)}, 19 times in 20.`;
+  const about = `The units were ranked without ${counted(held.positives, "positive")} and ` +
+    `${counted(held.negatives, "negative")} (○), and then scored on those sentences (●). ` +
+    `A random unit scores within the band, up to ${fixed(held.bound)}, 19 times in 20.`;
   return card("held-out", title, about,
     table(["unit", "", "train", "held out"], held.units.map(([site, unit], i) => [
-      html("code", { title: atlas.sites[site].name }, `${atlas.sites[site].block}.${atlas.sites[site].kind} ${unit}`),
+      unitName(`${atlas.sites[site].block}.${atlas.sites[site].kind}`, unit, { title: atlas.sites[site].name }),
       drop(held.train_ap[i], held.ap[i], held.bound), fixed(held.train_ap[i]), fixed(held.ap[i]),
     ])));
 }
@@ -107,7 +107,7 @@ function unitCard(unit, rank) {
     const peak = Math.max(...values.filter((value) => value !== null));
     return html("div", { class: "sentence", dir: "auto" }, cut[0] && "…",
       pieces.map((text, i) => {
-        const space = /^ \S/.test(text) ? " " : ""; // a token's leading space is left unshaded
+        const space = /^ \S/.test(text) ? " " : ""; // A token's leading space is left unshaded.
         const look = { level: level(values[i]), title: short(values[i]), class: values[i] === peak ? "peak" : "" };
         return [space, html("span", look, text.slice(space.length))];
       }),
@@ -115,12 +115,12 @@ function unitCard(unit, rank) {
   };
   return html("article", { class: "unit" },
     html("div", {},
-      html("h3", {}, `${rank + 1}. `, html("code", {}, `${atlas.sites[unit.site].name} ${unit.unit}`)),
+      html("h3", {}, `${rank + 1}. `, unitName(atlas.sites[unit.site].name, unit.unit)),
       html("p", { class: "soft" },
         `AP ${fixed(unit.ap, 3)} · AUROC ${fixed(unit.auroc, 3)} · on ${short(unit.on_mean)} · off ${short(unit.off_mean)}`),
       distributions(unit)),
     html("div", {},
-      strongest.length > 0 && html("p", {}, html("span", { class: "soft" }, "strongest tokens"),
+      strongest.length > 0 && html("p", { class: "tokens" }, html("span", { class: "soft" }, "strongest tokens"),
         strongest.slice(0, 8).map((text) => html("code", { class: "token", dir: "auto" }, text))),
       html("ol", {}, unit.examples.map((example) => {
         const label = example.positive ? "positive" : "negative";
