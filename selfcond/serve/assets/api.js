@@ -1,8 +1,12 @@
-// Calls to the server. Whatever goes wrong on the way becomes an Error in a user's words.
+// These functions call the server. Every failure becomes an Error whose message a user can act on.
 
 const $ = id => document.getElementById(id);
-const QUIET_MS = 5000;  // of silence, before the server is asked whether it lives; it has as long to answer
+// After this much silence, the page checks the server's health. The check gets the same time to answer.
+const QUIET_MS = 5000;
 const NOT_OURS = "is not from selfcond. Check the server, and any proxy or login in front of it.";
+
+// A request that fails with such an error has cost the server nothing, so it can be repeated freely.
+class Unavailable extends Error {}
 
 // Runs work(signal, alive), and gives up once the server has gone silent and also fails its health check.
 async function patiently(work, stop = new AbortController().signal, onBusy = () => {}) {
@@ -25,7 +29,7 @@ async function patiently(work, stop = new AbortController().signal, onBusy = () 
   } catch (error) {
     if (hung.signal.aborted) throw new Error("The server does not answer. Check its log, and try again.");
     if (error instanceof SyntaxError) throw new Error(`The answer ${NOT_OURS}`);
-    if (error instanceof TypeError) throw new Error("The server cannot be reached. Check that it is running.");
+    if (error instanceof TypeError) throw new Unavailable("The server cannot be reached. Check that it is running.");
     throw error;
   } finally {
     round++;
@@ -35,12 +39,13 @@ async function patiently(work, stop = new AbortController().signal, onBusy = () 
 
 async function send(path, body, signal) {
   const key = $("key").value.trim(), wrongKey = new Error("That API key is wrong. Enter this server's key.");
-  if (!/^[ -~]*$/.test(key)) throw wrongKey;  // no header can hold it
+  if (!/^[ -~]*$/.test(key)) throw wrongKey;  // No header can hold such a key.
   const headers = { "content-type": "application/json", ...(key && { authorization: `Bearer ${key}` }) };
   const response = await fetch(path, { headers, signal, ...(body && { method: "POST", body: JSON.stringify(body) }) });
   if (response.ok) return response;
   const error = (await response.json().catch(() => null))?.error;
   if (!error?.message) throw new Error(`The answer, with status ${response.status}, ${NOT_OURS}`);
+  if ([429, 503].includes(response.status)) throw new Unavailable(error.message);
   if (response.status !== 401) throw new Error(error.message);
   $("key-field").hidden = false;
   throw key ? wrongKey : new Error("Enter this server's API key.");
@@ -61,7 +66,7 @@ const stream = (path, body, stop, onChoice, onBusy) => patiently(async (signal, 
     alive();
     const lines = (buffer + part.value).split(/\r?\n/);
     buffer = lines.pop();
-    for (const line of lines.filter(line => line.startsWith("data: "))) {  // a proxy may add comments
+    for (const line of lines.filter(line => line.startsWith("data: "))) {  // A proxy may add comments.
       if (line === "data: [DONE]") return;
       const event = JSON.parse(line.slice("data: ".length));
       if (event.error) throw new Error(event.error.message);

@@ -1,6 +1,6 @@
-// One of the two texts, with its request and its shading.
+// A pane shows one of the two texts, with its request and its shading.
 
-const PROMPT_SHOWN = 300;  // characters at its end
+const PROMPT_SHOWN = 300;  // This many characters of the prompt's end are shown.
 
 class Pane {
   constructor(element) {
@@ -8,22 +8,25 @@ class Pane {
     this.element = element;
     this.part = selector => element.querySelector(selector);
     this.writing = this.shading = new AbortController();
-    this.asked = this.written = null;  // the request under way or done, and its text once it has ended
+    this.asked = null;  // This is the request that is under way or done.
+    this.written = null;  // This is its text, once the text has ended.
+    this.error = this.shadingError = null;
     this.part("button").onclick = () => {
-      getSelection().selectAllChildren(this.part("pre"));  // a page that is not on HTTPS has no clipboard
+      getSelection().selectAllChildren(this.part("pre"));  // A page that is not on HTTPS has no clipboard.
       navigator.clipboard?.writeText(this.part("pre").textContent).catch(() => {});
     };
   }
 
-  say(words, failed = false) {
+  say(words, error = null) {
+    this.error = error;
     this.part("small").textContent = words;
-    this.part("small").className = failed ? "failed" : "";
+    this.part("small").className = error ? "failed" : "";
   }
 
   clear() {
-    this.writing.abort();  // which frees its row on the server
+    this.writing.abort();  // This frees the request's row on the server.
     this.shading.abort();
-    this.asked = this.written = null;
+    this.asked = this.written = this.shadingError = null;
     for (const part of [".prompt", ".reasoning", ".text", ".score"]) this.part(part).textContent = "";
     this.part("details").hidden = true;
   }
@@ -40,7 +43,9 @@ class Pane {
     const add = ({ text, delta, finish_reason: finish }) => {
       this.part(".text").append(text ?? delta.content);
       if (delta?.reasoning) this.part(".reasoning").append(delta.reasoning);
-      this.say({ stop: "Ended", length: "Ended at the limit" }[finish] ?? "Writing…");
+      const isReasoning = this.part(".reasoning").textContent && !this.part(".text").textContent;
+      const length = isReasoning ? "Ended at the limit before the answer began. Raise Tokens." : "Ended at the limit";
+      this.say({ stop: "Ended", length }[finish] ?? "Writing…");
     };
     try {
       await stream(path, body, signal, add, () => this.say("The server is busy. Still waiting…"));
@@ -49,12 +54,13 @@ class Pane {
     } catch (error) {
       if (signal.aborted) return;
       this.asked = null;
-      this.say(error.message, true);
+      this.say(error.message, error);
     }
   }
 
   async shade() {
     this.shading.abort();
+    this.shadingError = null;
     if (!this.written) return;
     const { signal } = this.shading = new AbortController(), concept = $("shade").value;
     const text = this.part(".text"), note = this.part(".score");
@@ -73,7 +79,9 @@ class Pane {
       const score = found.scores[concept]?.toFixed(2) ?? "none";
       note.textContent = `Score for ${concept}: ${score} (near 0 for a negative, and near 1 for a positive)`;
     } catch (error) {
-      if (!signal.aborted) note.textContent = `Not shaded: ${error.message}`;
+      if (signal.aborted) return;
+      this.shadingError = error;
+      note.textContent = `The text could not be shaded. ${error.message}`;
     }
   }
 }
