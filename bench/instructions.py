@@ -175,8 +175,8 @@ class Report:
 
     def follow(self) -> None:
         for name in self.args.only or CASES:
-            (path := self.args.folder / f"{name}.parquet").unlink(missing_ok=True)
-            if condition := self.steer(CASES[name].instruction, CASES[name].options):
+            path = self.args.folder / f"{name}.parquet"  # A condition that is there already is used again.
+            if not path.exists() and (condition := self.steer(CASES[name].instruction, CASES[name].options)):
                 condition.save(path)
             replies, right = self.plain()
             self.show(name, "plain", replies, f", {right:.2f} right")

@@ -40,7 +40,12 @@ class Example(NamedTuple):
 
     prompt: Sequence[int]
     reply: Sequence[int]  # It ends with a stop token if the model should learn to stop there.
-    weight: float = 1.0  # Each token of the reply counts so many times in the loss.
+    # Each token of the reply counts so many times in the loss. A list gives one weight for each token.
+    weight: float | Sequence[float] = 1.0
+
+    @property
+    def token_weights(self) -> np.ndarray:
+        return np.ones(len(self.reply)) * self.weight
 
 
 class Fitter:
@@ -166,10 +171,11 @@ def _choose_blocks(stream: Sequence[StreamBlock], blocks: Sequence[int] | None) 
 def _usable(runner: Runner, examples: Sequence[Example]) -> list[Example]:
     """Check the examples, and return those that count in the loss."""
     for example in examples:
-        check_number("an example's weight", example.weight, 0)
+        for weight in np.ravel(example.weight).tolist():
+            check_number("an example's weight", weight, 0)
         if not len(example.prompt):
             raise SelfcondError("an example has an empty prompt; give it at least one token")
-    usable = [example for example in examples if len(example.reply) and example.weight]
+    usable = [example for example in examples if example.token_weights.any()]
     if not usable:
         raise SelfcondError("there is nothing to fit; give an example with a reply and a weight above 0")
     check_token_ids(runner.model, [[*example.prompt, *example.reply] for example in usable])
@@ -268,13 +274,17 @@ class _Loss:
     def with_gradient(self, examples: Sequence[Example], shifts: Tensor) -> tuple[float, Tensor]:
         """Return the loss, and its gradient with respect to the shifts [sites, width]."""
         texts = [[*example.prompt, *example.reply][self.start :] for example in examples]
-        total = sum(example.weight * len(example.reply) for example in examples)
+        total = sum(example.token_weights.sum() for example in examples)
         shifts, loss = shifts.clone().requires_grad_(), 0.0
         for rows, ids in self.runner.batches(texts, max(1, MAX_TOKENS // max(map(len, texts)))):
             weights, shifted = torch.zeros(ids.shape), torch.ones(ids.shape)
-            for row, (prompt, reply, weight) in enumerate(examples[i] for i in rows):
-                first = len(prompt) - 1 - self.start  # This position predicts the reply's first token.
-                weights[row, first : first + len(reply)] = weight / total
+            for row, example in enumerate(examples[i] for i in rows):
+                first = (
+                    len(example.prompt) - 1 - self.start
+                )  # This position predicts the reply's first token.
+                weights[row, first : first + len(example.reply)] = torch.from_numpy(
+                    example.token_weights / total
+                )
                 shifted[row, :first] = self.positions == "all"
             loss += self._backpropagate(ids, weights, shifted, shifts)
         assert shifts.grad is not None

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from functools import partial
 from itertools import cycle, islice
 from random import Random
 
@@ -29,7 +30,7 @@ from selfcond.steering.detector.probe import Probe, find_probe
 from selfcond.steering.evaluation_set import EvaluationSet
 from selfcond.steering.examples import Exchange
 from selfcond.steering.fitting import Example, Fitter
-from selfcond.steering.judges import BuiltInJudge, LengthJudge, WordJudge, describe, text_length
+from selfcond.steering.judges import BuiltInJudge, PatternJudge, WordJudge, describe, text_length
 from selfcond.steering.measures import ANSWER_TOKENS, Evaluator, Reword, Trial
 from selfcond.steering.options import NothingWorks
 from selfcond.steering.search import Sweep
@@ -45,11 +46,13 @@ MAX_ROUNDS, STEPS = 5, 12  # Each round takes so many steps.
 LEARNING_RATE = 0.03
 ENOUGH = 0.85  # The rounds end when this share of the replies is good with no instruction in the prompt.
 SAMPLING_STRENGTH = 1.1  # A round samples under slightly stronger shifts than those that were fitted.
-FLUENT = Sampling(temperature=0.8, top_k=20)  # The replies that are fitted to are sampled like this.
-MAX_REPETITION = 0.2  # A reply with a larger share of repeated token pairs is no example.
+FLUENT = Sampling(temperature=0.9, top_k=20)  # The replies that are fitted to are sampled like this.
+MAX_REPETITION = 0.15  # A reply with a larger share of repeated token pairs is no example.
 ECHO_WORDS = 4  # Nor is a reply that has so many words of the instruction in a row.
-EARLY_TOKENS, LATE_WEIGHT = 12, 0.3  # A reply counts less if its first tokens do not yet pass the judge.
-ANSWER_SHARE = 0.3  # The right answers make up this share of the loss.
+KEY_WEIGHT = 5.0  # The tokens that make a reply pass a pattern or a word list count so many times.
+KEY_TOKENS = 4  # At most so many tokens in a row are taken to do that.
+OPENING_TOKENS = 6  # The start of a reply, such as "Ahoy!", is put before right answers if it is this short.
+ANSWER_SHARE = 0.25  # The right answers make up this share of the loss.
 EXAMPLE_STEPS = 24, 60  # A user's examples get a step for every two of them, within these bounds.
 SHOTS = 3  # The prompted column shows the model so many of a user's examples.
 PROBE_REPLIES = 48, 200  # The probe is fitted to so many plain replies, and at most so many examples.
@@ -99,7 +102,7 @@ class LikelihoodJudge(BuiltInJudge):
             [self.builder.encode(reword(s.prompt), True) for s in samples] for reword in self.rewordings
         ]
         room = self.builder.limit - max(len(prompt) for own in prompts for prompt in own)
-        replies = [_example(self.builder, s.prompt_ids, s.ids, s.is_cut).reply[:room] for s in samples]
+        replies = [_ended(self.builder, s.prompt_ids, s.ids, s.is_cut).reply[:room] for s in samples]
         running: AbstractContextManager[Runner] = (
             engine.plain() if engine else Runner(self.model, "perplexities")
         )
@@ -113,7 +116,7 @@ class LikelihoodJudge(BuiltInJudge):
         return np.log(neutral / instructed) * list(map(len, replies))
 
 
-def _example(builder: RequestBuilder, prompt: Sequence[int], reply: Sequence[int], is_cut: bool) -> Example:
+def _ended(builder: RequestBuilder, prompt: Sequence[int], reply: Sequence[int], is_cut: bool) -> Example:
     """Unless the reply was cut, end it with the stop token with which the template ends a turn."""
     stops = [token for token in prompt if token in builder.stop_tokens][-1:] or sorted(builder.stop_tokens)[
         :1
@@ -142,6 +145,9 @@ class Replies:
         )
         self.fitter = Fitter(evaluator.model, positions=positions, seed=self.random.getrandbits(32))
         self.tokens = min(longest, text_length(REPLY_TOKENS, evaluator.judge))
+        # Only a pattern or a word list can tell cheaply which part of a reply makes it good.
+        is_local = isinstance(evaluator.judge, PatternJudge | WordJudge) and not suppress
+        self.local_judge = evaluator.judge if is_local else None
         self.avoided: list[int] = []  # These tokens are words to avoid.
         if suppress and isinstance(judge := evaluator.judge, WordJudge):
             texts = evaluator.tokenizer.batch_decode([[i] for i in range(len(evaluator.tokenizer))])
@@ -165,7 +171,7 @@ class Replies:
                 if number:
                     condition = self.fitter.condition().with_strength(SAMPLING_STRENGTH)
                     samples, is_good = self._round(instruction, rewordings, condition)
-                good = self._examples([s for s, own in zip(samples, is_good, strict=True) if own])
+                good = [self._example(s) for s, own in zip(samples, is_good, strict=True) if own]
                 examples = (good + examples)[: max(KEPT, len(good))]
                 steps = min(STEPS, 2 * len(examples))
                 self.fitter.fit(
@@ -184,7 +190,7 @@ class Replies:
         tokenizer, examples = self.evaluator.tokenizer, []
         for messages, reply in exchanges:
             ids = tokenizer.encode(reply, add_special_tokens=False)
-            examples.append(_example(self.builder, self.builder.encode(messages, True), ids, False))
+            examples.append(_ended(self.builder, self.builder.encode(messages, True), ids, False))
         examples = self._mixed(examples, self._right_answers())
         steps = int(np.clip(len(exchanges) // 2, *EXAMPLE_STEPS))
         self.fitter.fit(
@@ -264,7 +270,7 @@ class Replies:
 
         Each is cut after the word that makes it right, so that it says nothing about the style of the rest.
         """
-        tokenizer, answers, questions = self.evaluator.tokenizer, [], self.eval_set.questions
+        answers, questions = [], self.eval_set.questions
         for sampling in Sampling(0), FLUENT, FLUENT:  # A question that was answered wrongly is asked again.
             if not questions:
                 break
@@ -272,7 +278,7 @@ class Replies:
             for question, reply in zip(questions, replies, strict=True):
                 holds = WordMatcher(question.answers).holds
                 starts = (list(reply.ids[:count]) for count in range(1, len(reply.ids) + 1))
-                if ids := next((ids for ids in starts if holds(str(tokenizer.decode(ids)))), None):
+                if ids := next((ids for ids in starts if holds(self._text(ids))), None):
                     answers.append(Example(reply.prompt_ids, ids))
                 else:
                     missed.append(question)
@@ -293,30 +299,43 @@ class Replies:
         )
         return samples
 
-    def _examples(self, samples: Sequence[Sample]) -> list[Example]:
-        """Turn good replies into examples whose prompts have no instruction."""
-        builder, judge, is_late = self.builder, self.evaluator.judge, np.zeros(len(samples), bool)
-        if not (self.suppress or isinstance(judge, LikelihoodJudge | LengthJudge)):
-            starts = [list(sample.ids[:EARLY_TOKENS]) for sample in samples]
-            cut = [
-                replace(s, text=str(builder.tokenizer.decode(ids)))
-                for s, ids in zip(samples, starts, strict=True)
-            ]
-            is_late = np.array(self.evaluator.presences(cut, judge)) <= 0.5
-        return [
-            _example(builder, builder.encode(s.prompt, True), s.ids, s.is_cut)._replace(
-                weight=LATE_WEIGHT if late else 1.0
-            )
-            for s, late in zip(samples, is_late, strict=True)
-        ]
+    def _example(self, sample: Sample) -> Example:
+        """Turn a good reply into an example whose prompt has no instruction."""
+        example = _ended(self.builder, self.builder.encode(sample.prompt, True), sample.ids, sample.is_cut)
+        weights, start = example.token_weights, 0
+        for end in range(1, len(sample.ids) + 1):
+            firsts = range(end - 1, max(start, end - KEY_TOKENS) - 1, -1)
+            if (first := next((i for i in firsts if self._passes(sample.ids[i:end])), None)) is not None:
+                weights[first:end], start = KEY_WEIGHT, end
+        return example._replace(weight=weights.tolist())
+
+    def _passes(self, ids: Sequence[int]) -> bool:
+        return bool(self.local_judge and self.local_judge([self._text(ids)])[0])
+
+    def _text(self, ids: Sequence[int]) -> str:
+        return str(self.builder.tokenizer.decode(list(ids), skip_special_tokens=True))
+
+    def _openings(self, examples: Sequence[Example]) -> list[str]:
+        """Return the short starts of replies that end in punctuation, and that pass the judge already."""
+        openings = []
+        for example in examples:
+            starts = (example.reply[:count] for count in range(1, OPENING_TOKENS + 1))
+            texts = (self._text(ids).strip() for ids in starts if self._passes(ids))
+            openings += islice((text for text in texts if not text[-1:].isalnum()), 1)
+        return openings
 
     def _mixed(self, examples: Sequence[Example], answers: Sequence[Example]) -> list[Example]:
         """Add half as many right answers as there are examples, with weights that give them their share."""
         if not answers:
             return list(examples)
         some = list(islice(cycle(self.random.sample(answers, len(answers))), 1 + len(examples) // 2))
-        own, theirs = (sum(e.weight * len(e.reply) for e in group) for group in (examples, some))
-        weight = own / theirs * ANSWER_SHARE / (1 - ANSWER_SHARE)
+        # An answer that began as the plain model's does would work against a style that shows at once.
+        if openings := self._openings(examples):
+            texts = [f"{self.random.choice(openings)} {self._text(answer.reply).strip()}" for answer in some]
+            encode = partial(self.builder.tokenizer.encode, add_special_tokens=False)
+            some = [Example(answer.prompt, encode(text)) for answer, text in zip(some, texts, strict=True)]
+        own, theirs = (sum(example.token_weights.sum() for example in group) for group in (examples, some))
+        weight = float(own / theirs * ANSWER_SHARE / (1 - ANSWER_SHARE))
         return [*examples, *(answer._replace(weight=weight) for answer in some)]
 
     def _sweep(self, name: str) -> Sweep:
