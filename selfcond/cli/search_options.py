@@ -5,14 +5,21 @@ from __future__ import annotations
 import math
 from argparse import ArgumentParser, Namespace
 from collections.abc import Mapping
-from dataclasses import fields
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from selfcond.cli import options
 from selfcond.io.printing import print_table, printable
 from selfcond.io.reading import read_list, word_list
-from selfcond.steering.options import FULL_TOKENS, LIMIT_OPTIONS, SEARCH_TOKENS, UNVERIFIED, Limits
+from selfcond.steering.options import (
+    FULL_TOKENS,
+    INSTRUCTION_LIMITS,
+    LIMIT_OPTIONS,
+    SEARCH_TOKENS,
+    UNVERIFIED,
+    Limits,
+)
 
 if TYPE_CHECKING:
     from selfcond.steering.evaluate import Evaluation
@@ -76,21 +83,22 @@ def evaluation_settings(args: Namespace) -> dict[str, Any]:
     }
 
 
-def add_limit_options(parser: ArgumentParser) -> None:
+def add_limit_options(parser: ArgumentParser, instructions: bool = False) -> None:
     group = parser.add_argument_group(
         "limits",
         "A condition is rejected if it costs more than this, compared with the plain (unsteered) model.",
     )
     for name, about in LIMITS.items():
         default = getattr(Limits, name)
+        if instructions and (other := getattr(INSTRUCTION_LIMITS, name)) != default:
+            default = f"{default}, or {other} with --instruction or --examples"
         about = f"{about} (default: {default or 'off'})."
-        group.add_argument(
-            LIMIT_OPTIONS[name], dest=name, type=float, default=default, metavar="X", help=about
-        )
+        group.add_argument(LIMIT_OPTIONS[name], dest=name, type=float, metavar="X", help=about)
 
 
-def limits(args: Namespace) -> Limits:
-    return Limits(*(getattr(args, field.name) for field in fields(Limits)))
+def limits(args: Namespace, defaults: Limits = Limits()) -> Limits:  # noqa: B008 (frozen)
+    given = {name: getattr(args, name) for name in LIMITS}
+    return replace(defaults, **{name: value for name, value in given.items() if value is not None})
 
 
 def print_evaluation(evaluation: Evaluation, title: str) -> None:

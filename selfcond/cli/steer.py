@@ -9,7 +9,14 @@ from typing import TYPE_CHECKING
 from selfcond.cli import options, search_options
 from selfcond.cli.options import add_column_options, columns
 from selfcond.io.printing import printable
-from selfcond.steering.options import LIMIT_OPTIONS, METHODS, SUPPRESSING_METHODS, NothingWorks
+from selfcond.steering.options import (
+    INSTRUCTION_LIMITS,
+    LIMIT_OPTIONS,
+    METHODS,
+    SUPPRESSING_METHODS,
+    Limits,
+    NothingWorks,
+)
 from selfcond.tuning.commands import steer_checkpoint
 
 if TYPE_CHECKING:
@@ -73,7 +80,7 @@ def add_parser(commands: options.Commands) -> None:
     options.add_sampling_options(
         parser, search_options.SEARCH_LENGTH, "Sample the texts with seeds derived from this one"
     )
-    search_options.add_limit_options(parser)
+    search_options.add_limit_options(parser, instructions=True)
     options.add_response_options(parser)
     add_column_options(parser)
     options.add_model_options(parser)
@@ -111,7 +118,9 @@ def _steer(args: Namespace) -> SteerResult:
         args.concept,
         writer=args.writer and checkpoint.with_name(args.writer),
         columns=columns(args),
-        limits=search_options.limits(args),
+        limits=search_options.limits(
+            args, INSTRUCTION_LIMITS if args.instruction or args.examples else Limits()
+        ),
         **{
             name: getattr(args, name)
             for name in ("about", "sentences", "replace", "suppress", "ways", "foldable", "classifier")

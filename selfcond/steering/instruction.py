@@ -6,8 +6,7 @@ import warnings
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from functools import partial
-from itertools import cycle, islice
+from itertools import compress, cycle, islice
 from random import Random
 
 import numpy as np
@@ -42,21 +41,21 @@ MIN_GOOD = 2  # With a judge, this many replies must pass it before any shift is
 REPLIES, KEPT = 48, 24  # A round samples so many replies, and earlier rounds fill its examples up to KEPT.
 REPLY_TOKENS = 40  # The replies of a round have this length, unless the judge needs longer ones.
 LONGER = 3  # If too few replies pass, the first round is repeated with replies this many times as long.
-MAX_ROUNDS, STEPS = 5, 12  # Each round takes so many steps.
+MAX_ROUNDS, STEPS = 4, 12  # Each round takes so many steps.
 LEARNING_RATE = 0.03
-ENOUGH = 0.85  # The rounds end when this share of the replies is good with no instruction in the prompt.
+ENOUGH = 0.9  # The rounds end when this share of the replies passes with no instruction in the prompt.
 SAMPLING_STRENGTH = 1.1  # A round samples under slightly stronger shifts than those that were fitted.
 FLUENT = Sampling(temperature=0.9, top_k=20)  # The replies that are fitted to are sampled like this.
 MAX_REPETITION = 0.15  # A reply with a larger share of repeated token pairs is no example.
 ECHO_WORDS = 4  # Nor is a reply that has so many words of the instruction in a row.
-KEY_WEIGHT = 5.0  # The tokens that make a reply pass a pattern or a word list count so many times.
-KEY_TOKENS = 4  # At most so many tokens in a row are taken to do that.
+KEY_WEIGHT = 4.0  # The tokens that make a reply pass a pattern or a word list count so many times.
+KEY_TOKENS, KEYS = 4, 2  # Such a run has at most so many tokens. Weighting more runs would teach repetition.
 OPENING_TOKENS = 6  # The start of a reply, such as "Ahoy!", is put before right answers if it is this short.
 ANSWER_SHARE = 0.25  # The right answers make up this share of the loss.
 EXAMPLE_STEPS = 24, 60  # A user's examples get a step for every two of them, within these bounds.
 SHOTS = 3  # The prompted column shows the model so many of a user's examples.
 PROBE_REPLIES = 48, 200  # The probe is fitted to so many plain replies, and at most so many examples.
-STRENGTHS = (0.6, 0.8, 0.9, 1.0, 1.2)
+STRENGTHS = (0.7, 0.85, 1.0, 1.2)
 _FORBIDS = re.compile(r"\b(never|avoid|do not|don['’]t|without)\b(.*)", re.IGNORECASE)
 
 
@@ -165,20 +164,20 @@ class Replies:
             rewordings = [system]
         examples: list[Example] = []
         with progress_bar("fitting", MAX_ROUNDS, "round", evaluator.progress) as bar:
-            samples, is_good = self._first_round(instruction, name, rewordings)
+            samples, passes = self._first_round(instruction, name, rewordings)
             answers, rewordings = self._right_answers(), [str, *rewordings]
             for number in range(MAX_ROUNDS):
                 if number:
                     condition = self.fitter.condition().with_strength(SAMPLING_STRENGTH)
-                    samples, is_good = self._round(instruction, rewordings, condition)
-                good = [self._example(s) for s, own in zip(samples, is_good, strict=True) if own]
+                    samples, passes = self._round(rewordings, condition)
+                good = [self._example(s) for s in _good(samples, passes, instruction)]
                 examples = (good + examples)[: max(KEPT, len(good))]
                 steps = min(STEPS, 2 * len(examples))
                 self.fitter.fit(
                     self._mixed(examples, answers), steps, learning_rate=LEARNING_RATE, avoided=self.avoided
                 )
                 bar.set_postfix_str(f"{len(good)} of {len(samples)} replies were good", refresh=False)
-                if number and is_good[:: len(rewordings)].mean() >= ENOUGH:
+                if number and passes[:: len(rewordings)].mean() >= ENOUGH:
                     bar.total = number + 1
                 bar.update()
                 if bar.total == number + 1:
@@ -187,10 +186,10 @@ class Replies:
 
     def fit_examples(self, exchanges: Sequence[Exchange], name: str) -> Sweep:
         """Fit to a user's replies, and to the model's own right answers."""
-        tokenizer, examples = self.evaluator.tokenizer, []
-        for messages, reply in exchanges:
-            ids = tokenizer.encode(reply, add_special_tokens=False)
-            examples.append(_ended(self.builder, self.builder.encode(messages, True), ids, False))
+        examples = [
+            _ended(self.builder, self.builder.encode(messages, True), self._encode(reply), False)
+            for messages, reply in exchanges
+        ]
         examples = self._mixed(examples, self._right_answers())
         steps = int(np.clip(len(exchanges) // 2, *EXAMPLE_STEPS))
         self.fitter.fit(
@@ -227,7 +226,7 @@ class Replies:
     ) -> tuple[list[Sample], np.ndarray]:
         """Sample with no shifts, and fail at once if that leaves too little to fit to."""
         judge = self.evaluator.judge
-        samples, is_good = self._round(instruction, rewordings, None)
+        samples, passes = self._round(rewordings, None)
         if isinstance(judge, LikelihoodJudge):
             needed = math.ceil(MIN_AFFECTED * len(samples))
             cause = "the instruction barely changes what the model writes"
@@ -235,61 +234,54 @@ class Replies:
         else:
             needed, cause = MIN_GOOD, "the model does not follow the instruction"
             advice = "check the judge against the replies, reword the instruction, or use --examples"
-            if is_good.sum() < needed:
+            if len(_good(samples, passes, instruction)) < needed:
                 self.tokens = max(self.tokens, min(LONGER * self.tokens, self.longest))
-                more, are_good = self._round(instruction, rewordings, None)
-                samples, is_good = more + samples, np.concatenate([are_good, is_good])
-        if is_good.sum() >= needed:
-            return samples, is_good
+                more, more_pass = self._round(rewordings, None)
+                samples, passes = more + samples, np.concatenate([more_pass, passes])
+        if (count := len(_good(samples, passes, instruction))) >= needed:
+            return samples, passes
         assert judge is not None
         error = NothingWorks(
-            f"nothing steers to {name}: {cause}, since {is_good.sum()} of {len(samples)} replies under it "
+            f"nothing steers to {name}: {cause}, since {count} of {len(samples)} replies under it "
             f"were good, and {needed} are needed (judged by {describe(judge)}); {advice}"
         )
         error.prompted = Trial("prompted", samples=samples)
         raise error
 
     def _round(
-        self, instruction: str, rewordings: Sequence[Reword], condition: Condition | None
+        self, rewordings: Sequence[Reword], condition: Condition | None
     ) -> tuple[list[Sample], np.ndarray]:
-        """Sample replies, with the rewordings in turn, and tell which of them are good examples."""
+        """Sample replies, with the rewordings in turn, and tell which of them pass the judge."""
         order = self.random.sample(self.eval_set.prompts, len(self.eval_set.prompts))
         prompts = [order[i % len(order)] for i in range(REPLIES)]
         chats = [rewordings[i % len(rewordings)](prompt) for i, prompt in enumerate(prompts)]
         room = self.builder.limit - max(len(self.builder.encode(chat, True)) for chat in chats)
-        written = self._sample(chats, condition, max(1, min(self.tokens, room)), FLUENT)
+        sampling = replace(FLUENT, logit_bias=dict.fromkeys(self.avoided, -100.0) or None)
+        written = self._sample(chats, condition, max(1, min(self.tokens, room)), sampling)
         samples = [replace(sample, prompt=prompt) for sample, prompt in zip(written, prompts, strict=True)]
-        passes = (np.array(self.evaluator.presences(samples, self.evaluator.judge)) > 0.5) != self.suppress
-        is_sound = [
-            not (s.is_empty or s.repetition > MAX_REPETITION or _echoes(s.text, instruction)) for s in samples
-        ]
-        return samples, passes & is_sound
+        presences = np.array(self.evaluator.presences(samples, self.evaluator.judge))
+        return samples, (presences > 0.5) != self.suppress
 
     def _right_answers(self) -> list[Example]:
         """Return the model's own right answers, which keep the facts from being lost.
 
         Each is cut after the word that makes it right, so that it says nothing about the style of the rest.
+        Words to avoid are deleted, because a model that may not sample them often declines to answer.
         """
         answers, questions = [], self.eval_set.questions
-        for sampling in Sampling(0), FLUENT, FLUENT:  # A question that was answered wrongly is asked again.
-            if not questions:
-                break
-            replies, missed = self._sample([q.text for q in questions], None, ANSWER_TOKENS, sampling), []
-            for question, reply in zip(questions, replies, strict=True):
-                holds = WordMatcher(question.answers).holds
-                starts = (list(reply.ids[:count]) for count in range(1, len(reply.ids) + 1))
-                if ids := next((ids for ids in starts if holds(self._text(ids))), None):
-                    answers.append(Example(reply.prompt_ids, ids))
-                else:
-                    missed.append(question)
-            questions = missed
+        if not questions:
+            return []
+        replies = self._sample([question.text for question in questions], None, ANSWER_TOKENS, Sampling(0))
+        for question, reply in zip(questions, replies, strict=True):
+            holds, kept = WordMatcher(question.answers).holds, [i for i in reply.ids if i not in self.avoided]
+            starts = (self._text(kept[:count]).strip() for count in range(1, len(kept) + 1))
+            if text := next(filter(holds, starts), ""):
+                answers.append(Example(reply.prompt_ids, self._encode(text[0].upper() + text[1:])))
         return answers
 
     def _sample(
         self, chats: Sequence[Prompt], condition: Condition | None, tokens: int, sampling: Sampling
     ) -> list[Sample]:
-        if self.avoided:
-            sampling = replace(sampling, logit_bias=dict.fromkeys(self.avoided, -100.0))
         (samples,) = generate_samples(
             *(self.evaluator.model, self.evaluator.tokenizer, [condition], chats),
             chat=True,
@@ -302,11 +294,13 @@ class Replies:
     def _example(self, sample: Sample) -> Example:
         """Turn a good reply into an example whose prompt has no instruction."""
         example = _ended(self.builder, self.builder.encode(sample.prompt, True), sample.ids, sample.is_cut)
-        weights, start = example.token_weights, 0
+        weights, start, keys = example.token_weights, 0, 0
         for end in range(1, len(sample.ids) + 1):
             firsts = range(end - 1, max(start, end - KEY_TOKENS) - 1, -1)
             if (first := next((i for i in firsts if self._passes(sample.ids[i:end])), None)) is not None:
-                weights[first:end], start = KEY_WEIGHT, end
+                weights[first:end], start, keys = KEY_WEIGHT, end, keys + 1
+            if keys == KEYS:
+                break
         return example._replace(weight=weights.tolist())
 
     def _passes(self, ids: Sequence[int]) -> bool:
@@ -315,14 +309,17 @@ class Replies:
     def _text(self, ids: Sequence[int]) -> str:
         return str(self.builder.tokenizer.decode(list(ids), skip_special_tokens=True))
 
+    def _encode(self, text: str) -> list[int]:
+        return self.builder.tokenizer.encode(text, add_special_tokens=False)
+
     def _openings(self, examples: Sequence[Example]) -> list[str]:
-        """Return the short starts of replies that end in punctuation, and that pass the judge already."""
+        """Return the shortest starts of replies that end in punctuation, and that pass the judge already."""
         openings = []
         for example in examples:
             starts = (example.reply[:count] for count in range(1, OPENING_TOKENS + 1))
             texts = (self._text(ids).strip() for ids in starts if self._passes(ids))
             openings += islice((text for text in texts if not text[-1:].isalnum()), 1)
-        return openings
+        return sorted(openings, key=len)[: math.ceil(len(openings) / 2)]
 
     def _mixed(self, examples: Sequence[Example], answers: Sequence[Example]) -> list[Example]:
         """Add half as many right answers as there are examples, with weights that give them their share."""
@@ -332,8 +329,9 @@ class Replies:
         # An answer that began as the plain model's does would work against a style that shows at once.
         if openings := self._openings(examples):
             texts = [f"{self.random.choice(openings)} {self._text(answer.reply).strip()}" for answer in some]
-            encode = partial(self.builder.tokenizer.encode, add_special_tokens=False)
-            some = [Example(answer.prompt, encode(text)) for answer, text in zip(some, texts, strict=True)]
+            some = [
+                Example(answer.prompt, self._encode(text)) for answer, text in zip(some, texts, strict=True)
+            ]
         own, theirs = (sum(example.token_weights.sum() for example in group) for group in (examples, some))
         weight = float(own / theirs * ANSWER_SHARE / (1 - ANSWER_SHARE))
         return [*examples, *(answer._replace(weight=weight) for answer in some)]
@@ -341,6 +339,15 @@ class Replies:
     def _sweep(self, name: str) -> Sweep:
         condition = self.fitter.condition(name)
         return [Trial(f"fitted shifts × {s:g}", condition.with_strength(s)) for s in STRENGTHS]
+
+
+def _good(samples: Sequence[Sample], passes: np.ndarray, instruction: str) -> list[Sample]:
+    """Return the replies that pass the judge, and that are not blank, repetitive or an echo."""
+    return [
+        sample
+        for sample in compress(samples, passes)
+        if not (sample.is_empty or sample.repetition > MAX_REPETITION or _echoes(sample.text, instruction))
+    ]
 
 
 def _echoes(text: str, instruction: str) -> bool:

@@ -77,6 +77,10 @@ class Limits:
         check_number("the limit on ordinary text's perplexity", self.ordinary, 1)
 
 
+# A style costs right answers even as a system prompt, if only because it delays them.
+INSTRUCTION_LIMITS = Limits(answers=0.75)
+
+
 def chosen_methods(methods: str | Collection[str] | None, suppress: bool) -> Collection[str]:
     """Check the methods that a caller named. None means all of them."""
     known = SUPPRESSING_METHODS if suppress else METHODS

@@ -34,6 +34,7 @@ from selfcond.steering.judges import BuiltInJudge, DetectorJudge, Judge, describ
 from selfcond.steering.measures import Evaluator, Reword, perplexity_ratio
 from selfcond.steering.options import (
     FULL_TOKENS,
+    INSTRUCTION_LIMITS,
     RARE_WINNERS,
     SEARCH_TOKENS,
     Limits,
@@ -137,7 +138,8 @@ def find_steering(
             prompts and questions, and the other half confirms its winner.
         max_new_tokens: The length of every text. By default the search has 32 tokens, and the confirmation
             has as many as `selfcond.evaluate`.
-        limits: The most that a condition may cost.
+        limits: The most that a condition may cost. For an instruction or examples, the default is
+            `Limits(answers=0.75)`.
         progress: Whether to show progress bars; None shows them on a terminal.
         finding: `sites`, `pool`, `store` and `truncate`, as for `find_experts`.
 
@@ -154,7 +156,7 @@ def find_steering(
             Evaluator(model, tokenizer, True, tokens, sampling or Sampling(), judge, None, progress),
             instruction if instruction is not None else read_examples(() if examples is None else examples),
             make_evaluation_set(prompts, questions, True, seed + SEARCH_SEEDS, False),
-            limits or Limits(),
+            limits or INSTRUCTION_LIMITS,
             suppress=suppress,
             foldable=foldable,
             ask=prompt_template(ask, "", True, suppress),
