@@ -36,7 +36,7 @@ class Sources:
         finding: Keyword arguments for `find_experts`, such as `sites`, `pool` and `store`.
 
     Example:
-        selfcond.Sources(experts=["football.parquet"])
+        selfcond.Sources(experts=["experts/football.parquet"])
     """
 
     concepts: Sequence[PathLike] = ()

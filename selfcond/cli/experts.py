@@ -7,8 +7,17 @@ from selfcond.cli import options
 from selfcond.cli.options import add_concepts_argument, given_concepts
 from selfcond.distributed import Cluster
 from selfcond.errors import SelfcondError
-from selfcond.experts.running import write_experts
-from selfcond.io.printing import print_table
+from selfcond.experts.running import SavedTable, write_experts
+from selfcond.io.printing import print_table, printable
+
+_POOLED = {"max": "largest value on any token", "mean": "mean over the tokens", "last": "last token's value"}
+_LEGEND = """
+A unit is one output of a layer. Its response to a sentence is its {pooled}.
+  ap, auroc       How well its responses rank the concept's sentences above the others; 1 is perfect.
+  on_mean         Its mean response to the concept's sentences. Steering forces this value by default.
+  on_p50, on_p90  The median and the 90th percentile of those responses.
+  off_mean        Its mean response to the other sentences.
+"""
 
 
 def add_parser(commands: options.Commands) -> None:
@@ -16,7 +25,10 @@ def add_parser(commands: options.Commands) -> None:
         commands, "experts", "Rank a model's units by how well they detect concepts.", run
     )
     add_concepts_argument(parser)
-    about = "Write the table to this .parquet or .csv file. For several concepts, give a folder."
+    about = (
+        "Write the table to this .parquet or .csv file, such as experts/football.parquet. For several "
+        "concepts, give a folder."
+    )
     parser.add_argument("--out", type=Path, required=True, metavar="PATH", help=about)
     about = "Keep only the best N units (default: all)."
     parser.add_argument("--top", type=options.whole(1), metavar="N", help=about)
@@ -39,8 +51,21 @@ def run(args: Namespace) -> None:
     saved = write_experts(
         options.checkpoint(args), given, args.out, top=args.top, cluster=cluster, **responses
     )
-    if len(given.sources) == 1:
-        print_table(saved[0].best)
-    elif saved:
-        print_table([{"concept": table.concept, **table.best[0]} for table in saved])
+    if saved:
+        _report(saved, len(given.sources) == 1, args.pool)
     given.finish("the rest are saved")
+
+
+def _report(saved: list[SavedTable], is_one: bool, pool: str) -> None:
+    first = saved[0]
+    if is_one:
+        print(printable(f"These units detect {first.concept} best:\n"))
+        print_table(first.best)
+        where = f"The table is saved as {first.path}."
+    else:
+        print("These units detect each concept best:\n")
+        print_table([{"concept": table.concept, **table.best[0]} for table in saved])
+        where = f"Each concept's table is saved as {first.path.with_stem('CONCEPT')}."
+    print(_LEGEND.format(pooled=_POOLED[pool]))
+    print(printable(where))
+    print("To steer with a table, pass it to `selfcond generate` as --experts, with a number of units as -k.")

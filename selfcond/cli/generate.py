@@ -155,19 +155,39 @@ def _check_method(args: Namespace) -> None:
         raise SelfcondError(f"the method {args.method} does not take {option}; {fix}")
 
 
-def _report(args: Namespace, results: list[dict[str, Any]], per_condition: int) -> None:
-    def title(row: dict[str, Any]) -> str:
-        if args.method in BASELINES:
-            return f"{row['concept']}, {args.method}, {STRENGTH_NAMES[args.method]} = {args.strength:g}"
-        return f"{row['concept']}, k = {row['k']}" if row["k"] else "plain, k = 0"
-
-    def text(row: dict[str, Any]) -> str:
-        thought = f"\n(thinking) {row['reasoning']}" if "reasoning" in row else ""
-        return row["prompt"] + thought + ("\n> " if args.chat else "") + row["text"]
-
+def _report(args: Namespace, rows: list[dict[str, Any]], per_condition: int) -> None:
+    groups = [rows[first : first + per_condition] for first in range(0, len(rows), per_condition)]
+    columns = [(_title(args, group[0]), [_labelled(row, args.chat) for row in group]) for group in groups]
     if args.side_by_side:
-        groups = [results[first : first + per_condition] for first in range(0, len(results), per_condition)]
-        print_columns([(title(group[0]), [text(row) for row in group]) for group in groups])
+        print_columns(columns)
     else:
-        for row in results:
-            print(printable(f"[{title(row)}, seed {row['seed']}] {text(row)}"))
+        print(printable("\n\n".join(f"== {title} ==\n" + "\n\n".join(texts) for title, texts in columns)))
+
+
+def _title(args: Namespace, row: dict[str, Any]) -> str:
+    """Say what steered a row. A k is shown only where the condition has one."""
+    name, k = row["concept"], row["k"]
+    if args.method in BASELINES:
+        return f"{name}, {args.method}, {STRENGTH_NAMES[args.method]} = {args.strength:g}"
+    if not k or not args.strength:
+        return "plain model"
+    if args.condition:
+        parts = [name, "from a saved condition"]
+    elif args.kind == "aura" or (args.combine and not args.k):  # The row's k is then a total.
+        parts = [name, f"{k:,} units forced"]
+    else:
+        parts = [name, f"k = {k} units {'of each concept ' * args.combine}forced"]
+    if args.kind != "top":
+        parts.append(f"kind {args.kind}")
+    if args.strength != 1:
+        parts.append(f"strength {args.strength:g}")
+    return ", ".join(parts)
+
+
+def _labelled(row: dict[str, Any], chat: bool) -> str:
+    """Label the prompt and the model's text, so that they can be told apart in a pipe or a file too."""
+    lines = [f"Prompt: {row['prompt']}"]
+    if "reasoning" in row:
+        lines.append(f"Reasoning: {row['reasoning']}")
+    text = row["text"] if row["text"].strip() else "(The model wrote no text.)"
+    return "\n".join([*lines, f"{'Reply' if chat else 'Continuation'} (seed {row['seed']}): {text}"])

@@ -29,7 +29,7 @@ def load_experts(path: str | os.PathLike[str]) -> Experts:
         path: The table's file. A CSV table may since have been gzipped, or saved as .xlsx.
 
     Example:
-        condition = load_experts("football.parquet").top(30)
+        condition = load_experts("experts/football.parquet").top(30)
     """
     path = Path(path).expanduser()
     metadata: dict[str, Any] | None

@@ -42,7 +42,7 @@ class Experts:
         longest: The number of tokens that few of the concept's sentences exceed, if that is over 24.
 
     Example:
-        experts = selfcond.load_experts("football.parquet")  # or from find_experts
+        experts = selfcond.load_experts("experts/football.parquet")  # or from find_experts
         condition = experts.top(30)
     """
 
@@ -72,7 +72,7 @@ class Experts:
         return len(self) == self.ranked
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the table to `path`, a .parquet or .csv file, as in `experts.save("football.parquet")`."""
+        """Write the table to `path`, a .parquet or .csv file, such as "experts/football.parquet"."""
         metadata = {
             "concept": self.concept,
             "group": self.group,

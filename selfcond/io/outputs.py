@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +35,7 @@ CSV_COLUMNS = PARQUET_COLUMNS["experts"] + " concept group model selfcond"
 TEXT_KEYS = {"prompt", "text", "concept", "k"}
 OPTIONAL_TEXT_KEYS = {"seed", "method", "strength", "presence", "repetition", "perplexity"}
 OPTIONAL_TEXT_KEYS |= {"reasoning", "logprobs"}
+_FOLDERS = {"experts": "experts", "condition": "conditions"}
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,9 @@ class Output:
     recognises: Callable[[Path], bool]  # It may raise on a file of another format.
     suffixes: tuple[str, ...] = ()  # These are the allowed suffixes. If there are none, any is allowed.
     additions: Callable[[Path], list[str]] = lambda path: []  # It names what a user added to such a file.
+    folder: str = (
+        ""  # A table and a condition are both named after their concept, so each has a usual folder.
+    )
 
     def check(self, path: PathLike, inputs: Iterable[PathLike | None] = (), size: int = 0) -> Path:
         """Refuse a path that cannot take `size` bytes of this kind, or that is one of the run's `inputs`.
@@ -63,6 +68,12 @@ class Output:
         if is_read_only(path):
             raise SelfcondError(f"{path} is read-only; choose another path, or make it writable")
         if path.stat().st_size and not self.holds(path):
+            for other in (EXPERTS, CONDITION) if self.folder else ():
+                if other.holds(path):
+                    raise SelfcondError(
+                        f"{path} holds {other.about}, so it is not overwritten; keep tables and conditions "
+                        f"apart, and choose a path such as {self._free_path(path)}"
+                    )
             raise SelfcondError(
                 f"{path} exists and is not {self.about} as selfcond writes it, so it is not overwritten; "
                 "choose another path, or remove it"
@@ -87,6 +98,13 @@ class Output:
         except Exception:  # Each reader has its own errors, and all mean that the file is not ours.
             return False
 
+    def _free_path(self, taken: Path) -> Path:
+        """Suggest an unused path in this kind's usual folder."""
+        root = taken.parent.parent if taken.parent.name in _FOLDERS.values() else taken.parent
+        stems = chain([taken.stem], (f"{taken.stem}-{number}" for number in count(2)))
+        paths = (root / self.folder / f"{stem}.parquet" for stem in stems)
+        return next(path for path in paths if not os.path.lexists(path))
+
 
 def parquet_output(kind: str, about: str = "") -> Output:
     """Return the `Output` for the files that `write_parquet` writes with this `kind`."""
@@ -104,7 +122,7 @@ def parquet_output(kind: str, about: str = "") -> Output:
             *(f"metadata on the column {field.name!r}" for field in schema if field.metadata),
         ]
 
-    return Output(about or f"a file of kind {kind!r}", recognises, additions=additions)
+    return Output(about or f"a file of kind {kind!r}", recognises, (), additions, _FOLDERS.get(kind, ""))
 
 
 @contextmanager
@@ -216,6 +234,8 @@ def _is_texts(path: Path) -> bool:
 
 
 _PARQUET_EXPERTS = parquet_output("experts")
-EXPERTS = Output("a table of experts", _is_experts, (".parquet", ".csv"), _added_to_experts)
+EXPERTS = Output(
+    "a table of experts", _is_experts, (".parquet", ".csv"), _added_to_experts, _FOLDERS["experts"]
+)
 CONDITION = parquet_output("condition", "a condition")
 TEXTS = Output("JSON Lines of texts", _is_texts, (".jsonl", ".ndjson", ".json"))

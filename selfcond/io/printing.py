@@ -39,9 +39,14 @@ def print_columns(columns: Sequence[tuple[str, Sequence[str]]]) -> None:
     """Print each column's title and texts side by side."""
     width = max(20, (shutil.get_terminal_size((110, 0)).columns + 3) // len(columns) - 3)
     for texts in zip(*([title, *texts] for title, texts in columns), strict=True):
-        for line in zip_longest(*(textwrap.wrap(printable(text), width) for text in texts), fillvalue=""):
+        for line in zip_longest(*(_wrap(text, width) for text in texts), fillvalue=""):
             print(" | ".join(part.ljust(width) for part in line).rstrip())
         print("-+-".join(["-" * width] * len(columns)))
+
+
+def _wrap(text: str, width: int) -> list[str]:
+    """Wrap a text to the width, and keep its own line breaks."""
+    return [part for line in printable(text).split("\n") for part in textwrap.wrap(line, width) or [""]]
 
 
 def progress_bar(label: str, total: int, unit: str, show: bool | None) -> tqdm:

@@ -25,7 +25,7 @@ def record_in_table(path: str | os.PathLike[str], setting: Setting, k: int) -> b
         Whether k was recorded. A file that is read-only, or that selfcond did not write, is left unchanged.
 
     Example:
-        record_in_table("football.parquet", tuning.setting, tuning.k)
+        record_in_table("experts/football.parquet", tuning.setting, tuning.k)
     """
     check_whole("k", k, 1)
     return write_tuned(Path(path).expanduser(), setting.key, int(k))

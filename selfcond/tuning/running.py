@@ -66,7 +66,8 @@ def tune_checkpoint(
         on_measured: A function that is called with the result before anything is written.
 
     Example:
-        tune_checkpoint(Checkpoint("openai-community/gpt2"), Sources(experts=["football.parquet"])).tuning.k
+        table = Sources(experts=["experts/football.parquet"])
+        tune_checkpoint(Checkpoint("openai-community/gpt2"), table).tuning.k
     """
     if len(sources.given) > 1 or sources.conditions:
         raise SelfcondError("tune takes one concept or table; run it once for each")

@@ -91,7 +91,7 @@ def test_a_k_that_the_first_release_cached_is_found(name, source, cli, tmp_path,
     )  # or its k would win
     (folder := tmp_path / "cache" / "tuned").mkdir(parents=True)
     (folder / f"{name}.json").write_text('{"version": 1, "k": 17}')
-    assert "k = 17," in cli("generate", "--model", "llama", "--prompt", "A", "-q", *source.split())[1]
+    assert "k = 17 units" in cli("generate", "--model", "llama", "--prompt", "A", "-q", *source.split())[1]
 
 
 def test_a_catalog_needs_no_model_and_sees_a_new_k_at_once(experts, tmp_path):

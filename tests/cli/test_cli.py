@@ -10,6 +10,7 @@ import torch
 
 import selfcond
 from selfcond.experts.files import update_experts
+from selfcond.io.printing import printable
 from tests.models import PETS, tiny_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::selfcond.SelfcondWarning")
@@ -29,7 +30,10 @@ def read_rows(path):
 @pytest.mark.parametrize("name", ["pets.parquet", "pets.csv"])
 def test_experts_then_generate_equals_the_library(name, cli, pets, tiny_folder, tmp_path):
     status, out, err = cli("experts", pets, "--model", tiny_folder, "--out", tmp_path / name)
-    assert (status, len(out.splitlines())) == (0, 11)
+    title, table, legend, saved = out.split("\n\n")
+    header, *best = table.splitlines()
+    assert (status, len(best)) == (0, 10) and "pets" in title and str(tmp_path / name) in saved
+    assert all(column in legend for column in header.split())
     assert "responses" in err
     (tmp_path / "prompts.txt").write_bytes("A cat\r\n\r\nThe café\r\n".encode("utf-16"))
     status, out, _ = cli(
@@ -49,6 +53,23 @@ def test_experts_then_generate_equals_the_library(name, cli, pets, tiny_folder, 
             model, tokenizer, row["prompt"], experts.top(row["k"]), top_k=10, seed=row["seed"]
         )
         assert [row["text"]] == alone
+
+
+def test_piped_texts_show_their_condition_and_where_the_prompt_ends(cli, tiny_folder, tmp_path):
+    experts = selfcond.find_experts(*selfcond.load_model(str(tiny_folder)), PETS)
+    experts.save(table := tmp_path / "experts" / "pets.parquet")
+    experts.top(7).save(condition := tmp_path / "conditions" / "pets.parquet")
+    common = ["generate", "--model", tiny_folder, "--prompt", "A\ncat", "--out", tmp_path / "t.jsonl"]
+    out = cli(*common, "--experts", table, "-k", 0, 9)[1]
+    plain, forced = (printable(row["text"]) for row in read_rows(tmp_path / "t.jsonl"))
+    assert out == (
+        f"== plain model ==\nPrompt: A\ncat\nContinuation (seed 0): {plain}\n\n"
+        f"== pets, k = 9 units forced ==\nPrompt: A\ncat\nContinuation (seed 1): {forced}\n"
+    )
+    out = cli(*common, "--condition", condition, "--strength", 0.5, "--side-by-side", "--chat")[1]
+    title, _, *lines = out.splitlines()
+    assert title == "pets, from a saved condition, strength 0.5"
+    assert lines[:2] == ["Prompt: A", "cat"] and lines[2].startswith("Reply (seed 0):")
 
 
 def test_concepts_run_in_turn_or_combined(cli, pets, tiny_folder, tmp_path):

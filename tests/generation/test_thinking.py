@@ -167,7 +167,8 @@ def test_the_library_the_command_and_the_server_agree(cli, tmp_path):
     model.save_pretrained(saved := tmp_path / "model"), tokenizer.save_pretrained(saved)
     selfcond.find_experts(model, tokenizer, PETS).save(table := tmp_path / "pets.parquet")
     arguments = ["generate", "--model", saved, "--experts", table, "-k", 0, "--chat", "--prompt", "Hi"]
-    assert "Hi\n(thinking) Hm.\n> Yes!" in cli(*arguments, "--out", tmp_path / "texts.jsonl")[1]
+    printed = cli(*arguments, "--out", tmp_path / "texts.jsonl")[1]
+    assert "Prompt: Hi\nReasoning: Hm.\nReply (seed 0): Yes!" in printed
     assert json.loads((tmp_path / "texts.jsonl").read_text())["reasoning"] == "Hm."
     long = json.dumps({"extra": "a" * 234})  # it fits, unless the empty thought is added
     assert cli(*arguments[:-1], "H", "--chat-template-kwargs", long)[0] == 0

@@ -87,6 +87,28 @@ def test_a_table_and_a_condition_do_not_replace_each_other(save, tmp_path):
         (tmp_path / other).unlink()
 
 
+@pytest.mark.parametrize(
+    ("taken", "is_table", "suggested"),
+    [
+        ("pets.parquet", True, "conditions/pets.parquet"),
+        ("pets.parquet", False, "experts/pets.parquet"),
+        ("experts/pets.parquet", True, "conditions/pets.parquet"),
+        ("experts/pets.parquet", False, "experts/pets-2.parquet"),
+    ],
+)
+def test_a_name_that_the_other_kind_has_taken_gets_a_suggestion(taken, is_table, suggested, save, tmp_path):
+    save(tmp_path / "t.parquet")
+    experts = selfcond.load_experts(tmp_path / "t.parquet")
+    first, second = (experts, experts.top(3)) if is_table else (experts.top(3), experts)
+    first.save(tmp_path / taken)
+    with pytest.raises(
+        selfcond.SelfcondError, match="holds a table" if is_table else "holds a cond"
+    ) as refusal:
+        second.save(tmp_path / taken)
+    assert str(refusal.value).endswith(f"such as {tmp_path / suggested}")
+    second.save(tmp_path / suggested)
+
+
 def test_our_file_with_a_users_additions_is_theirs(save, tmp_path):
     save(table := tmp_path / "t.csv")
     table.write_text("".join(f"{line},note\n" for line in table.read_text().splitlines()))
