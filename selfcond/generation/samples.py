@@ -9,6 +9,7 @@ import torch
 from selfcond.conditions.condition import Condition
 from selfcond.engine.base import Engine
 from selfcond.generation.generate import complete, run_to_end
+from selfcond.generation.prompts import Prompt
 from selfcond.generation.requests import RequestBuilder
 from selfcond.model.anatomy import Tokenizer
 from selfcond.sampling import Sampling
@@ -16,7 +17,7 @@ from selfcond.sampling import Sampling
 
 @dataclass(frozen=True)
 class Sample:
-    prompt: str
+    prompt: str  # It is empty if the prompt was a list of messages or of token ids.
     text: str  # the continuation or reply
     prompt_ids: Sequence[int]
     ids: Sequence[int]
@@ -37,7 +38,7 @@ def generate_samples(
     model: torch.nn.Module,
     tokenizer: Tokenizer,
     conditions: Sequence[Condition | None],
-    prompts: Sequence[str],
+    prompts: Sequence[Prompt],
     *,
     chat: bool,
     max_new_tokens: int,
@@ -49,6 +50,7 @@ def generate_samples(
     """Return samples [conditions][prompts]. Prompt i is sampled with seed + i under every condition."""
     builder = RequestBuilder(model, tokenizer)
     encoded = [builder.encode(prompt, chat) for prompt in prompts]
+    texts = [prompt if isinstance(prompt, str) else "" for prompt in prompts]
     groups = [builder.requests(encoded, max_new_tokens, c, sampling, seed, chat) for c in conditions]
     requests = [request for group in groups for request in group]
     if engine is None:
@@ -58,7 +60,7 @@ def generate_samples(
     return [
         [
             Sample(p, builder.completion(r).written, r.prompt, r.tokens, r.finish == "length")
-            for p, r in zip(prompts, group, strict=True)
+            for p, r in zip(texts, group, strict=True)
         ]
         for group in groups
     ]

@@ -89,7 +89,7 @@ def steer(
         options: Those of `selfcond.find_steering`, such as `words` and `sampling`.
 
     Example:
-        selfcond.steer(model, tokenizer, "football").save("football.parquet")
+        selfcond.steer(model, tokenizer, "football").save("conditions/football.parquet")
         selfcond.steer(model, tokenizer, instruction="Answer in one short sentence.", max_words=25)
     """
     return find_steering(model, tokenizer, concept, chat, suppress, **options).condition

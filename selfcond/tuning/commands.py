@@ -66,7 +66,7 @@ def steer_checkpoint(
         instruction, examples, suppress, ways, options: As for `selfcond.find_steering`, such as `sampling`.
 
     Example:
-        steer_checkpoint(Checkpoint("openai-community/gpt2"), "football.parquet", "football")
+        steer_checkpoint(Checkpoint("openai-community/gpt2"), "conditions/football.parquet", "football")
     """
     if (concept is not None and about is not None) or ((writer or sentences) and about is None):
         raise SelfcondError(
@@ -125,7 +125,7 @@ def evaluate_checkpoint(
         options: As for `selfcond.evaluate`, such as `sampling`.
 
     Example:
-        print(evaluate_checkpoint(Checkpoint("openai-community/gpt2"), "football.parquet"))
+        print(evaluate_checkpoint(Checkpoint("openai-community/gpt2"), "conditions/football.parquet"))
     """
     if out:
         results_output("evaluate").check(out, [condition, concept])
