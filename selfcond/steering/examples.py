@@ -1,5 +1,6 @@
 """Reading the prompts and replies of `steer --examples`. It needs no torch."""
 
+import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -11,6 +12,7 @@ from selfcond.io.delimited import MissingColumnError
 from selfcond.io.reading import PathLike, as_list, excerpt, plain_newlines, plain_spelling
 
 MIN_EXAMPLES = 8
+ROLES = ("system", "user", "assistant")
 # The first of these layouts that a file has is read. The later ones are those of common training sets.
 LAYOUTS = (("prompt", "reply"), ("prompt", "completion"), ("prompt", "response"), ("messages",))
 
@@ -38,7 +40,7 @@ def read_examples(given: Examples) -> list[Exchange]:
 
 
 def _read_file(path: Path) -> list[Exchange]:
-    errors = []
+    errors: list[MissingColumnError] = []
     for columns in LAYOUTS:
         try:
             records = read_records(path, columns)
@@ -56,21 +58,29 @@ def _exchange(given: Any, where: str) -> Exchange:
     if isinstance(given, Exchange):
         return given
     match given:
-        case [str() | int() | float() as prompt, str() | int() | float() as reply]:
-            messages = [{"role": "user", "content": _text(prompt, "prompt", where)}]
-        case [*messages, {"role": "assistant", "content": str() as reply}] if messages and all(
-            isinstance(message, Mapping) and "role" in message for message in messages
-        ):
-            pass
-        case _:
-            raise SelfcondError(
-                f"{where}: {excerpt(given)} is not an example; give a prompt and a reply as text, or a list "
-                "of messages that ends with the assistant's"
-            )
-    return Exchange(messages, _text(reply, "reply", where))
+        case [str() | int() | float() | None as prompt, str() | int() | float() | None as reply]:
+            message = {"role": "user", "content": _text(prompt, "prompt", where)}
+            return Exchange([message], _text(reply, "reply", where))
+        case [*items] if all(isinstance(item, Mapping) for item in items):
+            messages = [_message(item, where) for item in items]
+            if [message["role"] for message in messages[-2:]] == ["user", "assistant"]:
+                return Exchange(messages[:-1], messages[-1]["content"])
+    raise SelfcondError(
+        f"{where}: {excerpt(given)} is not an example; give a prompt and a reply as text, or a list of "
+        "messages that ends with the user's and then the assistant's"
+    )
+
+
+def _message(given: Mapping[str, Any], where: str) -> dict[str, str]:
+    if (role := str(given.get("role")).strip().lower()) not in ROLES:
+        raise SelfcondError(f"{where}: a role is {excerpt(given.get('role'))}; use one of {', '.join(ROLES)}")
+    return {"role": role, "content": _text(given.get("content"), f"{role}'s message", where)}
 
 
 def _text(cell: object, what: str, where: str) -> str:
-    if not (text := plain_spelling(plain_newlines(str(cell))).strip()):
+    if not isinstance(cell, str | int | float | None):
+        raise SelfcondError(f"{where}: the {what} is {excerpt(cell)}; give it as plain text")
+    is_missing = cell is None or (isinstance(cell, float) and math.isnan(cell))
+    if is_missing or not (text := plain_spelling(plain_newlines(str(cell))).strip()):
         raise SelfcondError(f"{where}: the {what} is blank; fill it in, or remove the example")
     return text

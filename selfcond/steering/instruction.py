@@ -314,7 +314,7 @@ class Replies:
 
     def _openings(self, examples: Sequence[Example]) -> list[str]:
         """Return the shortest starts of replies that end in punctuation, and that pass the judge already."""
-        openings = []
+        openings: list[str] = []
         for example in examples:
             starts = (example.reply[:count] for count in range(1, OPENING_TOKENS + 1))
             texts = (self._text(ids).strip() for ids in starts if self._passes(ids))

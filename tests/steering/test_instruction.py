@@ -170,7 +170,9 @@ def test_every_layout_gives_the_same_examples(tmp_path):
         ({"instruction": "a", "suppress": True}, "what to suppress"),
         ({"examples": PAIRS[:3]}, "too few"),
         ({"examples": [*PAIRS, ("a", " ")]}, "example 11: the reply is blank"),
-        ({"examples": [[{"role": "user", "content": "a"}]]}, "ends with the assistant's"),
+        ({"examples": [[{"role": "user", "content": "a"}]]}, "then the assistant's"),
+        ({"examples": [[{"role": "human", "content": "a"}]]}, "a role is 'human'"),
+        ({"examples": [[{"role": "User", "content": None}]]}, "user's message is blank"),
     ],
 )
 def test_bad_input_is_refused(model, tokenizer, options, message):
