@@ -117,9 +117,8 @@ class LikelihoodJudge(BuiltInJudge):
 
 def _ended(builder: RequestBuilder, prompt: Sequence[int], reply: Sequence[int], is_cut: bool) -> Example:
     """Unless the reply was cut, end it with the stop token with which the template ends a turn."""
-    stops = [token for token in prompt if token in builder.stop_tokens][-1:] or sorted(builder.stop_tokens)[
-        :1
-    ]
+    used = [token for token in prompt if token in builder.stop_tokens]
+    stops = used[-1:] or sorted(builder.stop_tokens)[:1]
     return Example(prompt, [*reply, *([] if is_cut else stops)])
 
 

@@ -40,6 +40,7 @@ class Rule:
     limits: Limits
     suppresses: bool
     min_gain: float = 0.0  # The smallest effect that counts, as a share of the largest possible effect.
+    discounts_perplexity: bool = True  # If this is off, perplexity has a limit but no part in the score.
 
     def bounds(self, trial: Trial) -> dict[str, float]:
         """Return the highest allowed value of each measure, or the lowest for those in `LOWER_BOUNDS`."""
@@ -102,7 +103,7 @@ class Rule:
         """
         plain = self.plain.cut_to(trial)
         kept = [
-            plain.perplexity / trial.perplexity,
+            plain.perplexity / trial.perplexity if self.discounts_perplexity else 1,
             (1 - trial.repetition) / (1 - plain.repetition),
             trial.answers / plain.answers if plain.answers > 0 else 1,
             1 if math.isnan(plain.ordinary) else plain.ordinary / trial.ordinary,
@@ -144,13 +145,16 @@ def search(
     limits: Limits,
     suppresses: bool,
     min_gain: float = 0.0,
+    discounts_perplexity: bool = True,
 ) -> Search:
     """Find the best candidate on the first evaluation set, and confirm it on the second.
 
     Give it an evaluator from `Evaluator.opened`, so that all the rounds share one engine.
     The winner keeps every limit on each set taken alone, so none of its figures is past a limit.
     """
-    rule, fresh_rule = (Rule(Trial("plain"), limits, suppresses, min_gain) for _ in eval_sets)
+    rule, fresh_rule = (
+        Rule(Trial("plain"), limits, suppresses, min_gain, discounts_perplexity) for _ in eval_sets
+    )
     trials = [trial for sweep in sweeps for trial in sweep]
     ranked = _halve(evaluator, trials, eval_sets[0], rounds, rule)
     weaker = {strong: weak for sweep in sweeps for weak, strong in pairwise(sweep)}

@@ -291,6 +291,7 @@ def _steer_replies(
         reword=reword,
         settings=settings,
         carried=carried,
+        discounts_perplexity=False,  # The plain model is surprised by a short or styled reply, however good.
         advice="give --prompts that lead to what is avoided"
         if suppress
         else "check the judge against the texts, and reword the instruction or give more examples",
@@ -335,13 +336,14 @@ def choose_condition(
     settings: Mapping[str, Any] | None = None,
     carried: Mapping[str, Any] | None = None,
     advice: str = "",
+    discounts_perplexity: bool = True,
 ) -> SteerResult:
     """Search the candidates, confirm the winner, and compare it with prompting. Raises `NothingWorks`.
 
     Args:
         name: The name of the concept or the instruction.
         evaluator: Its `judge` searches. Its `confirming_judge`, if it has one, gives the reported figures.
-        candidates, eval_sets, rounds, limits, suppress: As for `search`.
+        candidates, eval_sets, rounds, limits, suppress, discounts_perplexity: As for `search`.
         reword: It makes the prompts of the "prompted" column.
         settings: More settings for the evaluation, in JSON types.
         carried: More that the condition's `measures` should hold, in JSON types.
@@ -355,7 +357,9 @@ def choose_condition(
         )
     everyone = [trial for sweep in candidates for trial in sweep]
     with evaluator.opened(everyone, eval_sets, reword or str) as opened:
-        found = search(opened, candidates, eval_sets, rounds, limits, suppress, MIN_GAIN)
+        found = search(
+            opened, candidates, eval_sets, rounds, limits, suppress, MIN_GAIN, discounts_perplexity
+        )
         trial, rule, is_fresh = found.attempts[-1] if found.best else found.closest[0]
         eval_set = eval_sets[is_fresh]
         # Every column has the same prompts and questions, though a candidate may not have had the whole set.

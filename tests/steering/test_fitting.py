@@ -89,6 +89,15 @@ def test_tokens_to_avoid_add_their_unlikelihood_and_block_0_is_no_default():
     assert list(fitter.condition().layers) == ["model.layers.1.mlp.down_proj"]
 
 
+def test_each_token_may_have_a_weight_of_its_own():
+    model, (prompt, reply, _), weights = tiny_model("llama"), EXAMPLES[0], [1.0, 4.0, 0.0, 2.0]
+    logits = model(torch.tensor([prompt + reply])).logits[0, len(prompt) - 1 : -1]
+    expected = F.cross_entropy(logits, torch.tensor(reply), reduction="none") @ torch.tensor(weights) / 7
+    assert Fitter(model).fit([Example(prompt, reply, weights)], 1) == pytest.approx(
+        [expected.item()], rel=1e-5
+    )
+
+
 def test_the_callers_mode_changes_nothing_and_the_model_is_left_as_it_was():
     model, shifts = tiny_model().train(), []
     model.transformer.wpe.requires_grad_(False)

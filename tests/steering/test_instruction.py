@@ -13,6 +13,8 @@ from selfcond.generation.samples import Sample
 from selfcond.steering import instruction
 from selfcond.steering.examples import read_examples
 from selfcond.steering.instruction import NEUTRAL, LikelihoodJudge, with_instruction
+from selfcond.steering.measures import Trial
+from selfcond.steering.search import Rule
 from tests.models import EOS, snapshot, tiny_model
 
 WIDE = selfcond.Limits(perplexity=1e6, repetition=1)  # A random model is never fluent.
@@ -196,3 +198,13 @@ def test_a_model_needs_a_chat_template_and_gradients_but_no_system_role(model, t
 def test_rewarding_a_forbidden_word_gives_a_warning(model, tokenizer):
     with pytest.warns(selfcond.SelfcondWarning, match="add --suppress"), pytest.raises(SelfcondError):
         selfcond.steer(model, tokenizer, instruction="Never say zebra.", words=["zebra"], **QUICK)
+
+
+def test_perplexity_can_be_a_limit_that_takes_no_part_in_the_score():
+    def trial(presence, perplexity):
+        sample = Sample("p", "x", [0], [1, 2])
+        return Trial("", samples=[sample], presences=[presence], losses=[(np.log(perplexity), 1)])
+
+    usual, undiscounted = (Rule(trial(0, 10), selfcond.Limits(), False, 0, own) for own in (True, False))
+    assert (usual.score(trial(0.9, 18)), undiscounted.score(trial(0.9, 18))) == pytest.approx((0.5, 0.9))
+    assert undiscounted.exceeded_limits(trial(0.9, 21)) == ["perplexity"]
