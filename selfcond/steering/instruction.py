@@ -41,6 +41,8 @@ MIN_GOOD = 2  # With a judge, this many replies must pass it before any shift is
 REPLIES, KEPT = 48, 24  # A round samples so many replies, and earlier rounds fill its examples up to KEPT.
 REPLY_TOKENS = 40  # The replies of a round have this length, unless the judge needs longer ones.
 LONGER = 3  # If too few replies pass, the first round is repeated with replies this many times as long.
+# Those replies are also begun with any of these marks that a pattern asks for, such as that of a list.
+MARKS = ("-", "*", "•", "1.", "1)", "#", "##", "**", ">", '"', "{", "[", "|", "```")
 MAX_ROUNDS, STEPS = 4, 12  # Each round takes so many steps.
 LEARNING_RATE = 0.03
 ENOUGH = 0.9  # The rounds end when this share of the replies passes with no instruction in the prompt.
@@ -235,7 +237,8 @@ class Replies:
             advice = "check the judge against the replies, reword the instruction, or use --examples"
             if len(_good(samples, passes, instruction)) < needed:
                 self.tokens = max(self.tokens, min(LONGER * self.tokens, self.longest))
-                more, more_pass = self._round(rewordings, None)
+                marks = [mark for mark in MARKS if self._passes(self._encode(f"{mark} Text"))]
+                more, more_pass = self._round(rewordings, None, marks or [""])
                 samples, passes = more + samples, np.concatenate([more_pass, passes])
         if (count := len(_good(samples, passes, instruction))) >= needed:
             return samples, passes
@@ -248,16 +251,24 @@ class Replies:
         raise error
 
     def _round(
-        self, rewordings: Sequence[Reword], condition: Condition | None
+        self, rewordings: Sequence[Reword], condition: Condition | None, marks: Sequence[str] = ("",)
     ) -> tuple[list[Sample], np.ndarray]:
-        """Sample replies, with the rewordings in turn, and tell which of them pass the judge."""
+        """Sample replies, with the rewordings and first marks in turn, and tell which pass the judge."""
         order = self.random.sample(self.eval_set.prompts, len(self.eval_set.prompts))
         prompts = [order[i % len(order)] for i in range(REPLIES)]
-        chats = [rewordings[i % len(rewordings)](prompt) for i, prompt in enumerate(prompts)]
-        room = self.builder.limit - max(len(self.builder.encode(chat, True)) for chat in chats)
+        starts = [self._encode(mark) for mark in islice(cycle(marks), REPLIES)]
+        chats = [
+            [*self.builder.encode(reword(prompt), True), *start]
+            for prompt, start, reword in zip(prompts, starts, cycle(rewordings))
+        ]
+        room = self.builder.limit - max(map(len, chats))
         sampling = replace(FLUENT, logit_bias=dict.fromkeys(self.avoided, -100.0) or None)
         written = self._sample(chats, condition, max(1, min(self.tokens, room)), sampling)
         samples = [replace(sample, prompt=prompt) for sample, prompt in zip(written, prompts, strict=True)]
+        for i, start in enumerate(starts):
+            if start:
+                ids = [*start, *samples[i].ids]
+                samples[i] = replace(samples[i], ids=ids, text=self._text(ids))
         presences = np.array(self.evaluator.presences(samples, self.evaluator.judge))
         return samples, (presences > 0.5) != self.suppress
 

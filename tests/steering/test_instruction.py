@@ -208,3 +208,12 @@ def test_perplexity_can_be_a_limit_that_takes_no_part_in_the_score():
     usual, undiscounted = (Rule(trial(0, 10), selfcond.Limits(), False, 0, own) for own in (True, False))
     assert (usual.score(trial(0.9, 18)), undiscounted.score(trial(0.9, 18))) == pytest.approx((0.5, 0.9))
     assert undiscounted.exceeded_limits(trial(0.9, 21)) == ["perplexity"]
+
+
+def test_replies_are_begun_with_a_mark_that_the_pattern_asks_for(model, tokenizer, monkeypatch):
+    def fit(self, examples, *args, **options):
+        raise SelfcondError(f"starts: {sorted({tokenizer.decode(e.reply[:2]) for e in examples})}")
+
+    monkeypatch.setattr(instruction.Fitter, "fit", fit)
+    with pytest.raises(SelfcondError, match=r"starts: \['1\.'\]"):
+        selfcond.steer(model, tokenizer, instruction="Use a list.", pattern=r"^1\.", **QUICK)
