@@ -64,3 +64,8 @@ class Sampling:
     @property
     def keeps_logprobs(self) -> bool:
         return self.logprobs or self.echo or self.top_logprobs > 0
+
+
+def check_sampling(sampling: object) -> None:
+    if not isinstance(sampling, Sampling):
+        raise SelfcondError(f"sampling is of type {type(sampling).__name__}; give a selfcond.Sampling")

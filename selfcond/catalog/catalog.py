@@ -69,7 +69,9 @@ class Catalog:
         condition = Catalog(Path("experts"), Fit(model)).condition(parse_condition("football"), chat=False)
     """
 
-    def __init__(self, folder: Path, target: Target, any_model: bool = False, stream: ResidualStream | None = None) -> None:
+    def __init__(
+        self, folder: Path, target: Target, any_model: bool = False, stream: ResidualStream | None = None
+    ) -> None:
         self._stream = stream
         self.folder, self.target, self.any_model = folder.expanduser(), target, any_model
         self._listed: dict[str, str] = {}  # the last result of `_paths`

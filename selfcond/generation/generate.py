@@ -18,7 +18,7 @@ from selfcond.generation.requests import RequestBuilder
 from selfcond.io.printing import progress_bar
 from selfcond.io.reading import as_list
 from selfcond.model.anatomy import Tokenizer, unwrap
-from selfcond.sampling import Sampling
+from selfcond.sampling import Sampling, check_sampling
 from selfcond_kernels.attention import PAGE
 
 
@@ -124,8 +124,7 @@ def _samplings(count: int, sampling: Sampling | Sequence[Sampling], /, **setting
         raise TypeError(f"generate() got an unexpected keyword argument {min(unknown)!r}")
 
     def merged(base: Any, *values: Any) -> Sampling:
-        if not isinstance(base, Sampling):
-            raise SelfcondError(f"sampling is of type {type(base).__name__}; give a selfcond.Sampling")
+        check_sampling(base)
         given = zip(settings, values, strict=True)
         return replace(base, **{name: value for name, value in given if value is not None})
 

@@ -17,7 +17,6 @@ import torch
 
 from selfcond.catalog.catalog import Catalog
 from selfcond.catalog.control_vectors import ResidualStream
-from selfcond.io.gguf_files import SUFFIX
 from selfcond.catalog.parsing import ConditionError, UnknownConcept, UnreadableFolder
 from selfcond.conditions.bank import Capacity
 from selfcond.conditions.condition import Condition
@@ -30,6 +29,7 @@ from selfcond.errors import SelfcondError, TooLong
 from selfcond.generation.prompts import template_variables
 from selfcond.generation.reasoning import Splitter, special_tokens
 from selfcond.generation.requests import RequestBuilder
+from selfcond.io.gguf_files import SUFFIX
 from selfcond.model.anatomy import Tokenizer, embedding_weight, input_device, longest_text, unwrap
 from selfcond.serve.batcher import Batcher, Event, Events, Job, ServedRow, Ticket, log
 from selfcond.serve.detokenizer import Detokenizer, open_ended_tokens

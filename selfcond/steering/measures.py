@@ -25,7 +25,7 @@ from selfcond.generation.samples import Sample, generate_samples
 from selfcond.model.anatomy import Tokenizer
 from selfcond.model.tokens import encode_text
 from selfcond.perplexity import read_perplexities
-from selfcond.sampling import Sampling
+from selfcond.sampling import Sampling, check_sampling
 from selfcond.steering.evaluation_set import EvaluationSet
 from selfcond.steering.judges import BuiltInJudge, Judge
 
@@ -183,10 +183,7 @@ class Evaluator:
     confirming_judge: Judge | None = None  # It takes the place of `judge` on a fresh set.
 
     def __post_init__(self) -> None:
-        if not isinstance(self.sampling, Sampling):
-            raise SelfcondError(
-                f"sampling is of type {type(self.sampling).__name__}; give a selfcond.Sampling"
-            )
+        check_sampling(self.sampling)
 
     def tokens(self, eval_set: EvaluationSet) -> int:
         """Return the most new tokens that a text of this set may have."""

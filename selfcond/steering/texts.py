@@ -12,7 +12,7 @@ from selfcond.errors import SelfcondError, check_whole
 from selfcond.io.outputs import TEXTS, write_texts
 from selfcond.io.reading import PathLike, as_list, excerpt
 from selfcond.model.checkpoint import Checkpoint
-from selfcond.sampling import Sampling
+from selfcond.sampling import Sampling, check_sampling
 
 if TYPE_CHECKING:
     import torch
@@ -61,8 +61,7 @@ class Texts:
         if not self.prompts:
             raise SelfcondError("there is no list of prompts; give one or more")
         check_whole("n", n, 1)
-        if not isinstance(sampling, Sampling):
-            raise SelfcondError(f"sampling is {excerpt(sampling)}; give a selfcond.Sampling")
+        check_sampling(sampling)
         if not isinstance(system, str | None):
             raise SelfcondError(f"system is {excerpt(system)}; give the text of the system message")
         self.system, self.chat = system, chat or system is not None
