@@ -285,7 +285,7 @@ def _steer_replies(
             carried["probe"] = probe.to_json()
         sweep = replies.fit_examples(goal, name)
     first = replace(first, max_new_tokens=max(replies.tokens, evaluator.max_new_tokens))
-    return choose_condition(
+    result = choose_condition(
         *(name, evaluator, [sweep], (first, fresh), STRENGTH_ROUNDS, limits),
         suppress=suppress,
         reword=reword,
@@ -296,6 +296,17 @@ def _steer_replies(
         if suppress
         else "check the judge against the texts, and reword the instruction or give more examples",
     )
+    # The likelihood rewards whatever the model writes under the instruction, even if that is gibberish.
+    plain, asked = (result.evaluation.trials[own].perplexity for own in ("plain", "prompted"))
+    if isinstance(evaluator.judge, LikelihoodJudge) and asked > max(
+        plain * limits.perplexity, limits.fluent_below
+    ):
+        raise NothingWorks(
+            f"nothing steers to {name}: under the instruction the perplexity is {asked / plain:.2f} "
+            f"times the plain model's (--max-perplexity is {limits.perplexity:g}), so its replies may be "
+            "gibberish; give a judge, or raise that limit"
+        )
+    return result
 
 
 def split_evaluation_set(

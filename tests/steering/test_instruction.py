@@ -101,6 +101,11 @@ def test_with_no_judge_the_result_says_that_obedience_was_not_checked(model, tok
     )
     assert all("Nothing checked that the replies obey" in repr(own) for own in (found.evaluation, again))
 
+    # Replies that are gibberish under the system prompt are no goal to reproduce.
+    monkeypatch.setattr(Trial, "perplexity", property(lambda self: 1e8 if self.label == "prompted" else 10.0))
+    with pytest.raises(SelfcondError, match="may be gibberish"):
+        selfcond.steer(model, tokenizer, instruction="Be odd.", **QUICK)
+
 
 @pytest.mark.parametrize(
     ("judge", "cause"), [(["--pattern", "zebra"], "does not follow"), ([], "barely changes")]
