@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 from transformers import PreTrainedModel
 
+from selfcond.conditions.checker import ConditionChecker
 from selfcond.conditions.condition import Condition
-from selfcond.conditions.fit import Fit
 from selfcond.experts.table import Experts
 from selfcond.model.sites import Site
 
@@ -54,5 +54,5 @@ def random_conditions(model: PreTrainedModel, count: int, k: int) -> list[Condit
 
 
 def _sites(model: PreTrainedModel) -> list[Site]:
-    fit = Fit(model)
-    return [fit.layout.sites[name] for name in fit.forcible]
+    checker = ConditionChecker(model)
+    return [checker.layout.sites[name] for name in checker.forcible]

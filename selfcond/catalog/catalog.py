@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 
 
 class Target(Protocol):
-    """The model that conditions must fit. `Fit` implements this for a model in the same process."""
+    """The model that conditions must fit. For a model in this process, it is a `ConditionChecker`."""
 
     def check(self, condition: Condition) -> object:
         """Raise a SelfcondError for a condition that is not for this model."""
@@ -66,7 +66,8 @@ class Catalog:
         stream: The model's blocks, without which another program's control vector cannot be used.
 
     Example:
-        condition = Catalog(Path("experts"), Fit(model)).condition(parse_condition("football"), chat=False)
+        catalog = Catalog(Path("experts"), ConditionChecker(model))
+        condition = catalog.condition(parse_condition("football"), chat=False)
     """
 
     def __init__(

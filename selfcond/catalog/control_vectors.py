@@ -12,8 +12,8 @@ import numpy as np
 from torch import nn
 from transformers import CONFIG_MAPPING
 
+from selfcond.conditions.checker import ConditionChecker
 from selfcond.conditions.condition import Condition
-from selfcond.conditions.fit import Fit
 from selfcond.engine.runner import Runner
 from selfcond.errors import SelfcondError
 from selfcond.io.gguf_files import ControlVector
@@ -30,9 +30,9 @@ class ResidualStream:
 
     def __init__(self, model: nn.Module) -> None:
         self.model = unwrap(model)
-        self.fit = Fit(self.model)
+        self.checker = ConditionChecker(self.model)
         with Runner(self.model, "a control vector", fast_linears=False) as runner:
-            found = find_stream(runner, [runner.layout.sites[name] for name in self.fit.forcible])
+            found = find_stream(runner, [runner.layout.sites[name] for name in self.checker.forcible])
         # llama.cpp numbers the blocks of one list. A vision tower's blocks do not run, so they are not here.
         paths = [block.output.name.rpartition(".") for block in found]
         lists = {path[0] for path in paths}
@@ -40,7 +40,7 @@ class ResidualStream:
 
     def to_condition(self, vector: ControlVector, any_model: bool = False) -> Condition:
         """Return the condition that adds the vector's directions to this model's blocks."""
-        what, model = f"the control vector {vector.name}", self.fit.identity.name
+        what, model = f"the control vector {vector.name}", self.checker.identity.name
         if not any_model:
             self._check_hint(vector)
         sites = {}
@@ -56,12 +56,12 @@ class ResidualStream:
                     "and its block's output; run it in llama.cpp, or make a condition with `selfcond steer`"
                 )
             sites[index] = block.projection.name, block.gain
-        return _shifts(vector, sites, self.fit.identity)
+        return _shifts(vector, sites, self.checker.identity)
 
     def to_vector(self, condition: Condition) -> ControlVector:
         """Return the control vector that changes this model as the condition does at every position."""
         check_shifts(condition)
-        self.fit.check(condition)
+        self.checker.check(condition)
         indices = {block.projection.name: index for index, block in self.blocks.items()}
         directions, sites = {}, {}
         for layer, units, _, shift in condition.by_site():
@@ -83,7 +83,7 @@ class ResidualStream:
             directions[index] = np.zeros(block.output.width, np.float32)
             directions[index][units] = shift * block.gain
             sites[index] = layer, block.gain
-        facts = {"name": condition.name, "identity": asdict(self.fit.identity), "sites": sites}
+        facts = {"name": condition.name, "identity": asdict(self.checker.identity), "sites": sites}
         hint = text_config(self.model).model_type
         return ControlVector(condition.name, dict(sorted(directions.items())), hint, facts)
 
@@ -93,8 +93,9 @@ class ResidualStream:
         names = {family, family.removesuffix("_text"), LLAMA_CPP_FAMILIES.get(family)}
         if hint in CONFIG_MAPPING and hint not in {*names, self.model.config.model_type}:
             raise SelfcondError(
-                f"the control vector {vector.name} was made for a {hint} model, and {self.fit.identity.name} "
-                f"is a {family} model; give its own model, or pass --any-model (in Python, any_model=True)"
+                f"the control vector {vector.name} was made for a {hint} model, and "
+                f"{self.checker.identity.name} is a {family} model; give its own model, or "
+                "pass --any-model (in Python, any_model=True)"
             )
 
 

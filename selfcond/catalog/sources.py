@@ -114,12 +114,12 @@ def source_entries(
     """Return an entry for each item that `sources.read` gave. Its k may come from the user's cache."""
     from selfcond.catalog.resolving import Entry, check_fits, on_model
     from selfcond.catalog.tuned import CachedK
-    from selfcond.conditions.fit import Fit
+    from selfcond.conditions.checker import ConditionChecker
     from selfcond.experts.table import Experts
     from selfcond.model.anatomy import unwrap
     from selfcond.model.sites import select_sites
 
-    fit = Fit(unwrap(model))
+    checker = ConditionChecker(unwrap(model))
 
     @cache
     def tables() -> list[Experts]:
@@ -130,13 +130,13 @@ def source_entries(
 
     def entry(index: int, source: Concept | Saved | ControlVector) -> Entry:
         if isinstance(source, Concept):
-            sites = select_sites(list(fit.layout.sites.values()), sources.sites)
-            tuned = CachedK.of_concept(fit.identity, source, [site.name for site in sites], sources.pool)
+            sites = select_sites(list(checker.layout.sites.values()), sources.sites)
+            tuned = CachedK.of_concept(checker.identity, source, [site.name for site in sites], sources.pool)
             return Entry(source.name, lambda: tables()[index], tuned, sum(site.width for site in sites))
         saved = on_model(source, model, sources.any_model)
-        check_fits(saved, fit.check)
+        check_fits(saved, checker.check)
         if isinstance(saved, Experts):
-            return Entry(saved.concept, lambda: saved, CachedK.of_table(fit.identity, saved))
+            return Entry(saved.concept, lambda: saved, CachedK.of_table(checker.identity, saved))
         return Entry(saved.name, lambda: saved)
 
     return [entry(index, source) for index, source in enumerate(read)]

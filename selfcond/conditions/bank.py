@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from transformers import PreTrainedModel
 
+from selfcond.conditions.checker import ConditionChecker
 from selfcond.conditions.condition import Condition
-from selfcond.conditions.fit import Fit
 from selfcond.errors import check_whole
 from selfcond.model.sites import Layout, select_sites
 
@@ -83,14 +83,14 @@ class Bank:
         capacity: Capacity | None = None,
         layout: Layout | None = None,
     ) -> None:
-        self.fit = Fit(model, layout)
-        self.sites = list(self.fit.layout.sites.values())
+        self.checker = ConditionChecker(model, layout)
+        self.sites = list(self.checker.layout.sites.values())
         # It holds the numbers of the sites that are reserved or were ever forced.
         self.in_use: set[int] = set()
         if capacity and capacity.sites is not None:
             reserved = set(select_sites(self.sites, capacity.sites))
             self.in_use = {number for number, site in enumerate(self.sites) if site in reserved}
-            self.in_use -= self.fit.unforcible
+            self.in_use -= self.checker.unforcible
         self.version = 0
         self._held: dict[Condition, _Held] = {}
         self._checked: WeakKeyDictionary[Condition, list[int]] = WeakKeyDictionary()
@@ -179,7 +179,7 @@ class Bank:
     def _sites_of(self, condition: Condition) -> list[int]:
         """Return the numbers of the condition's sites. It is checked only the first time."""
         if (sites := self._checked.get(condition)) is None:
-            sites = self._checked[condition] = self.fit.check(condition).tolist()
+            sites = self._checked[condition] = self.checker.check(condition).tolist()
         return sites
 
     def _write(self, condition: Condition) -> None:

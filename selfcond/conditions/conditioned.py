@@ -83,9 +83,9 @@ class Conditioning:
         # `Threads.end` waits for running calls.
         self._forcing = Forcing(stack.enter_context(ExitStack()), self._rows.bank, self._slots_for, backend)
         self.update(conditions)
-        fit = self._rows.bank.fit
-        forcible = {fit.layout.sites[name].module for name in fit.forcible}
-        for trunk in fit.layout.trunks:
+        checker = self._rows.bank.checker
+        forcible = {checker.layout.sites[name].module for name in checker.forcible}
+        for trunk in checker.layout.trunks:
             # A vision tower is skipped, since its batch holds images and not rows.
             if not forcible.isdisjoint(trunk.modules()):
                 wrap_method(

@@ -126,7 +126,7 @@ class CallRows:
         rows = rows or [conditions] * (self.count or 1)
         given = [condition for condition in rows if condition is not None]
         for condition in dict.fromkeys(given):  # If one is refused, the old conditions stay in force.
-            self.bank.fit.check(condition)
+            self.bank.checker.check(condition)
         for condition in self._acquired:
             self.bank.release(condition)
         self.held = rows

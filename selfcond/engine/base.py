@@ -9,7 +9,7 @@ from weakref import WeakSet
 
 from transformers import PreTrainedModel
 
-from selfcond.conditions.fit import Fit
+from selfcond.conditions.checker import ConditionChecker
 from selfcond.engine.request import Request
 from selfcond.engine.runner import Runner
 from selfcond.engine.sampler import Sampler, check_echo
@@ -42,8 +42,8 @@ def _refuse_closed(*arguments: object) -> NoReturn:
 class Engine(ABC):
     """Runs requests in batches. Only `check` may be called from a thread other than the one that steps."""
 
-    def __init__(self, runner: Runner, fit: Fit, max_rows: int) -> None:
-        self.model, self.fit, self.max_rows, self._runner = runner.model, fit, max_rows, runner
+    def __init__(self, runner: Runner, checker: ConditionChecker, max_rows: int) -> None:
+        self.model, self.checker, self.max_rows, self._runner = runner.model, checker, max_rows, runner
         self.sampler = Sampler(self.model)
         self.waiting: deque[Request] = deque()
         self._submitted: WeakSet[Request] = WeakSet()
@@ -64,7 +64,7 @@ class Engine(ABC):
         """Refuse a request that could not run, before it can harm a batch."""
         check_prompt(self.model, request)
         if request.condition is not None:
-            self.fit.check(request.condition)
+            self.checker.check(request.condition)
 
     def submit(self, request: Request) -> None:
         """Queue a request. It joins the batch, in its turn, at the first step with room for it."""

@@ -46,7 +46,7 @@ class DecodeLoop(Engine):
         backend: str | None,
         cuda_graphs: bool,
     ) -> None:
-        super().__init__(runner, bank.fit, max_rows)
+        super().__init__(runner, bank.checker, max_rows)
         self.forward, self.bank, self.pages = forward, bank, pages
         self.max_row_tokens = min(max_row_tokens, pages.span)  # the most tokens that one row may cache
         self.prefill_tokens = PREFILL_TOKENS.get(forward.device.type, PREFILL_TOKENS["cpu"])

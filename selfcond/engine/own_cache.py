@@ -101,7 +101,7 @@ class OwnCacheEngine(Engine):
     def __init__(
         self, runner: Runner, bank: Bank, max_rows: int, batching: Batching, backend: str | None
     ) -> None:
-        super().__init__(runner, bank.fit, max_rows if batching.can_batch else 1)
+        super().__init__(runner, bank.checker, max_rows if batching.can_batch else 1)
         self.bank, self.batching = bank, batching
         self.prefill_tokens = PREFILL_TOKENS.get(runner.device.type, PREFILL_TOKENS["cpu"])
         self._forcing = Forcing(runner.stack, bank, self._slots_for, backend)

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from selfcond.conditions.checker import ConditionChecker
 from selfcond.conditions.condition import Condition
-from selfcond.conditions.fit import Fit
 from selfcond.errors import SelfcondError
 from selfcond.export.biases import plan_biases
 from selfcond.export.folder import not_everywhere
@@ -63,12 +63,12 @@ class Folding:
         check_everywhere(condition)
         self.model, self.condition = unwrap(model), condition
         check_foldable(self.model, find_sites(self.model))
-        fit = Fit(self.model)
-        fit.check(condition)
-        self.sites = fit.layout.sites
+        checker = ConditionChecker(self.model)
+        checker.check(condition)
+        self.sites = checker.layout.sites
         _check_unshared(self.model, [self.sites[layer] for layer in condition.layers])
         shifted = [layer for layer, _, _, shift in condition.by_site() if shift.any()]
-        self.flags = plan_biases(self.model, fit.layout, shifted)
+        self.flags = plan_biases(self.model, checker.layout, shifted)
 
     def apply(self, undo: ExitStack) -> dict[str, Tensor]:
         """Change the model, and return the changed biases by name, not yet rounded to the model's dtype."""

@@ -261,7 +261,7 @@ class Batcher:
 
 def _warm_up(engine: Engine) -> None:
     """Compile the kernels before a client has to wait for it, and prove that the model runs."""
-    site = engine.fit.forcible[0]
+    site = engine.checker.forcible[0]
     unchanged = Condition.from_entries([site], [0], [1.0], [0.0])
     list(engine.run([Request([0], 2, unchanged, Sampling(top_p=0.9))]))
     engine.capture()

@@ -179,7 +179,7 @@ class Service:
         self._builder = RequestBuilder(model, tokenizer, limit=self.context)
         self._builder.encode("")  # The first call changes the tokenizer's state, so it must run alone.
         self.capacity = engine.max_rows + self.settings.max_queue
-        self.catalog = Catalog(folder, engine.fit, self.settings.any_model, stream)
+        self.catalog = Catalog(folder, engine.checker, self.settings.any_model, stream)
         self.names = ModelNames(self.name, self.catalog)
 
     def __enter__(self) -> Self:

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from selfcond.concepts import Concept, load_concept
+from selfcond.conditions.checker import ConditionChecker
 from selfcond.conditions.condition import Condition
-from selfcond.conditions.fit import Fit
 from selfcond.errors import SelfcondError, SelfcondWarning, check_whole
 from selfcond.experts.table import Experts
 from selfcond.io.outputs import write_results
@@ -238,7 +238,7 @@ def evaluate(
     eval_set = replace(
         eval_set.of_size(texts, evaluator.sampling.temperature == 0), ordinary=eval_set.ordinary[:texts]
     )
-    Fit(unwrap(model)).check(condition)
+    ConditionChecker(unwrap(model)).check(condition)
     name = concept.name if isinstance(concept, Concept) else concept.concept if concept else condition.name
     instruction = carried.get("instruction", "") if ask is None and chat else ""
     ask = prompt_template(ask, "" if is_fitted else name, chat, suppress)

@@ -8,7 +8,7 @@ from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
 from selfcond.catalog.catalog import Catalog
 from selfcond.catalog.parsing import UnreadableFolder
-from selfcond.conditions.fit import Fit
+from selfcond.conditions.checker import ConditionChecker
 from selfcond.errors import SelfcondError
 from selfcond.model.anatomy import embedding_weight
 from selfcond.model.skeleton import Skeleton
@@ -46,7 +46,8 @@ def open_admission(config: Any, reports: Sequence[Report]) -> Admission:
     model = served_skeleton(config).model
     served = config.model_config.served_model_name
     model.name_or_path = served  # Clients see this name in messages.
-    return Admission(Catalog(experts_folder(), Fit(model), PluginSettings.of(config).any_model), reports)
+    catalog = Catalog(experts_folder(), ConditionChecker(model), PluginSettings.of(config).any_model)
+    return Admission(catalog, reports)
 
 
 def call_or_refuse(check: Callable[..., T], *arguments: Any) -> T:

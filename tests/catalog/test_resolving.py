@@ -16,7 +16,7 @@ from selfcond.catalog.catalog import Catalog
 from selfcond.catalog.parsing import ConditionError, UnknownConcept, UnreadableFolder, parse_condition
 from selfcond.catalog.resolving import Entry, resolve
 from selfcond.catalog.tuned import CachedK, TunedK
-from selfcond.conditions.fit import Fit
+from selfcond.conditions.checker import ConditionChecker
 from selfcond.conditions.recipe import Setting
 from selfcond.tuning.record import record_in_table
 from tests.models import PETS, tiny_model
@@ -66,7 +66,7 @@ def test_generate_export_and_a_catalog_use_the_tables_k_whatever_is_cached(
         CachedK.of_table(experts.identity, experts).keep(Setting(chat=chat), 33)
     assert rows("--experts", "pets.parquet")[0]["k"] == k
     assert f" {k} units folded" in run("export", "--experts", "pets.parquet")[1]
-    catalog = Catalog(tmp_path, Fit(model))
+    catalog = Catalog(tmp_path, ConditionChecker(model))
     assert len(catalog.condition(parse_condition("pets"), chat=False)) == k
     assert catalog.summaries()[0]["tuned"] == {"completion": k}
     # The table has no k for chat. A command may take the cached one, but a server may not.

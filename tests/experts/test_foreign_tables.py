@@ -5,7 +5,7 @@ import torch
 
 import selfcond
 from selfcond import SelfcondError
-from selfcond.conditions.fit import Fit
+from selfcond.conditions.checker import ConditionChecker
 from selfcond.model.identity import Identity
 from selfcond.model.sites import find_sites
 from tests.models import tiny_model
@@ -39,32 +39,32 @@ def table(tmp_path):
     ],
 )
 def test_all_rows_are_checked_wherever_the_condition_goes(made_on, keep, cause, table, tmp_path):
-    best, fit = table(tiny_model(**made_on), keep).top(1), Fit(tiny_model())
+    best, checker = table(tiny_model(**made_on), keep).top(1), ConditionChecker(tiny_model())
     best.save(tmp_path / "c.parquet")
     other = selfcond.Condition.from_entries(best.layers, [5], [0], [0])
     saved = selfcond.load_condition(tmp_path / "c.parquet")
     for condition in (best, saved, selfcond.combine(other, saved), best.with_strength(0.5).any_model()):
         with pytest.raises(SelfcondError, match=cause):
-            fit.check(condition)
+            checker.check(condition)
 
 
 @pytest.mark.parametrize("rows", [2 * BLOCK, BLOCK + 96, BLOCK + 50, 2 * BLOCK // 3, 96, 40])
 def test_a_table_is_complete_only_with_every_unit_of_the_model(rows, table):
     model = tiny_model()
-    experts, fit = table(model, slice(rows)), Fit(model)
-    assert len(fit.check(experts.top(3))) == 1
+    experts, checker = table(model, slice(rows)), ConditionChecker(model)
+    assert len(checker.check(experts.top(3))) == 1
     if rows == 2 * BLOCK:
-        assert experts.is_complete and len(fit.check(experts.bottom(3))) == 1
+        assert experts.is_complete and len(checker.check(experts.bottom(3))) == 1
     else:
         assert not experts.is_complete
         with pytest.raises(SelfcondError, match="needs every unit"):
-            fit.check(experts.bottom(3))
+            checker.check(experts.bottom(3))
 
 
 def test_a_table_cut_at_a_blocks_end_is_found_out_by_the_model(table):
     model = tiny_model(num_hidden_layers=3)
     with pytest.raises(SelfcondError, match=f"has {2 * BLOCK} of the {3 * BLOCK}"):
-        Fit(model).check(table(model, slice(2 * BLOCK)).random(3))
+        ConditionChecker(model).check(table(model, slice(2 * BLOCK)).random(3))
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

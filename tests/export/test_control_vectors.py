@@ -13,7 +13,7 @@ import selfcond
 from selfcond import Condition, SelfcondError
 from selfcond.catalog.catalog import Catalog
 from selfcond.catalog.parsing import parse_condition
-from selfcond.conditions.fit import Fit
+from selfcond.conditions.checker import ConditionChecker
 from selfcond.io.gguf_files import read_control_vector
 from tests.bench.test_bench import SMALL
 from tests.models import plain_greedy, plain_hooks, snapshot, tiny_model
@@ -80,7 +80,7 @@ def test_a_vector_shifts_its_blocks_and_is_written_back(family, tokenizer, tmp_p
     again = selfcond.load_condition(tmp_path / "out.gguf")  # Our own file needs no model.
     torch.testing.assert_close(logits(model, plain_hooks(model, again)), expected, rtol=1e-4, atol=1e-4)
     with pytest.raises(SelfcondError, match="other weights"):
-        Fit(tiny_model(family, 1, num_hidden_layers=4, **SETTINGS.get(family, {}))).check(again)
+        ConditionChecker(tiny_model(family, 1, num_hidden_layers=4, **SETTINGS.get(family, {}))).check(again)
 
 
 @pytest.mark.parametrize("family", ["gemma2", "olmo2"])
@@ -159,7 +159,7 @@ def test_a_damaged_file_is_refused(tmp_path):
 
 def test_the_commands_write_and_read_a_vector(cli, model, tokenizer, tiny_folder, tmp_path):
     saved, out = tmp_path / "saved.parquet", tmp_path / "out.gguf"
-    identity = replace(Fit(model).identity, name=str(tiny_folder))
+    identity = replace(ConditionChecker(model).identity, name=str(tiny_folder))
     shift(positions="reply", identity=identity).save(saved)
     export = "export", "--plain-completion", "--condition"
     assert "--positions all" in cli(*export, saved, "--out", out)[2]
@@ -206,5 +206,6 @@ def test_a_servers_folder_holds_vectors(model, tokenizer, tmp_path):
         served = service.catalog.condition(parse_condition({"concept": "theirs", "strength": 2}), chat=True)
         assert served.layers == (LAST,) and served.positions == "all"
         np.testing.assert_array_equal(served.shift, 2 * FIRST)
-    broken, ours, theirs = Catalog(tmp_path, Fit(model)).summaries()  # vLLM's catalog cannot run the model.
+    # The catalog in vLLM cannot run the model.
+    broken, ours, theirs = Catalog(tmp_path, ConditionChecker(model)).summaries()
     assert "damaged" in broken["problem"] and "selfcond export" in theirs["problem"] and ours["units"] == 32

@@ -10,7 +10,7 @@ import pytest
 
 import selfcond
 from selfcond.catalog import catalog, resolving
-from selfcond.conditions.fit import Fit
+from selfcond.conditions.checker import ConditionChecker
 from tests.models import PETS, tiny_model
 from tests.serve.harness import PATIENCE, answer, wait_until
 
@@ -150,7 +150,7 @@ def test_a_slow_table_holds_up_nobody_else(serve, monkeypatch, expected):
 
 def test_equal_conditions_are_one_object_in_a_bounded_cache(folder, monkeypatch):
     monkeypatch.setattr(catalog, "MAX_CACHED_CONDITIONS", 4)
-    tables = catalog.Catalog(folder, Fit(tiny_model()))
+    tables = catalog.Catalog(folder, ConditionChecker(tiny_model()))
 
     def made(k):
         return tables.condition([selfcond.Recipe(concept="pets", k=k)], chat=False)

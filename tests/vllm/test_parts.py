@@ -13,7 +13,7 @@ import torch
 from selfcond import Capacity, Condition, SelfcondError
 from selfcond.catalog.catalog import Catalog
 from selfcond.conditions.bank import Bank
-from selfcond.conditions.fit import Fit
+from selfcond.conditions.checker import ConditionChecker
 from selfcond.model.skeleton import Skeleton
 from selfcond.vllm.admission import Admission
 from selfcond.vllm.condition_cache import SPANS, ConditionCache
@@ -54,7 +54,7 @@ def test_a_skeleton_has_the_identity_of_the_loaded_model(tmp_path, family, part)
     model = tiny_model(family)
     (getattr(model, part) if part else model).save_pretrained(tmp_path, max_shard_size="40KB")
     skeleton = Skeleton(str(tmp_path), list(map(str, tmp_path.glob("*.safetensors"))))
-    found, wanted = Fit(skeleton.model), Fit(model)
+    found, wanted = ConditionChecker(skeleton.model), ConditionChecker(model)
     assert (found.identity.shapes, found.identity.signs) == (wanted.identity.shapes, wanted.identity.signs)
     assert found.forcible == wanted.forcible
     if family == "mixtral":
@@ -192,7 +192,8 @@ def test_a_bank_that_runs_out_of_slots_grows_and_keeps_its_conditions():
 
 def test_admission_knows_a_condition_only_while_its_files_are_unchanged(tmp_path, model):
     report = {"refused": {}, "slots": 4, "units": 9, "largest": 9.0}
-    admission, arguments = Admission(Catalog(tmp_path, Fit(model)), [report]), {"condition": '["a", "b"]'}
+    admission = Admission(Catalog(tmp_path, ConditionChecker(model)), [report])
+    arguments = {"condition": '["a", "b"]'}
     ONE.save(tmp_path / "a.parquet")
     for value in (2, 3):
         Condition.from_entries([SITE], [1], [0], [value]).save(tmp_path / "b.parquet")

@@ -22,8 +22,8 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from selfcond.concepts import Concept
+from selfcond.conditions.checker import ConditionChecker
 from selfcond.conditions.condition import Condition
-from selfcond.conditions.fit import Fit
 from selfcond.engine.base import Engine
 from selfcond.engine.runner import Runner
 from selfcond.errors import SelfcondError, SelfcondWarning, check_whole
@@ -150,8 +150,10 @@ class _Expert(NamedTuple):
 class _TableScorer:
     """Scores with tables. Each expert's response is scaled so that its class means are 0 and 1."""
 
-    def __init__(self, fit: Fit, tables: Sequence[Experts], k: int, device: torch.device) -> None:
-        chosen = [_best(fit, experts, k) for experts in tables]
+    def __init__(
+        self, checker: ConditionChecker, tables: Sequence[Experts], k: int, device: torch.device
+    ) -> None:
+        chosen = [_best(checker, experts, k) for experts in tables]
         units: dict[str, list[int]] = {}
         for layer, unit in sorted({expert.place for best in chosen for expert in best}):
             units.setdefault(layer, []).append(unit)
@@ -169,7 +171,7 @@ class _TableScorer:
             torch.from_numpy(entries[..., i]).to(dtype).to(device)
             for i, dtype in enumerate([torch.long, *[torch.float32] * 4])
         )
-        self._picks = {fit.layout.sites[layer]: (slice(None), own) for layer, own in units.items()}
+        self._picks = {checker.layout.sites[layer]: (slice(None), own) for layer, own in units.items()}
         self._pools = np.array([experts.pool for experts in tables])
         self._longest = np.array([max(experts.longest or 0, PASSAGE_TOKENS) for experts in tables])
         # Under max pooling, 0 is the peak of a whole negative. How far a token lies below that says nothing.
@@ -237,7 +239,7 @@ class _TableScorer:
         return outputs[:, self._columns].sub_(self._off).mul_(self._scale)
 
 
-def _best(fit: Fit, experts: Experts, k: int) -> list[_Expert]:
+def _best(checker: ConditionChecker, experts: Experts, k: int) -> list[_Expert]:
     """Return those of the first max(k, DEFAULT_K) experts that respond more strongly to positives."""
     columns = experts.table.column_names
     on = "on_mean" if "on_mean" in columns else "on_p50"
@@ -252,7 +254,7 @@ def _best(fit: Fit, experts: Experts, k: int) -> list[_Expert]:
             f"the table for {experts.concept} does not show its experts responding more to positives than to "
             "negatives, so they cannot score a text; find the experts again"
         )
-    fit.check(experts.top(len(rows)))
+    checker.check(experts.top(len(rows)))
     return best
 
 
@@ -260,19 +262,19 @@ class _ProbeScorer:
     """Scores with probes. A probe is linear, so a passage's logit is the mean of its tokens' logits."""
 
     def __init__(
-        self, model: PreTrainedModel, fit: Fit, probes: Sequence[Probe], device: torch.device
+        self, model: PreTrainedModel, checker: ConditionChecker, probes: Sequence[Probe], device: torch.device
     ) -> None:
         modules = {uncompiled_name(name): module for name, module in model.named_modules()}
         self._probes, self._weights = probes, dict[Site, Tensor]()  # Each block has weights [width, probes].
         sites: dict[str, Site] = {}
         for column, probe in enumerate(probes):
             if probe.identity:
-                probe.identity.check(fit.identity, f"the probe for {probe.concept}")
+                probe.identity.check(checker.identity, f"the probe for {probe.concept}")
             for name, weights in zip(probe.blocks, probe.weights, strict=True):
                 if name not in modules:
                     raise SelfcondError(
-                        f"the probe for {probe.concept} reads the block {name}, which {fit.identity.name} "
-                        "lacks; score with the concept itself"
+                        f"the probe for {probe.concept} reads the block {name}, which "
+                        f"{checker.identity.name} lacks; score with the concept itself"
                     )
                 if name not in sites:
                     sites[name] = Site(name, modules[name], len(weights), len(weights), "block")
@@ -418,7 +420,8 @@ def score(
     if not given:
         raise SelfcondError("there is no table, concept or condition to score with; give one or more")
     inner = model.model if isinstance(model, Engine) else unwrap(model)
-    device, fit = input_device(inner), model.fit if isinstance(model, Engine) else Fit(inner)
+    device = input_device(inner)
+    checker = model.checker if isinstance(model, Engine) else ConditionChecker(inner)
     split = _split(inner, tokenizer, texts, truncate)
     finding = {"store": store, "truncate": truncate, "progress": progress}
     detectors = [_detector(model, tokenizer, own, finding) for own in given]
@@ -426,9 +429,9 @@ def score(
     probes = {i: own for i, own in enumerate(detectors) if isinstance(own, Probe)}
     scorers: list[_TableScorer | _ProbeScorer] = []
     if tables:
-        scorers.append(_TableScorer(fit, list(tables.values()), k, device))
+        scorers.append(_TableScorer(checker, list(tables.values()), k, device))
     if probes:
-        scorers.append(_ProbeScorer(inner, fit, list(probes.values()), device))
+        scorers.append(_ProbeScorer(inner, checker, list(probes.values()), device))
     running: AbstractContextManager[Runner] = (
         model.plain() if isinstance(model, Engine) else Runner(inner, "score", lean=device.type == "cpu")
     )

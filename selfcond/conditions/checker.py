@@ -11,7 +11,7 @@ from selfcond.model.probing import token_sites
 from selfcond.model.sites import Layout, find_sites
 
 
-class Fit:
+class ConditionChecker:
     """Checks conditions against one model's identity, sites and widths."""
 
     def __init__(self, model: PreTrainedModel, layout: Layout | None = None) -> None:
