@@ -1,4 +1,4 @@
-"""The manual: its tutorial runs, its API page is whole, and its links lead somewhere."""
+"""The manual: its tutorial runs, its API reference is whole, and its links lead somewhere."""
 
 import json
 import os
@@ -58,8 +58,8 @@ def test_the_tutorial(tmp_path):
     assert choice["text"].strip() and " ".join(choice["text"].split()) in " ".join(texts.split())
 
 
-def test_the_api_page_has_every_public_name_and_its_calls_exist():
-    page = prose(ROOT / "docs" / "api.md")
+def test_the_api_reference_has_every_public_name_and_its_calls_exist():
+    page = prose(ROOT / "docs" / "reference.md").split("\n## Python API\n")[1].split("\n## ")[0]
     assert not set(PUBLIC) - set(re.findall(r"`(\w+)[(`]", page))
     calls = re.findall(r"^\| `\w+` \| `(\w+)[`.]", page.split("## A whole command")[1], re.M)
     assert len(calls) == len(COMMANDS)

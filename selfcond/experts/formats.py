@@ -1,4 +1,4 @@
-"""Reading and writing a table of experts as Parquet or CSV. docs/formats.md describes both formats."""
+"""Reading and writing a table of experts as Parquet or CSV. docs/reference.md describes both formats."""
 
 import json
 import re

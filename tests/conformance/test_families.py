@@ -26,7 +26,7 @@ CLOSE = {"atol": 2e-3, "rtol": 1e-3}
 @cache
 def documented():
     """family -> (loop, sites beyond the linear layers), from the table in the docs."""
-    text = (Path(__file__).parents[2] / "docs" / "models.md").read_text()
+    text = (Path(__file__).parents[2] / "docs" / "reference.md").read_text()
     rows = re.findall(r"^\| (.+?) \| (fast|own cache) \| (.+?) \|", text, re.MULTILINE)
     return {name: (loop, more) for names, loop, more in rows for name in names.split("; ")}
 
