@@ -41,7 +41,7 @@ def test_the_harness_scores_and_generates_under_the_condition(positions, tokens,
         "generation_kwargs": {"max_gen_toks": 5, "until": ["§"]},
         "metric_list": [{"metric": "exact_match"}],
     }
-    manual = (Path(__file__).parents[1] / "docs" / "steering.md").read_text(encoding="utf-8")
+    manual = (Path(__file__).parents[1] / "docs" / "generation.md").read_text(encoding="utf-8")
     names = {"selfcond": selfcond, "model": model, "tokenizer": tokenizer, "condition": condition}
     names["tasks"] = [task | choose, task | write]
     exec(re.search(r"```python\n(from lm_eval.*?)```", manual, re.S).group(1), names)

@@ -55,7 +55,7 @@ def open_engine(
         steps: How many steps are expected, or 0 for no limit. A CPU packs the weights if there are enough.
         conditions: Their sites are prepared now, so that CUDA graphs are not captured again for them.
         capacity: Room to prepare for conditions that are not known yet.
-        backend: How the overwrite runs: "auto" (the default), "sparse" or "fused"; see docs/conditions.md.
+        backend: How the overwrite runs: "auto" (the default), "sparse" or "fused"; see docs/generation.md.
         weights: "int8" runs a CPU model on quantized copies of its weights.
         cuda_graphs: Whether to replay steps from CUDA graphs on a GPU.
 

@@ -68,7 +68,7 @@ def generate(
         stop_tokens: Ids that end a text, in place of the model's own.
         max_rows: The batch size; by default 64 on a CPU and 256 on CUDA.
         cache_tokens: How many tokens the key/value cache holds, for all rows together.
-        backend: How the overwrite runs: "auto" (the default), "sparse" or "fused"; see docs/conditions.md.
+        backend: How the overwrite runs: "auto" (the default), "sparse" or "fused"; see docs/generation.md.
         weights: "int8" runs a CPU model on quantized copies of its weights, which is faster but not exact.
         progress: Whether to show a progress bar; None shows it on a terminal.
         settings: Any other field of `Sampling`, such as `min_p=0.1`. It replaces that field of `sampling`.
