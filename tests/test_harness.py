@@ -44,7 +44,8 @@ def test_the_harness_scores_and_generates_under_the_condition(positions, tokens,
     manual = (Path(__file__).parents[1] / "docs" / "generation.md").read_text(encoding="utf-8")
     names = {"selfcond": selfcond, "model": model, "tokenizer": tokenizer, "condition": condition}
     names["tasks"] = [task | choose, task | write]
-    exec(re.search(r"```python\n(from lm_eval.*?)```", manual, re.S).group(1), names)
+    code = re.search(r"```python\n(from lm_eval.*?)```", manual, re.S).group(1)
+    exec(code.replace('["hellaswag"]', "tasks"), names)
     samples = names["results"]["samples"]
     for item, chosen, written in zip(ITEMS, samples["choose"], samples["write"], strict=True):
         texts, first = [tokenizer.encode(f"{item['text']} {c}") for c in item["choices"]], len(item["text"])
