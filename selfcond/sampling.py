@@ -13,6 +13,8 @@ MOST_ALTERNATIVES = 20
 class Sampling:
     """How a row chooses its tokens, and which log-probabilities it keeps.
 
+    The settings act in this order: the bias, the three penalties, the temperature, top-k, top-p and min-p.
+
     Args:
         temperature: The logits are divided by it; 0 is greedy decoding.
         top_k: Sample from this many of the likeliest tokens; 0 turns it off.

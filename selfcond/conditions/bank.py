@@ -40,6 +40,10 @@ def slots_of_row(positions: range, stages: Iterable[tuple[range, int]]) -> np.nd
 class Capacity:
     """Room to reserve, so that conditions can change without a recompile or a new CUDA graph.
 
+    Conditions take 12 bytes for each forced unit, and 8 for each site and row. Capture a CUDA graph again if
+    you exceed the capacity, or switch to a combination whose parts have different positions. A compiled call
+    under a `reply` condition needs `reply_start`, `labels` or a cache.
+
     Args:
         units: Forced units, summed over the distinct conditions in use at one time.
         sites: Globs over the sites that they may lie in; None reserves no site.

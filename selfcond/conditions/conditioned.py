@@ -37,6 +37,20 @@ def conditioned(
 
     The model is then exactly as before. The yielded object has `update`, `start_reply` and `bind`.
 
+    Beams and repeated samples get their prompt's condition, and masked padding is not forced. Your own hooks
+    see the forced values. A cache that you pass in keeps the condition that it was computed under. Call
+    `backward` before you change the condition.
+
+    A row is a chat if it has the tokens with which the chat template opens a reply. In a `model(...)` call,
+    the first of these rules that applies says where the reply starts. Any other call is refused if its
+    positions depend on that.
+
+    1. The reply starts at `reply_start`, which counts padding and cached tokens.
+    2. It starts at the first label that is not -100, or after the template in a chat that is labelled whole.
+    3. A call that continues a cache belongs wholly to the reply.
+    4. With `use_cache=True`, an empty cache or `logits_to_keep=1`, the reply starts after the last token.
+    5. In a chat, it starts after the template's last opening of a reply.
+
     Args:
         model: A causal language model, which may be compiled or have an adapter.
         conditions: One for every batch row, or a list with one (or None) for each row.

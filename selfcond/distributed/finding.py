@@ -57,6 +57,17 @@ def find_experts_on_ray(
 ) -> Iterator[Experts]:
     """Run `find_all_experts` on a Ray cluster. Each worker calls `load_model(model, **loading)`.
 
+    The workers first write the responses to the store, and then score blocks of units. Apart from rounding,
+    the tables equal those of one process. A worker that dies is replaced, until there have been three deaths
+    for each worker.
+
+    To size a job, count its distinct sentences. Each takes one number for each unit in the store, and each of
+    its tokens costs about two FLOPs for each weight. These estimates are calculated, not measured:
+    Llama-3-70B in bf16 has 6.72 million units, so a million sentences of 34 tokens take 13.4 TB, and 3.2
+    worker-hours at 400 TFLOP/s. A worker's GPUs take turns, so it runs at the rate of one GPU. The file
+    system is likely to limit a large cluster, so sharing negatives between concepts saves more than adding
+    workers does.
+
     Args:
         address: The cluster's HOST:PORT, or "auto".
         model: The model's name or folder.

@@ -151,6 +151,9 @@ def find_contrast(
 ) -> Contrast:
     """Run `find_experts`, and record in the same pass the means that shifts and transport need.
 
+    Shifts and transport act on each block's last layer that writes to the residual stream. The means leave
+    out each text's first token and any extreme sentence, because their huge activations would dominate.
+
     Args:
         model, tokenizer, concept, sites, pool, truncate, progress: As in `find_experts`.
         store: As in `find_experts`. The means are stored too, in an entry of their own.

@@ -51,6 +51,9 @@ def export_model(
 ) -> None:
     """Write the model, in its present dtype, with `condition` folded in. The model itself ends unchanged.
 
+    The config's bias flags are turned on where the condition needs them. A 16-bit export keeps the changed
+    biases in fp32, but weights that the condition scales are rounded to 16 bits.
+
     Args:
         model: An unquantised causal language model.
         tokenizer: Its tokenizer, which is written too.

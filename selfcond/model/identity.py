@@ -78,6 +78,13 @@ def _words(tensor: Tensor) -> list[Tensor]:
 
 @dataclass(frozen=True)
 class Identity:
+    """A model's loose identity: the shapes of its linear layers, and the signs of 192 sampled weights.
+
+    Rounding does not flip signs, so the identity survives a change of dtype or quantisation. Two models
+    differ if their shapes do, or if over 8% of their signs do. An active LoRA adapter counts as if it were
+    merged, except on quantised layers, whose weights are not sampled.
+    """
+
     name: str  # It is used only in messages.
     shapes: str  # A hash of every linear layer's name and shape.
     signs: str  # The signs of sampled weights, two bits each, in hex. If it is empty, any weights match.

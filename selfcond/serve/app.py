@@ -69,6 +69,22 @@ def _asset(name: str) -> str:
 def create_app(service: Service) -> FastAPI:
     """Return the ASGI app that serves the API, the metrics and the playground for a service.
 
+    POST /v1/completions, /v1/chat/completions and /v1/responses generate text. Choice i is sampled with seed
+    + i, and the reply reports its `seed`. `usage` counts each prompt once, and leaves out the token that ends
+    a text. Reasoning counts towards `max_tokens`, but ordinary stop strings act only on the answer. In
+    log-probabilities, part of a character is written as "bytes:" and its escaped bytes, and minus infinity as
+    -9999. A response that reaches its token limit has the status "incomplete", which the OpenAI client's
+    `get_final_response()` does not accept.
+
+    GET /v1/models gives each model's `context_length`, `max_tokens` and `chat`. GET /v1/concepts gives each
+    usable file's `id`, `object`, `units`, `tuned` k and, for a condition, `has_detector`. It lists other
+    files under `unusable`, each with its `problem`. If two files share a name, Parquet is used before CSV,
+    and CSV before GGUF. POST /v1/score takes `concept`, `input`, `k` and `by_token`.
+
+    A server with no key refuses a request unless both its address and its Host header are loopback. Bodies
+    must be JSON, and the server sends no CORS headers. These rules stop another site's page in a browser from
+    using the server.
+
     Example:
         with selfcond.Service(model, tokenizer, "experts") as service:
             uvicorn.run(selfcond.create_app(service))

@@ -59,6 +59,9 @@ def build_ray_app(args: dict[str, Any]) -> serve.Application:
 
     `args` holds the fields of `Deployment` and of `Settings`. `serve run` passes their values as strings.
 
+    Each replica has its own model, batch and metrics. Set SELFCOND_API_KEY where you build the app, or in the
+    replicas' environment. Your own proxy must disconnect clients that stop reading.
+
     Example:
         ray.serve.run(selfcond.build_ray_app({"model": "openai-community/gpt2", "experts": "experts"}))
     """

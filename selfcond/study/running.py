@@ -132,6 +132,23 @@ def run_parity(
 ) -> dict[str, Any]:
     """Run a study as `selfcond parity` does, and return each method's results as summary.json holds them.
 
+    A parity point is found by linear interpolation on the grid. For "selfcond_exact", bisection finds a k at
+    which Δp changes sign while it does not at k - 1. The strength is then solved until |Δp| is at most 2% of
+    the two lists' total probability. A strength that is next to no parity point is needed only for the
+    figure, and gets a fifth as many texts.
+
+    Perplexity is the exponential of the judge's mean loss on the prompt and its continuation, after the
+    judge's BOS token or token 0. It is averaged over the texts. Self-BLEU-3 is computed as NLTK does, with
+    uniform weights and smoothing method 1, over words and punctuation marks. It rises with the size of its
+    pool of texts. "words_left" is a median over prompts. "bias_correlation" is Pearson's r, over occupations,
+    between the plain model's mean |Δp| and the mean log parity point. The two concepts' values of r are
+    averaged, weighted by their numbers of occupations. "tokens_per_s" divides the sampled tokens by the wall
+    time of the steered batches, including their prompts.
+
+    The 95% intervals come from 1,000 bootstrap resamples of the prompts and of the texts' scores, paired
+    across strengths. The interval for Self-BLEU is approximate, because the scores in a pool depend on each
+    other.
+
     Args:
         checkpoint: The model to steer.
         design: What to measure; see `plan_study`.

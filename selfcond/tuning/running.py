@@ -53,6 +53,11 @@ def tune_checkpoint(
 ) -> Outcome:
     """Run `selfcond.tune`, and record its k for generate, serve and export.
 
+    k goes into the table if selfcond wrote it and it is writable. For a concept, any other table or a table
+    that is used with `any_model`, k goes into the user's cache, which servers do not read. A table's own k
+    comes before the cache's. Prompts and sampling are not part of the record. To tune a condition that
+    suppresses, give prompts that lead to the concept.
+
     Args:
         checkpoint: The model to tune k for.
         sources: One concept or one table of experts.

@@ -34,7 +34,12 @@ class Report(TypedDict):
 
 
 class Admission:
-    """Checks requests against the catalog and the workers' limits. Any thread may call it."""
+    """Checks requests against the catalog and the workers' limits. Any thread may call it.
+
+    A request gives its condition in its model's name, in the field `condition`, or under the key "condition"
+    of `vllm_xargs` or `extra_args`. A caller that tokenises a chat itself also sets "selfcond_chat" to 1
+    there.
+    """
 
     def __init__(self, catalog: Catalog, reports: Sequence[Report]) -> None:
         self.catalog = catalog

@@ -61,7 +61,11 @@ class Predictor(nn.Module):
 
 
 class Fudge(Stepwise):
-    """The strength is λ. At 0 no token is left out, so that it is the plain model."""
+    """The strength is λ. At 0 no token is left out, so that it is the plain model.
+
+    Each of the model's 200 likeliest tokens is scored as log p(token) + λ * log P, where P is the predictor's
+    probability. A predictor with a higher AUROC does not always steer better.
+    """
 
     def __init__(self, model: nn.Module, predictor: Predictor) -> None:
         super().__init__(model)

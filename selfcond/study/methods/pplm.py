@@ -31,7 +31,12 @@ class PplmSettings:
 
 
 class Pplm(Stepwise):
-    """The strength is the step size. Each row has its own norms, so it is as if it ran alone."""
+    """The strength is the step size. Each row has its own norms, so it is as if it ran alone.
+
+    For each token, gradient steps lower -log p(bag) + kl_weight * KL, where KL is the divergence from the
+    plain distribution. Each step is scaled by the step size, and divided by the layer's largest gradient norm
+    so far to the power `norm_power`. The changed cache is kept for the next token.
+    """
 
     fast_linears = False  # `prepare` installs other fast linears, which pass gradients.
 
