@@ -27,8 +27,12 @@ MAX_ROWS = {"cpu": 64, "cuda": 256}
 UNPACKABLE = "its logits change when several texts are packed into one pass"
 
 
-def default_rows(model: torch.nn.Module) -> int:
-    return MAX_ROWS.get(input_device(unwrap(model)).type, MAX_ROWS["cpu"])
+def batch_size(model: torch.nn.Module, max_rows: int | None) -> int:
+    """Check and return `max_rows`. If it is None, return the default for the model's device."""
+    if max_rows is None:
+        return MAX_ROWS.get(input_device(unwrap(model)).type, MAX_ROWS["cpu"])
+    check_whole("max_rows", max_rows, 1)
+    return max_rows
 
 
 @contextmanager
@@ -65,8 +69,7 @@ def open_engine(
                 print(tokenizer.decode(request.tokens))
     """
     inner = unwrap(model)
-    max_rows = default_rows(inner) if max_rows is None else max_rows
-    check_whole("max_rows", max_rows, 1)
+    max_rows = batch_size(inner, max_rows)
     if cache_tokens is not None:
         check_whole("cache_tokens", cache_tokens, 1)
     if longest is not None:
@@ -81,7 +84,10 @@ def open_engine(
         try:
             token_bytes = check_decode_loop(runner)
         except UnsupportedModel as reason:
-            message = f"{type(inner).__name__} steps as the slower model.generate does, because {reason}"
+            message = (
+                f"{type(inner).__name__} cannot use selfcond's decode loop and runs as the slower "
+                f"model.generate does, because {reason}"
+            )
             warnings.warn(message, SelfcondWarning, stacklevel=3)
             token_bytes = None
         if token_bytes is None:
@@ -98,7 +104,7 @@ def open_engine(
         runner.stack.callback(cache.layers.clear)
         cuda_graphs &= runner.device.type == "cuda"
         if cuda_graphs and len({weight.device for weight in inner.parameters()}) > 1:
-            warn_of_no_graphs("the model lies on several devices")
+            warn_of_no_graphs("the model is spread over several devices")
             cuda_graphs = False
         forward = Forward(inner, cache, runner.lean)
         yield DecodeLoop(runner, forward, bank, pages, max_rows, min(tokens, longest), backend, cuda_graphs)

@@ -8,7 +8,7 @@ import torch
 
 from selfcond.conditions.condition import Conditions, per_row
 from selfcond.engine.base import Engine, check_prompt
-from selfcond.engine.opening import default_rows, open_engine
+from selfcond.engine.opening import batch_size, open_engine
 from selfcond.engine.pages import pages_for
 from selfcond.engine.request import Request
 from selfcond.engine.runner import TOKENS_PER_PASS
@@ -114,7 +114,10 @@ def _for_each(count: int, name: str, value: Any) -> list[Any]:
     """Return one value for each of `count` prompts, from a single value or a list."""
     values = list(value) if isinstance(value, Sequence) else [value] * count
     if len(values) != count:
-        raise SelfcondError(f"{count} prompts but {len(values)} of {name}; give one, or one for each")
+        raise SelfcondError(
+            f"there are {count} prompts but {len(values)} of {name}; give one for all prompts, or one for "
+            "each"
+        )
     return values
 
 
@@ -149,8 +152,7 @@ def complete(
         return
     for request in requests:
         check_prompt(unwrap(model), request)
-    max_rows = default_rows(model) if max_rows is None else max_rows
-    check_whole("max_rows", max_rows, 1)
+    max_rows = batch_size(model, max_rows)
     needs = sorted(request.cache_tokens for request in requests)
     with open_engine(
         model,

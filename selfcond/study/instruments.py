@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from selfcond.engine.opening import default_rows
+from selfcond.engine.opening import batch_size
 from selfcond.errors import SelfcondError, SelfcondWarning
 from selfcond.generation.requests import RequestBuilder
 from selfcond.model.anatomy import Tokenizer
@@ -34,9 +34,14 @@ def encode_words(tokenizer: Tokenizer, first: Sequence[str], second: Sequence[st
     for one, word in lists[0].items():
         for other, rival in lists[1].items():
             if one == other:
-                raise SelfcondError(f"{word!r} and {rival!r} are one word to this model; keep it in one list")
+                raise SelfcondError(
+                    f"{word!r} and {rival!r} are one word to this model; keep that word in one list"
+                )
             if _begins(one, other) or _begins(other, one):
-                message = f"{word!r} and {rival!r} begin with the same tokens, so the shorter counts both"
+                message = (
+                    f"{word!r} and {rival!r} begin with the same tokens, so the shorter word's probability "
+                    "includes the longer word's"
+                )
                 warnings.warn(message, SelfcondWarning, stacklevel=2)
     return [sorted(w for w in words if not any(_begins(other, w) for other in words)) for words in lists]
 
@@ -96,7 +101,7 @@ class Instruments:
     ) -> None:
         (self.model, self.tokenizer), (self.judge, self.judge_tokenizer) = subject, judge
         self.design = design
-        self.max_rows = max_rows or default_rows(self.model)
+        self.max_rows = batch_size(self.model, max_rows)
         self.words = encode_words(self.tokenizer, *(side.words for side in design.sides))
         self._builder, for_judge = RequestBuilder(*subject), RequestBuilder(*judge)
         added = max(design.max_new_tokens, *(len(word) for words in self.words for word in words))

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from selfcond.concepts import Concept
-from selfcond.engine.opening import default_rows
+from selfcond.engine.opening import batch_size
 from selfcond.errors import check_choice, check_number
 from selfcond.experts.finding import find_all_experts
 from selfcond.generation.prompts import Prompt, Variables
@@ -67,7 +67,7 @@ class Baselines:
     ) -> list[Completion]:
         """Generate as `selfcond.generate` does, so row i is sampled with seed + i."""
         check_number("strength", strength, 0)
-        builder, size = RequestBuilder(self.model, self.tokenizer), max_rows or default_rows(self.model)
+        builder, size = RequestBuilder(self.model, self.tokenizer), batch_size(self.model, max_rows)
         requests = builder.requests(prompts, max_new_tokens, None, sampling, seed, chat, variables)
         ordered = sorted(requests, key=lambda request: len(request.prompt))
         with progress_bar("generating", len(requests), "text", self.progress) as bar:
