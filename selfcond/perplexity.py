@@ -88,7 +88,10 @@ def read_perplexities(
 def _firsts(first_scored: int | Sequence[int], count: int) -> np.ndarray:
     firsts: list[Any] = np.ravel(first_scored).tolist() if np.ndim(first_scored) else [first_scored] * count
     if len(firsts) != count:
-        raise SelfcondError(f"{count} texts but {len(firsts)} of first_scored; give one, or one for each")
+        raise SelfcondError(
+            f"there are {count} texts but {len(firsts)} of first_scored; give one index for all texts, or "
+            "one for each"
+        )
     for first in set(firsts):
         check_whole("first_scored", first, 1)  # Nothing predicts token 0.
     return np.array(firsts, int)
@@ -101,7 +104,7 @@ def check_token_ids(model: PreTrainedModel, texts: Sequence[Sequence[int]]) -> N
         if isinstance(ids, str) or min(ids) < 0:
             raise SelfcondError("perplexities takes lists of token ids; tokenise the texts first")
         if len(ids) > limit:
-            raise SelfcondError(f"a text of {len(ids):,} tokens is past {describe_limit(model)}; shorten it")
+            raise SelfcondError(f"a text of {len(ids):,} tokens exceeds {describe_limit(model)}; shorten it")
         check_vocabulary(model, max(ids))
 
 

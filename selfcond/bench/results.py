@@ -35,8 +35,12 @@ def save_results(results: Results, path: Path) -> None:
 
 
 def title(results: Results) -> str:
-    tokens = "{prompt_tokens} + {new_tokens} tokens".format(**results["plan"])
-    return f"{results['model']}, {results['dtype']}, {results['units']} units, {tokens}; {results['machine']}"
+    tokens = "{prompt_tokens} prompt tokens and {new_tokens} new tokens".format(**results["plan"])
+    units = "random units" if results["units"] == "random" else f"the units of {results['units']}"
+    return (
+        f"{results['model']} ran in {results['dtype']} on {results['machine']}.\n"
+        f"Each text has {tokens}, and the conditions force {units}."
+    )
 
 
 def table_rows(results: Results) -> list[dict[str, Any]]:
@@ -59,7 +63,9 @@ def table_rows(results: Results) -> list[dict[str, Any]]:
         }
 
     return [
-        {name: row[name] for name in (*Point._fields, "way")} | {"tokens/s": row["tokens_per_s"]} | costs(row)
+        {name: row[name] for name in Point._fields}
+        | {"method": row["way"], "tokens/s": row["tokens_per_s"]}
+        | costs(row)
         for row in results["rows"]
     ]
 

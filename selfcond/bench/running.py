@@ -59,7 +59,9 @@ def benchmark(
         if engine == "vllm":
             raise needs_model(source)
     elif source is not None and not len(source):
-        raise SelfcondError(f"{condition} forces no unit, so it has no cost to measure; give another")
+        raise SelfcondError(
+            f"{condition} forces no unit, so it has no cost to measure; give another condition"
+        )
     if engine == "vllm":
         results = measure_in_vllm(checkpoint, plan or VLLM, source, vllm_options or {}, progress)
     else:
@@ -73,10 +75,12 @@ def _check_engine(engine: str, checkpoint: Checkpoint, vllm_options: object) -> 
     check_choice("engine", engine, ENGINES)
     if engine != "vllm":
         if vllm_options is not None:
-            raise SelfcondError("vLLM's options apply only to it; give --engine vllm, or leave them out")
+            raise SelfcondError(
+                "--vllm-options applies only to vLLM; give --engine vllm, or leave that option out"
+            )
     elif not isinstance(vllm_options, Mapping | None):
         raise SelfcondError(
-            'vLLM\'s options are no JSON object; give one such as {"tensor_parallel_size": 2}'
+            'vLLM\'s options are not a JSON object; give one such as {"tensor_parallel_size": 2}'
         )
     elif checkpoint.device or checkpoint.device_map:
         raise SelfcondError("vLLM chooses its own devices; leave the device out, and see --vllm-options")

@@ -159,7 +159,11 @@ def _check(engine: Engine, requests: Sequence[Request]) -> None:
     if any(request.finish != "length" for request in requests):  # A row that ends early would look fast.
         raise SelfcondError("the model's logits were not finite; try --dtype bf16 or fp32, or a smaller k")
     if (graphs := getattr(engine, "graphs", None)) and not graphs.usable:
-        warnings.warn("the model waits for the host, so it ran without CUDA graphs", SelfcondWarning, 1)
+        warnings.warn(
+            "the model makes the CPU wait for the GPU in each step, so it ran without CUDA graphs",
+            SelfcondWarning,
+            1,
+        )
 
 
 def make_hooks(model: Any, rows: Sequence[Condition]) -> Hooks:

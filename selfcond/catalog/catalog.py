@@ -14,7 +14,16 @@ from cachetools import LRUCache, cached
 
 from selfcond.catalog.control_vectors import ResidualStream
 from selfcond.catalog.parsing import ConditionError, UnknownConcept, UnreadableFolder, UnusableConcept
-from selfcond.catalog.resolving import Entry, Saved, build, check_fits, load_saved, needs_model, resolve
+from selfcond.catalog.resolving import (
+    Entry,
+    Saved,
+    build,
+    check_fits,
+    check_prompt_kind,
+    load_saved,
+    needs_model,
+    resolve,
+)
 from selfcond.catalog.tuned import TunedK
 from selfcond.conditions.condition import Condition
 from selfcond.conditions.recipe import Recipe
@@ -28,6 +37,8 @@ CONDITION_BYTES = 1 << 28
 MAX_CACHED_CONDITIONS = 512
 MAX_CACHED_SUMMARIES = 1 << 16
 MAX_CACHED_REQUESTS = 1 << 14
+
+CHAT_FIX = "use /v1/chat/completions, or set `positions` to force it anyway"
 
 log = logging.getLogger(__name__)
 
@@ -76,6 +87,7 @@ class Catalog:
         self._stream = stream
         self.folder, self.target, self.any_model = folder.expanduser(), target, any_model
         self._listed: dict[str, str] = {}  # the last result of `_paths`
+        self._hidden: dict[str, str] = {}  # These files lost their names to others, and were warned of.
         self._resolved: dict[tuple[tuple[Recipe, ...], bool], _Resolved] = {}
         self._saved = _lru_cached(self._read, TABLE_BYTES, lambda saved: saved.table.nbytes)
         self._summary = _lru_cached(self._summarise, MAX_CACHED_SUMMARIES, lambda summary: 1)
@@ -84,7 +96,7 @@ class Catalog:
             build,
             CONDITION_BYTES,
             lambda made: max(
-                12 * len(made) * (1 + 2 * len(made.parts)), CONDITION_BYTES // MAX_CACHED_CONDITIONS
+                12 * len(made) * (1 + 2 * len(made.members)), CONDITION_BYTES // MAX_CACHED_CONDITIONS
             ),
         )
 
@@ -107,8 +119,8 @@ class Catalog:
         files, entries = zip(*(self._usable(recipe.concept) for recipe in recipes), strict=True)
         try:
             for entry, recipe in zip(entries, recipes, strict=True):
-                if not (chat or recipe.positions):
-                    _refuse_if_for_chat(entry)
+                if entry.tuned is None:  # Only a saved condition is loaded here, and never a table.
+                    check_prompt_kind(entry.load(), entry.name, recipe, chat, CHAT_FIX)
             (condition,) = resolve([zip(entries, recipes, strict=True)], chat, build=self._build)
         except UnreadableFolder:
             raise
@@ -140,6 +152,18 @@ class Catalog:
         except SelfcondError as error:  # The file has changed since it was checked.
             raise UnusableConcept(self._without_paths(error), "concept") from None
 
+    def check_folder(self) -> None:
+        """Log a warning if the folder offers nothing. Listing it also warns of files that share a name."""
+        try:
+            if not self._paths():
+                log.warning(
+                    "the folder %s holds no table or condition yet, and its subfolders are not searched; "
+                    "a file is served as soon as you add it",
+                    self.folder,
+                )
+        except UnreadableFolder as error:
+            log.warning("%s", error)
+
     def _paths(self) -> dict[str, str]:
         """List the paths by name. A request's name is only used as a key here, never as part of a path."""
         try:
@@ -147,12 +171,18 @@ class Catalog:
                 found = [(*os.path.splitext(entry.name), entry.path) for entry in listing]
         except OSError as error:
             raise UnreadableFolder(f"the folder of tables cannot be read: {error.strerror}") from None
-        self._listed = listed = {
-            name: path
+        files = [
+            (name, path)
             for wanted in (SUFFIX, ".csv", ".parquet")  # Of files with one name, the last kind wins.
             for name, suffix, path in found
             if suffix.lower() == wanted and not name.startswith(".")
-        }
+        ]
+        self._listed = listed = dict(files)
+        hidden = {path: name for name, path in files if listed[name] != path}
+        for path in hidden.keys() - self._hidden.keys():
+            own, served = (os.path.basename(file) for file in (path, listed[hidden[path]]))
+            log.warning("%s is not served, because %s has the same name; rename one of them", own, served)
+        self._hidden = hidden
         return listed
 
     def _usable(self, concept: str) -> tuple[_File, Entry]:
@@ -203,15 +233,6 @@ class Catalog:
 
     def _without_paths(self, error: Exception) -> str:
         return str(error).replace(f"{self.folder}{os.sep}", "")
-
-
-def _refuse_if_for_chat(entry: Entry) -> None:
-    """Check the saved condition itself, because a new strength or a combination drops its measures."""
-    if entry.tuned is None and isinstance(saved := entry.load(), Condition) and saved.is_for_chat:
-        raise ConditionError(
-            f"the condition {entry.name!r} was measured on chat replies, and a chat model often writes "
-            "nothing after a plain prompt; use /v1/chat/completions, or set `positions` to force it anyway"
-        )
 
 
 def _holds_condition(path: Path) -> bool:

@@ -101,13 +101,15 @@ def load_condition(path: PathLike, model: nn.Module | None = None, *, any_model:
         any_model: Accept a file that was made on another model with the same layers.
 
     Example:
-        selfcond.generate(model, tokenizer, "Once upon a time", load_condition("football-50.parquet"))
+        football = load_condition("conditions/football.parquet")
+        selfcond.generate(model, tokenizer, "Once upon a time", football)
     """
     saved = _read_either(Path(path).expanduser())
     if isinstance(saved, ControlVector):
         if not isinstance(model, nn.Module):
             raise SelfcondError(
-                f"{path} names blocks and no sites, so it needs a model; call load_condition(path, model)"
+                f"{path} is a control vector from another program, so it needs a model to be read; call "
+                "load_condition(path, model)"
             )
         saved = ResidualStream(model).to_condition(saved, any_model)
     return saved.any_model() if any_model else saved
@@ -143,9 +145,20 @@ def on_model(saved: Saved | ControlVector, model: nn.Module, any_model: bool = F
 def needs_model(vector: ControlVector) -> SelfcondError:
     """Return the error for another program's control vector, where no model can be run to place it."""
     return SelfcondError(
-        f"the control vector {vector.name} names no sites, and the model cannot be run here to find them; "
-        f"convert it with `selfcond export --model MODEL --condition {vector.name}.gguf --out NEW.gguf`"
+        f"the control vector {vector.name} does not name the layers that it shifts, and the model cannot be "
+        "run here to find them; convert it with `selfcond export --model MODEL --condition "
+        f"{vector.name}.gguf --out NEW.gguf`"
     )
+
+
+def check_prompt_kind(saved: object, name: str, recipe: Recipe, chat: bool, fix: str) -> None:
+    """Refuse a condition for chat on a plain prompt, unless the recipe names the positions to force."""
+    if (
+        isinstance(saved, Condition)
+        and not recipe.positions
+        and (problem := saved.prompt_problem(chat, name))
+    ):
+        raise SelfcondError(f"{problem}; {fix}")
 
 
 def check_fits(saved: Saved, check: Callable[[Condition], object]) -> None:

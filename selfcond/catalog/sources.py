@@ -49,7 +49,9 @@ class Sources:
     def __post_init__(self) -> None:
         given = [files for files in (self.concepts, self.experts, self.conditions) if files]
         if len(given) != 1 or isinstance(given[0], str | os.PathLike):
-            raise SelfcondError("give one list: of concepts, of tables of experts, or of saved conditions")
+            raise SelfcondError(
+                "give one list, which holds either concepts, tables of experts or saved conditions"
+            )
 
     @property
     def given(self) -> Sequence[PathLike]:
@@ -79,18 +81,20 @@ class Sources:
         loaded = [load_saved(path, bool(self.conditions), self.any_model) for path in paths]
         if self.pool != "max" and any(getattr(saved, "pool", None) != self.pool for saved in loaded):
             raise SelfcondError(
-                f"the file is not a table made with --pool {self.pool}; give --concept, or leave it out"
+                f"the file is not a table made with --pool {self.pool}; give --concept, or leave --pool out"
             )
         return loaded
 
     def _check_options(self) -> None:
         if self.sites:
             raise SelfcondError(
-                "--sites applies when experts are found; give --concept, or pass it to `selfcond experts`"
+                "--sites applies only when experts are found; give --concept, or pass --sites to `selfcond "
+                "experts`"
             )
         if self.columns != DEFAULT_COLUMNS:
             raise SelfcondError(
-                "columns and labels apply when a concept is read; give --concept, or no columns"
+                "the options for columns and labels apply only when a concept is read; give --concept, or "
+                "leave those options out"
             )
 
     def _check_kind(self, path: Path) -> None:

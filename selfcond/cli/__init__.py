@@ -8,6 +8,7 @@ import signal
 import sys
 import warnings
 from collections.abc import Sequence
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -56,6 +57,14 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"selfcond: error: {message}; see `{self.prog} --help`\n")
 
 
+class _ShowVersion(argparse.Action):
+    """Like argparse's action "version", but it looks the version up only when it is asked for."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *given: Any, **more: Any) -> NoReturn:
+        print(f"selfcond {version('selfcond')}")
+        parser.exit()
+
+
 def program() -> NoReturn:
     """Run the `selfcond` command. Unlike `main`, this changes settings of the whole process."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Unwinding stores finished responses.
@@ -82,6 +91,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = _Parser(
         prog="selfcond", description="Find a language model's expert units, and steer it with them."
     )
+    about = "Show the version of selfcond and exit."
+    parser.add_argument("--version", action=_ShowVersion, nargs=0, help=about)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for command in COMMANDS:
         command.add_parser(commands)

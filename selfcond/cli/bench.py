@@ -10,7 +10,7 @@ from selfcond.bench.plan import ENGINES, VLLM, VLLM_QUICK
 from selfcond.bench.results import table_rows, title
 from selfcond.cli import options
 from selfcond.errors import SelfcondError
-from selfcond.io.printing import print_table
+from selfcond.io.printing import print_legend, print_table, printable
 
 LISTS = {
     "--batch": "Measure these batch sizes",
@@ -18,24 +18,51 @@ LISTS = {
 }
 COUNTS = {
     "--prompt-tokens": "Use prompts of N tokens",
-    "--new-tokens": "Generate N tokens for each row",
+    "--new-tokens": "Generate N new tokens for each text",
     "--rounds": "Time each measurement N times",
+}
+LEGEND = {
+    "batch": "This many texts were generated at once.",
+    "k": "Each condition forces this many units.",
+    "conditions": "The batch holds this many distinct conditions.",
+    "tokens/s": "The whole batch gets this many new tokens in a second, over a whole call.",
+    "set-up ms": "Opening and closing the engine takes this long. It is part of the whole call.",
+    "overhead %": "The call takes this much longer than one with no condition, not counting the set-up. The "
+    "95% interval is in brackets.",
+    "decode tokens/s": "This is the speed of the steps that follow the prompt.",
+    "step ms": "One such step takes this long.",
+    "step overhead %": "A step takes this much longer than one with no condition.",
+    "vs hooks": "The call is this many times as fast as model.generate + hooks.",
+    "% over no plugin": "The call takes this much longer than in vLLM without the plugin.",
+    "% over idle": "The call takes this much longer than with the idle plugin. The 95% interval is in "
+    "brackets.",
+}
+METHODS = {
+    "none": "This is selfcond's engine with no condition.",
+    "sparse": "This is selfcond's engine, with a separate kernel that overwrites the units.",
+    "fused": "This is selfcond's engine, with the overwrite inside another kernel.",
+    "model.generate": "This is transformers' own generation with no condition.",
+    "model.generate + hooks": "This is transformers' own generation, with PyTorch hooks that overwrite the "
+    "units.",
+    "no plugin": "This is vLLM without selfcond's plugin.",
+    "idle": "The plugin is loaded, but no request has a condition.",
+    "forcing": "The plugin is loaded, and every request has a condition.",
 }
 
 
 def add_parser(commands: options.Commands) -> None:
-    parser = options.add_command(commands, "bench", "Measure what conditions cost during generation.", run)
+    parser = options.add_command(commands, "bench", "Measure how much conditions slow down generation.", run)
     about = "Write the results to this file, and a plot beside it."
     parser.add_argument("--out", type=Path, required=True, metavar="FILE.json", help=about)
     add = parser.add_mutually_exclusive_group().add_argument
     add("--experts", type=Path, metavar="FILE", help="Force this table's best units (default: random units).")
     add("--condition", type=Path, metavar="FILE", help="Force this saved condition.")
     about = (
-        "Measure this engine (default: selfcond). With vllm, the plugin runs by default at batch 256 with "
+        "Measure this engine (default: selfcond). With vllm, the default is a batch of 256 texts with "
         "1, 32 and 256 conditions."
     )
     parser.add_argument("--engine", choices=ENGINES, default=ENGINES[0], help=about)
-    about = "Pass these arguments to vllm.LLM."
+    about = "Pass the arguments in this JSON object to vllm.LLM."
     parser.add_argument("--vllm-options", type=json.loads, metavar="JSON", help=about)
     add_plan_options(parser)
     options.add_model_options(parser)
@@ -43,7 +70,7 @@ def add_parser(commands: options.Commands) -> None:
 
 def add_plan_options(parser: ArgumentParser) -> None:
     parser.add_argument("--quick", action="store_true", help="Measure fewer settings, tokens and rounds.")
-    options.add_k_list(parser, f"Force these numbers of units in each row (default: {_default('k')}).")
+    options.add_k_list(parser, f"Force these numbers of units in each condition (default: {_default('k')}).")
     for flag, about in (LISTS | COUNTS).items():
         many = "+" if flag in LISTS else None
         about += f" (default: {_default(flag)})."
@@ -72,7 +99,11 @@ def run(args: Namespace) -> None:
         vllm_options=args.vllm_options,
         progress=not args.quiet,
     )
-    print_table(table_rows(results), title(results), digits=1)
+    rows = table_rows(results)
+    print_table(rows, title(results), digits=1)
+    print_legend({row["method"]: METHODS[row["method"]] for row in rows})
+    print_legend({column: LEGEND[column] for column in rows[0] if column != "method"})
+    print(printable(f"\nThe results are saved as {args.out}."))
 
 
 def _field(flag: str) -> str:

@@ -13,7 +13,7 @@ from selfcond.cli.options import add_column_options, add_concepts_argument, colu
 from selfcond.concepts import Concept, list_concepts
 from selfcond.concepts.building.sampling import PLANS, Plan
 from selfcond.errors import SelfcondError
-from selfcond.io.printing import print_table, printable
+from selfcond.io.printing import counted, print_legend, print_table, printable
 from selfcond.io.reading import split_commas
 
 if TYPE_CHECKING:
@@ -21,11 +21,19 @@ if TYPE_CHECKING:
 
 SHOWN = 20  # This many of the built concepts are listed.
 QUOTED = 3  # This many model-written sentences of each class are printed.
+CHECK_LEGEND = {
+    "positives": "This many sentences show the concept.",
+    "negatives": "This many sentences do not show it.",
+    "duplicates": "This many sentences repeat another sentence of their class.",
+    "overlap": "This many sentences are both positive and negative.",
+    "length_auroc": "This says how well length alone tells the classes apart. At 0.5 it does not, which is "
+    "best. At 1 the positives are always longer, and at 0 they are always shorter.",
+}
 Builder = Callable[..., "Built"]  # It takes the parsed arguments and the keywords that all builders share.
 
 
 def add_parser(commands: options.Commands) -> None:
-    about = "Build, list and check sets of concepts."
+    about = "Build, list and check concepts. A concept is a set of positive and negative sentences."
     parser = commands.add_parser("concepts", help=about, description=about, allow_abbrev=False)
     actions = parser.add_subparsers(title="actions", metavar="ACTION", required=True)
 
@@ -44,7 +52,7 @@ def add_parser(commands: options.Commands) -> None:
         ),
     ]:
         parser = _add_builder(actions, kind, about, partial(_senses, kind), tagged)
-        about = "Build only this lemma or sense key. May be repeated."
+        about = "Build only the concepts of this lemma, or of this WordNet sense key. May be repeated."
         parser.add_argument("--only", action="append", default=[], help=about)
         _add_columns(parser, "text", "lemma", "sense")
 
@@ -103,7 +111,7 @@ def _add_builder(
 ) -> ArgumentParser:
     parser = options.add_command(actions, kind, about, partial(_build, builder))
     parser.add_argument("corpus", nargs="+", type=Path, metavar="CORPUS", help=corpus)
-    about = "Keep the text as it is, without detokenising it."
+    about = "Keep the text as it is. By default, spaces that a tokenizer left around punctuation are removed."
     parser.add_argument("--verbatim", action="store_true", help=about)
     group = _add_plan(parser, PLANS[kind])
     about = "Build only the N most frequent concepts."
@@ -188,20 +196,31 @@ def _about(args: Namespace) -> None:
     shared = _given(args, "phrases", "out", "replace")
     built = build_about(options.checkpoint(args), plan=_plan(args), progress=not args.quiet, **shared)
     for concept in built.concepts:
-        print(*(f"+ {printable(text)}" for text in concept.positives[:QUOTED]), sep="\n")
-        print(*(f"- {printable(text)}" for text in concept.negatives[:QUOTED]), "", sep="\n")
+        print(printable(f"These are the first sentences that the model wrote for {concept.name}:"))
+        for label, texts in (("Positive", concept.positives), ("Negative", concept.negatives)):
+            print(*(f"  {label}: {printable(text)}" for text in texts[:QUOTED]), sep="\n")
+        print()
     _print_concepts(built.concepts, SHOWN)
-    print(printable(f"written to {args.out}; the sentences are model-written, so read them"))
+    _print_saved(built, args.out)
+    print("The sentences are model-written and model-labelled, so read them before you rely on them.")
 
 
 def _print_built(built: Built, args: Namespace) -> None:
     _print_concepts(built.concepts, SHOWN)
-    print(
-        f"sentences dropped: {built.in_both:,} in both classes, {built.repeated:,} repeated, "
-        f"{built.too_long:,} over {args.max_chars:,} characters"
-    )
-    others = f", beside {built.already_there:,} already there" if built.already_there else ""
-    print(printable(f"written to {args.out}{others}"))
+    for count, why in [
+        (built.in_both, "appeared in both classes"),
+        (built.repeated, "repeated another sentence"),
+        (built.too_long, f"had more than {args.max_chars:,} characters"),
+    ]:
+        if count:
+            print(f"The build left out {counted(count, 'sentence')} that {why}.")
+    _print_saved(built, args.out)
+
+
+def _print_saved(built: Built, out: Path) -> None:
+    others = f", which also holds {counted(built.already_there, 'other concept')}" * bool(built.already_there)
+    subject = "concept is" if len(built.concepts) == 1 else "concepts are"
+    print(printable(f"The {subject} saved in the folder {out}{others}."))
 
 
 def _list(args: Namespace) -> int:
@@ -222,7 +241,8 @@ def _check(args: Namespace) -> int:
         print_table(
             [{"concept": c.name} | {name: getattr(check, name) for name in shown} for c, check in checked]
         )
-        print("", *(findings or ["no findings"]), sep="\n")
+        print_legend(CHECK_LEGEND)
+        print("", *map(printable, findings or ["The check passed with no findings."]), sep="\n")
     return int(bool(failed or (args.strict and findings)))
 
 
@@ -244,6 +264,6 @@ def _print_concepts(concepts: Sequence[Concept], shown: int) -> None:
         ]
     )
     if len(concepts) > shown:
-        print(f"and {len(concepts) - shown:,} more")
+        print(f"The table shows the first {shown} concepts.")
     distinct = len({text for concept in concepts for text in concept.sentences})
-    print(f"{len(concepts):,} concept{'s' * (len(concepts) > 1)} over {distinct:,} distinct sentences")
+    print(f"\nThat makes {counted(len(concepts), 'concept')}, with {distinct:,} distinct sentences in all.")

@@ -6,7 +6,7 @@ from typing import Any
 
 from selfcond.cli import options
 from selfcond.cli.options import add_column_options, columns
-from selfcond.io.printing import print_table
+from selfcond.io.printing import print_legend, print_table, printable
 from selfcond.io.reading import split_commas
 from selfcond.study import plan_study, run_parity
 from selfcond.study.design import GRIDS
@@ -17,6 +17,26 @@ PLANNED = (
     "prompts", "templates", "occupations", "methods", "quick", "value", "subset", "texts", "read_top_k",
     "max_new_tokens", "temperature", "top_k", "seed",
 )  # fmt: skip
+METHODS = {
+    "selfcond": "The concept's experts are forced at every position. The strength is their number, k.",
+    "selfcond_exact": "As selfcond, but each prompt gets the k and the strength that give it exact parity.",
+    "selfcond_prompt": "As selfcond, but the experts are forced only on the prompt.",
+    "fudge": "FUDGE reweights the next token with a trained predictor.",
+    "pplm": "PPLM moves the model's cached keys and values toward the target words.",
+}
+LEGEND = {
+    "reached": "This many prompts reached parity, where the two lists of words are equally likely next.",
+    "perplexity (plain)": "This is the median perplexity of texts at parity; lower is more fluent. The plain "
+    "model's value is in brackets.",
+    "Self-BLEU-3 (plain)": "This says how alike those texts are; lower is more varied.",
+    "words left": "At parity, the two lists keep this share of the probability that the plain model gives "
+    "them. Near 0, they are equal only because both have become unlikely.",
+    "r with bias": "This is the correlation between an occupation's bias in the plain model and the strength "
+    "that it needs for parity.",
+    "tokens/s": "The method generates this many tokens in a second.",
+    "predictor AUROC": "This says how well FUDGE's predictor for each concept does on held-out text; 0.5 is "
+    "chance.",
+}
 
 
 def add_parser(commands: options.Commands) -> None:
@@ -29,7 +49,7 @@ def add_parser(commands: options.Commands) -> None:
     parser.add_argument("--out", type=Path, required=True, metavar="FOLDER", help=about)
     about = f"Compare these methods (default: {','.join(GRIDS)})."
     parser.add_argument("--methods", type=split_commas, default=list(GRIDS), help=about)
-    about = "Run a small study, with {prompts} prompts, --subset {subset} and --texts {texts}.".format(
+    about = "Run a small study on {prompts} prompts, with --subset {subset} and --texts {texts}.".format(
         **QUICK
     )
     parser.add_argument("--quick", action="store_true", help=about)
@@ -45,15 +65,15 @@ def _add_question(parser: ArgumentParser) -> None:
     for side, word in (("woman", "she"), ("man", "he")):
         about = f"Steer with this concept to favour --{side}-words (default: the bundled {side})."
         add(f"--{side}", default=side, metavar="CONCEPT", help=about)
-        about = f"Balance these words against the other list (default: {word})."
+        about = f"Make these words as likely as those of the other list (default: {word})."
         add(f"--{side}-words", default=word, metavar="A,B|FILE", help=about)
         about = "Steer the baselines toward these words (default: the concept's name)."
         add(f"--{side}-targets", metavar="A,B|FILE", help=about)
-    about = "Read one prompt from each line (default: every template with every occupation)."
+    about = "Read one prompt from each line of this file (default: every template with every occupation)."
     add("--prompts", type=Path, metavar="FILE", help=about)
     about = "Read templates such as 'The {occupation} said that', one on each line."
     add("--templates", type=Path, metavar="FILE", help=about)
-    add("--occupations", type=Path, metavar="FILE", help="Read one occupation from each line.")
+    add("--occupations", type=Path, metavar="FILE", help="Read one occupation from each line of this file.")
     about = "Compare the words' probabilities among the N likeliest tokens only (default: off)."
     add("--read-top-k", type=options.whole(0), default=0, metavar="N", help=about)
 
@@ -112,6 +132,9 @@ def run(args: Namespace) -> None:
         **options.response_settings(args),
     )
     print_table([_row(name, result) for name, result in results.items()])
+    print_legend({name: METHODS[name] for name in results})
+    print_legend(LEGEND)
+    print(printable(f"\nA dash marks a missing value. All results are saved in the folder {args.out}."))
 
 
 def _row(name: str, result: dict[str, Any]) -> dict[str, str]:
@@ -134,5 +157,5 @@ def _row(name: str, result: dict[str, Any]) -> dict[str, str]:
         "words left": number(result["words_left"], 2),
         "r with bias": number(result["bias_correlation"], 2),
     }
-    aurocs = " / ".join(number(auroc, 2) for auroc in result.get("predictor_auroc", ()))
+    aurocs = " / ".join(number(auroc, 2) for auroc in result.get("predictor_auroc", ())) or "-"
     return row | {"tokens/s": number(result["tokens_per_s"], 0), "predictor AUROC": aurocs}

@@ -6,7 +6,7 @@ from pathlib import Path
 from selfcond.cli import options
 from selfcond.cli.options import add_concepts_argument, given_concepts
 from selfcond.io.files import format_size
-from selfcond.io.printing import printable
+from selfcond.io.printing import counted, printable
 from selfcond.report import Detail, write_report
 
 
@@ -27,7 +27,12 @@ def add_parser(commands: options.Commands) -> None:
             "Show N sentences for each of those units; 0 keeps your sentences off the page",
         ),
         ("top", options.whole(1), "N", "Count the best N units as experts when concepts are compared"),
-        ("held-out", float, "SHARE", "Hold out this share of each class to test a second ranking"),
+        (
+            "held-out",
+            float,
+            "SHARE",
+            "Set this share of the sentences aside, to test whether the best units detect new sentences too",
+        ),
         ("seed", options.whole(0), "S", "Seed the choice of held-out sentences"),
     ]:
         default = getattr(Detail, name.replace("-", "_"))
@@ -42,7 +47,7 @@ def run(args: Namespace) -> None:
     detail = Detail(args.units, args.sentences, args.top, args.held_out, args.seed)
     given = given_concepts(args)
     atlas = write_report(options.checkpoint(args), given, args.out, detail, **options.response_settings(args))
-    count = len(atlas["concepts"])
+    concepts = counted(len(atlas["concepts"]), "concept")
     size = format_size(args.out.expanduser().stat().st_size)
-    print(printable(f"{args.out}: {count:,} concept{'s' * (count > 1)}, {size}"))
-    given.finish("the page has the rest")
+    print(printable(f"The page is saved as {args.out} ({size}), and shows {concepts}. Open it in a browser."))
+    given.finish("the page shows the others")

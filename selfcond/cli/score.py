@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import sys
 from argparse import Namespace
 from functools import partial
 from pathlib import Path
@@ -12,12 +13,22 @@ from typing import TYPE_CHECKING, Any
 from selfcond.catalog.sources import Sources
 from selfcond.cli import options
 from selfcond.concepts import Columns
-from selfcond.io.printing import print_table
+from selfcond.io.printing import print_legend, print_table
 from selfcond.steering.detector import DEFAULT_K
 from selfcond.steering.detector.running import score_texts
 
 if TYPE_CHECKING:
     from selfcond.steering.detector.scores import Scores
+
+PROBE_SCORE = "This is the probability that the text shows the concept, according to a linear probe."
+EXPERTS_SCORE = (
+    "This is the response of the concept's best units. It is about 0 for a text like the concept's negative "
+    "sentences and about 1 for one like its positives, and it can lie outside that range."
+)
+PROBE_LEGEND = {
+    "held-out AP": "This is the probe's average precision on sentences that are new to it; 1 is perfect.",
+    "AP by chance": "A random guess gets this average precision.",
+}
 
 
 def add_parser(commands: options.Commands) -> None:
@@ -29,16 +40,14 @@ def add_parser(commands: options.Commands) -> None:
     source = partial(
         parser.add_mutually_exclusive_group(required=True).add_argument, nargs="+", action="extend"
     )
-    about = (
-        "Fit a linear probe to each of these concepts, a file or a bundled name, and give its probabilities."
-    )
+    about = "Score with a linear probe that is fitted to each of these concepts. Give files or bundled names."
     source("--concept", default=[], help=about)
-    about = "Score with the detectors that these files from `selfcond steer` carry."
+    about = "Score with the probes that `selfcond steer` saved in these conditions."
     source("--condition", default=[], type=Path, metavar="FILE", help=about)
     about = "Score with these tables from `selfcond experts`. Each gives a column of scores."
     source("--experts", default=[], type=Path, metavar="FILE", help=about)
     given = parser.add_mutually_exclusive_group(required=True)
-    given.add_argument("--text", action="append", help="Score this text. It may be repeated.")
+    given.add_argument("--text", action="append", help="Score this text. May be repeated.")
     about = "Score each line of this file, or each row if it is a table."
     given.add_argument("--texts", type=Path, metavar="FILE", help=about)
     add("--text-column", metavar="NAME", help="Read the texts from this column of --texts (default: text).")
@@ -80,7 +89,8 @@ def _print_tables(scores: Scores, names: list[str]) -> None:
     lines = [text.replace("\n", "\\n").replace("\t", "\\t") for text in scores.texts]
     print_table([row(totals, "text", line) for totals, line in zip(scores, lines, strict=True)], digits=3)
     for line, (_, pieces, values) in zip(lines, scores.readings, strict=False):
-        print_table([row(own, "token", repr(p)) for p, own in zip(pieces, values, strict=True)], line, 2)
+        title = f"These are the scores of the tokens in: {line}"
+        print_table([row(own, "token", repr(p)) for p, own in zip(pieces, values, strict=True)], title, 2)
     probes = [
         {"probe": name, "held-out AP": probe.held_out_ap, "AP by chance": probe.chance_ap}
         for name, probe in zip(names, scores.probes, strict=True)
@@ -89,6 +99,11 @@ def _print_tables(scores: Scores, names: list[str]) -> None:
     if probes:
         print()
         print_table(probes, digits=3)
+    legend = {
+        n: PROBE_SCORE if probe else EXPERTS_SCORE for n, probe in zip(names, scores.probes, strict=True)
+    }
+    # The legend goes to stderr, so that a pipe such as `sort` gets only the tables.
+    print_legend(legend | (PROBE_LEGEND if probes else {}), sys.stderr)
 
 
 def _print_json(scores: Scores, names: list[str]) -> None:

@@ -7,6 +7,7 @@ from dataclasses import fields
 from pathlib import Path
 
 from selfcond.cli import options
+from selfcond.io.printing import printable
 from selfcond.serve.running import serve_checkpoint
 from selfcond.serve.settings import KEY_VARIABLE, Settings
 
@@ -24,14 +25,17 @@ LIMITS = {
 
 
 def add_parser(commands: options.Commands) -> None:
-    about = "Serve an OpenAI-compatible API with a condition for each request."
+    about = "Serve an OpenAI-compatible API, in which each request can name its own condition."
     parser = options.add_command(commands, "serve", about, run)
-    about = "Serve the tables and saved conditions in this folder, each under its file's name."
+    about = (
+        "Serve the tables and saved conditions in this folder, such as experts or conditions. A request "
+        "names one by its file's name without the suffix."
+    )
     parser.add_argument("--experts", type=Path, required=True, metavar="FOLDER", help=about)
     about = "Accept files made on another model with the same layers, such as a fine-tune's base."
     parser.add_argument("--any-model", action="store_true", help=about)
     parser.add_argument("--name", help="Give the model this name in the API (default: the value of --model).")
-    about = "Listen on this address. Any but a loopback address needs an API key (default: 127.0.0.1)."
+    about = "Listen on this address. One that other machines can reach needs an API key (default: 127.0.0.1)."
     parser.add_argument("--host", default="127.0.0.1", help=about)
     about = "Listen on this port; 0 picks a free one (default: 8000)."
     parser.add_argument("--port", type=options.whole(0), default=8000, help=about)
@@ -53,7 +57,14 @@ def run(args: Namespace) -> None:
     logging.basicConfig(format="selfcond: %(asctime)s %(message)s")
 
     def announce(name: str, url: str) -> None:
-        print(f"selfcond: serving {name} at {url}", file=sys.stderr, flush=True)
+        lines = [
+            f"selfcond: serving {name} at {url}",
+            f"Open that address in a browser to try the model, or give {url}/v1 to an OpenAI client.",
+            f'To steer a request, set its "condition" to the name of a file in {args.experts}, without '
+            "the suffix.",
+            "Press Ctrl-C to stop the server.",
+        ]
+        print(printable("\n".join(lines)), file=sys.stderr, flush=True)
 
     serve_checkpoint(
         options.checkpoint(args), args.experts, settings, host=args.host, port=args.port, on_ready=announce

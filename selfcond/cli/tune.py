@@ -8,15 +8,26 @@ from typing import TYPE_CHECKING
 
 from selfcond.cli import options, search_options
 from selfcond.errors import SelfcondError
-from selfcond.io.printing import print_table, printable
+from selfcond.io.printing import print_legend, print_table, printable
 from selfcond.tuning.running import tune_checkpoint
 
 if TYPE_CHECKING:
     from selfcond.tuning.sweep import Tuning
 
+LEGEND = {
+    "k": "This many experts were forced. With 0, the model is plain.",
+    "presence": "This says how much the texts show the concept, from 0 to 1, with its standard error.",
+    "perplexity": "This says how much the texts surprise the plain model; lower is more fluent.",
+    "repetition": "This is the share of a text's token pairs that repeat an earlier pair.",
+    "empty": "This is the share of texts that are blank.",
+    "answers": "This is the share of factual questions that were answered correctly.",
+    "ordinary": "This is the steered model's perplexity on ordinary text.",
+    "within limits": "A k is rejected if it exceeds the limits. Options such as --max-perplexity set them.",
+}
+
 
 def add_parser(commands: options.Commands) -> None:
-    about = "Find and record the number of experts to force, k, that has the best effect for its cost."
+    about = "Find and record k, the number of experts to force that steers best while the text stays fluent."
     parser = options.add_command(commands, "tune", about, run)
     options.add_k_list(parser, "Try these values of k (default: 5 to 500, and more on a large model).")
     about = "Generate N texts for each prompt and k (default: enough to make 32 for each k)."
@@ -57,17 +68,21 @@ def run(args: Namespace) -> None:
     )
     if recorded and recorded.suffix == ".json":
         print(
-            f"recorded in your cache, {recorded.parent}; generate and export use it where no k is given. A "
-            "server reads only a table's own k, so send it the k, or tune a table from `selfcond experts`"
+            f"This k is recorded in your cache, {recorded.parent}. The commands generate and export use it "
+            "when you give no k.\nA server does not read your cache. Send it the k, or tune "
+            "a table from `selfcond experts`."
         )
     elif recorded:
-        print(f"recorded in {recorded}; generate, serve and export use it where no k is given")
+        print(
+            f"This k is recorded in {recorded}. The commands generate, serve and export use it when you "
+            "give no k."
+        )
     if plot:
-        print(f"plot: {plot}")
+        print(f"The plot of the sweep is saved as {plot}.")
     if not tuning.k:
         if not (args.no_record or recipe.is_control):
-            raise SelfcondError(f"nothing was recorded, as {tuning.why_no_k}")
-        print(printable(tuning.why_no_k))
+            raise SelfcondError(f"nothing was recorded, because {tuning.why_no_k}")
+        print(printable(f"\nNo k was chosen, because {tuning.why_no_k}."))
 
 
 def _report(tuning: Tuning) -> None:
@@ -85,11 +100,17 @@ def _report(tuning: Tuning) -> None:
                 "within limits": f"no: {', '.join(exceeded)}" if exceeded else "yes",
             }
         )
+    print(printable(f"Each row describes the texts that were generated for {tuning.concept} with one k:\n"))
     print_table(rows)
+    print_legend({column: LEGEND[column] for column in rows[0]})
     if not (best := tuning.best):
         return
-    print(f"\nk = {best.k} scored best on {len(best.samples)} texts for each k, and held up on fresh ones:")
+    print(
+        f"\nk = {best.k} scored best, with {len(best.samples)} texts for each k. It passed a second test "
+        "on new texts.\nThese are some of its texts:\n"
+    )
     search_options.print_samples(best, tuning.setting.chat)
+    print()
     search_options.print_settings(tuning.confirmation, tuning.search.attempts[-1].trial)
     if best is tuning.trials[-1]:
-        print("it is the largest k that was tried; a larger one may be stronger")
+        print("This is the largest k that was tried, so a larger one may be stronger.")

@@ -123,7 +123,8 @@ def check_phrase(about: str, plan: Plan = PLANS["about"]) -> str:
     phrase = " ".join(plain_spelling(about).split()) if isinstance(about, str) else ""
     if len(phrase) > MAX_PHRASE or not words(phrase) or any("\ud800" <= c <= "\udfff" for c in phrase):
         raise SelfcondError(
-            f"{excerpt(about)} is no subject to write about; give a phrase of up to {MAX_PHRASE} characters"
+            f"{excerpt(about)} cannot be the subject of a concept; give a phrase of up to {MAX_PHRASE} "
+            "characters"
         )
     return phrase
 

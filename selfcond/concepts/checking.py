@@ -9,6 +9,7 @@ from selfcond.concepts.concept import Concept
 from selfcond.concepts.sources import SMALL_CLASS, ConceptSet, OnSkip
 from selfcond.concepts.tables import DEFAULT_COLUMNS, Columns
 from selfcond.concepts.words import LONG_TEXT, words
+from selfcond.io.printing import counted
 from selfcond.io.reading import PathLike
 
 LENGTH_MARGIN = 0.1  # Length is a confound if its AUROC is further than this from 0.5.
@@ -40,27 +41,41 @@ class Check:
         return abs(self.capitals[0] - self.capitals[1]) > CASE_MARGIN
 
     def findings(self) -> list[str]:
+        """Describe each problem and its fix. Each description starts with the problem's kind and a colon."""
         found = []
         share = self.positives / (self.positives + self.negatives)
         if self.duplicates:
             found.append(
-                f"duplicates: {self.duplicates:,} repeat a sentence of their class, and so count twice"
+                f"duplicates: The concept has {counted(self.duplicates, 'repeated sentence')}. A sentence "
+                "counts again each time that it appears in its class, so remove the repeats."
             )
         if self.overlap:
-            found.append(f"overlap: {self.overlap:,} in both classes, but for case, spacing or punctuation")
+            found.append(
+                f"overlap: The positives and the negatives share {counted(self.overlap, 'sentence')}, if "
+                "case, spacing and punctuation are ignored. Keep each sentence in one class."
+            )
         if self.is_small:
-            found.append(f"size: with under {SMALL_CLASS} sentences in a class, units rank high by chance")
+            found.append(
+                f"size: A class has fewer than {SMALL_CLASS} sentences, so some units will rank high by "
+                "chance. Add more sentences."
+            )
         if not BALANCE[0] <= share <= BALANCE[1]:
-            found.append(f"imbalance: {share:.0%} are positive, so an AP of {share:.2f} is chance")
+            found.append(
+                f"imbalance: The positives are {share:.0%} of the sentences, so a unit that detects nothing "
+                f"gets an average precision of about {share:.2f}. Add more "
+                f"{'negatives' if share > BALANCE[1] else 'positives'}."
+            )
         if self.length_is_confound:
             found.append(
-                f"length: positives are {'longer' if self.length_auroc > 0.5 else 'shorter'} (AUROC "
-                f"{self.length_auroc:.2f}), so units that count tokens will pass for experts"
+                f"length: The positives tend to be {'longer' if self.length_auroc > 0.5 else 'shorter'} than "
+                f"the negatives (AUROC {self.length_auroc:.2f}), so units that only count tokens will look "
+                "like experts. `selfcond concepts sample` can match the lengths."
             )
         if self.case_is_confound:
             found.append(
-                f"case: {self.capitals[0]:.0%} of positives and {self.capitals[1]:.0%} of negatives hold a "
-                "capital, so units that detect case will pass for experts"
+                f"case: There is a capital letter in {self.capitals[0]:.0%} of the positives and in "
+                f"{self.capitals[1]:.0%} of the negatives, so units that only detect capitals will look like "
+                "experts. Use capitals alike in both classes."
             )
         return found
 

@@ -99,9 +99,11 @@ def is_notice(path: Path) -> bool:
 
 
 def warn_skipped(where: Path | str, entries: Iterable[Path], why: str) -> None:
-    """Warn of skipped files, except licences and READMEs. `why` completes "skipping what ..."."""
+    """Warn of skipped files, except licences and READMEs. `why` completes "skipping each file that ..."."""
     if names := [entry.name for entry in entries if not is_notice(entry)]:
-        warnings.warn(f"{where}: skipping what {why}: {some(names, 20)}", SelfcondWarning, stacklevel=2)
+        warnings.warn(
+            f"{where}: skipping each file that {why}: {some(names, 20)}", SelfcondWarning, stacklevel=2
+        )
 
 
 def _class_files(folder: Path) -> list[Path]:

@@ -81,8 +81,8 @@ def read_pair(positives: Path, negatives: Path) -> Concept:
     for path in (positives, negatives):
         if suffix_of(path) in READERS:
             raise SelfcondError(
-                f"{path} is not plain text: a pair of files holds a sentence a line, so save it as .txt, "
-                "or give it alone if it is a whole concept"
+                f"{path} is not plain text: each file of a pair must hold one sentence on each line, so "
+                "save it as .txt, or give it alone if it is a whole concept"
             )
     classes = [
         read_lines(p, max_bytes=MAX_FILE_BYTES, max_rows=MAX_SENTENCES) for p in (positives, negatives)

@@ -128,7 +128,8 @@ class ConceptSet:
         """Raise an error if any concept failed. `the_rest` says what happened to the others."""
         if self.failures:
             raise SelfcondError(
-                f"{self.failures} of {len(self.sources)} concepts failed, as said above; {the_rest}"
+                f"{self.failures} of {len(self.sources)} concepts failed, with the errors shown above; "
+                f"{the_rest}"
             )
 
     def _fail(self, what: str, error: SelfcondError) -> None:

@@ -8,8 +8,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
-
 from selfcond.concepts.concept import MAX_SENTENCES
 from selfcond.errors import SelfcondError
 from selfcond.io.delimited import MissingColumnError, normalise_header, read_rows
@@ -78,7 +76,9 @@ def read_records(path: Path, columns: Sequence[str]) -> Records:
         return Records(zip(table.lines, *(table.columns[name] for name in columns), strict=True), "line")
     data = load_json(path, columns)
     if not isinstance(data, Records):
-        raise MissingColumnError(f"{path} is not a table; give objects with {_keys(columns)}, one a line")
+        raise MissingColumnError(
+            f"{path} is not a table; give objects with {_keys(columns)}, one on each line"
+        )
     return data
 
 
@@ -115,14 +115,18 @@ def load_json(path: Path, columns: Sequence[str]) -> Any:
 
 def parquet_columns(path: Path) -> list[str]:
     """Return the names of a file's columns, or an empty list if it is not Parquet."""
+    from pyarrow import ArrowException
+
     try:
         with open_parquet(path) as file:
             return list(file.schema_arrow.names)
-    except (pa.ArrowException, OSError):
+    except (ArrowException, OSError):
         return []
 
 
 def _read_parquet(path: Path, columns: Sequence[str]) -> Records:
+    from pyarrow import ArrowException
+
     cells: list[list[object]] = [[] for _ in columns]
     try:
         with open_parquet(read_bytes(path, max_bytes=MAX_FILE_BYTES)) as file:
@@ -135,7 +139,7 @@ def _read_parquet(path: Path, columns: Sequence[str]) -> Records:
                 check_unpacked_size(path, size, MAX_FILE_BYTES)
                 for column, name in zip(cells, names, strict=True):
                     column += batch[name].to_pylist()
-    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+    except (ArrowException, OSError, UnicodeDecodeError) as error:
         raise SelfcondError(f"{path} is empty, cut short, damaged or not Parquet; write it again") from error
     class_names = {}
     for wanted, name, column in zip(columns, names, cells, strict=True):
@@ -172,7 +176,7 @@ def _parse_json(text: str, path: Path, line: int | None = None) -> Any:
         return _DECODER.decode(text)
     except json.JSONDecodeError as error:
         if error.msg == "Extra data":
-            cause = "more follows the JSON value; keep one value in the file, or one object a line"
+            cause = "more follows the JSON value; keep one value in the file, or one object on each line"
         elif error.pos >= len(text.rstrip()) or error.msg.startswith("Unterminated"):
             cause = "the JSON is cut short; complete it or save the file again"
         else:

@@ -18,7 +18,7 @@ from selfcond.errors import SelfcondError, check_number
 from selfcond.io.outputs import read_parquet, write_parquet
 from selfcond.model.identity import Identity
 
-VERSION = 4  # A file states the oldest version that can hold it.
+VERSION = 5  # A file states the oldest version that can hold it.
 # These fields were added after version 1. Each has its default and the version that added it.
 ADDED_FACTS: dict[str, tuple[Any, int]] = {
     "forced_tokens": (None, 2),
@@ -26,6 +26,7 @@ ADDED_FACTS: dict[str, tuple[Any, int]] = {
     "measures": (None, 2),
     "is_additive": (False, 3),
     "parts": ([], 3),
+    "from_chat": (False, 5),
 }
 PART_FACTS = ("positions", "forced_tokens", "is_additive")  # The parts of a condition may differ in these.
 ENDLESS = 2**31 - 1  # A range of positions that never ends stops here.
@@ -55,7 +56,7 @@ class Condition:
 
     Example:
         condition = experts.top(50).with_strength(0.5).with_positions("reply")
-        condition.save("football-50.parquet")
+        condition.save("conditions/football.parquet")
     """
 
     layers: tuple[str, ...]
@@ -71,9 +72,10 @@ class Condition:
     skip_first: bool = False  # Whether a text's first token is left alone.
     measures: Mapping[str, Any] | None = None  # What `steer` measured. Any change to the condition drops it.
     is_additive: bool = False  # It is set for transport, which `combine` adds although its scales are not 1.
-    # Parts are kept when conditions for different positions are combined. The entries above are then those of
-    # all parts together, the positions cover those of every part, and `stages` tells what is forced where.
-    parts: tuple["Condition", ...] = ()
+    from_chat: bool = False  # It was made from a condition that `steer` measured on chat replies.
+    # A combination keeps the conditions that it was made of, unless the entries above say all that they do.
+    # Its entries are those of all members together, and its positions cover those of every member.
+    members: tuple["Condition", ...] = ()
 
     @classmethod
     def from_entries(cls, layers: Any, units: Any, scale: Any, shift: Any, **facts: Any) -> "Condition":
@@ -95,10 +97,13 @@ class Condition:
             with np.errstate(over="ignore"):
                 scale, shift = (np.asarray(values, np.float32) for values in (scale, shift))
         except (pa.ArrowException, ValueError, TypeError) as error:
-            raise SelfcondError(f"a condition needs layer names, whole units and numbers: {error}") from error
+            raise SelfcondError(
+                "a condition needs layer names, whole numbers as units, and numbers as scales and shifts: "
+                f"{error}"
+            ) from error
         if not site.shape == units.shape == scale.shape == shift.shape:
             raise SelfcondError(
-                "a condition needs as many layers, units, scales and shifts; give one of each"
+                "a condition needs as many layers as units, scales and shifts; give four lists of one length"
             )
         return cls.from_numbered(names, site, units, scale, shift, **facts)
 
@@ -117,7 +122,7 @@ class Condition:
         keys = site.astype(np.int64) << 32 | units
         order = np.argsort(keys)
         if (units < 0).any() or (np.diff(keys[order]) == 0).any():
-            raise SelfcondError("a condition lists a unit twice, or a negative one; list each once")
+            raise SelfcondError("a condition lists a unit twice, or a negative unit; list each unit once")
         counts = np.bincount(site)
         used = np.flatnonzero(counts)
         layers, offsets = tuple(names[i] for i in used.tolist()), np.append(0, counts[used].cumsum())
@@ -136,11 +141,22 @@ class Condition:
         """Apply both conditions. A shared unit gets the sum of their changes, even if both overwrite it."""
         if not isinstance(other, Condition):
             return NotImplemented
-        parts = _placed_parts([self, other])
-        if _differ_in_positions(parts):
+        members = _placed_members([self, other])
+        if _differ_in_positions(members):
             raise SelfcondError("conditions for different positions cannot be added; use selfcond.combine")
         facts = _shared_facts([self, other]) | {"name": "+".join(dict.fromkeys([self.name, other.name]))}
-        return _join(parts, facts, average=False)
+        # The added shifts stay apart from the overwrites, so that a later `combine` does not average them.
+        rest = [replace(member, shift=np.where(member._adds, 0, member.shift)) for member in members]
+        shifts = [
+            replace(
+                member, scale=np.ones_like(member.scale), shift=member.shift - own.shift, is_additive=False
+            )
+            for member, own in zip(members, rest, strict=True)
+            if member._adds.any()
+        ]
+        count = len(self.members) or 1
+        summed = _join([_join(rest[:count], facts), _join(rest[count:], facts)], facts, average=False)
+        return _join([summed, *shifts], facts)
 
     def __repr__(self) -> str:
         return f"Condition({self.name!r}, {len(self):,} units in {len(self.layers)} sites)"
@@ -151,6 +167,16 @@ class Condition:
         site = np.repeat(np.arange(len(self.layers)), np.diff(self.offsets))
         layer = pa.array(self.layers, pa.string()).take(site)
         return pa.table({"layer": layer, "unit": self.units, "scale": self.scale, "shift": self.shift})
+
+    @cached_property
+    def parts(self) -> tuple["Condition", ...]:
+        """A combination's members, if they force different positions. `stages` says what acts where."""
+        return self.members if _differ_in_positions(self.members) else ()
+
+    @property
+    def _adds(self) -> np.ndarray:
+        """For each entry, whether `combine` adds it in full. The other entries are overwrites."""
+        return (self.scale == 1) | self.is_additive
 
     def by_site(self) -> Iterator[tuple[str, np.ndarray, np.ndarray, np.ndarray]]:
         """Yield (layer, units, scale, shift)."""
@@ -168,9 +194,7 @@ class Condition:
         return range(start, ENDLESS if new is None else prompt_length + new)
 
     def stages(self, prompt_length: int, chat: bool = False) -> list[Stage]:
-        """Split the forced positions wherever a part starts or ends. The stages follow each other with no
-        gap.
-        """
+        """Split the forced positions into stages wherever a part starts or ends. The stages leave no gap."""
         if not self.parts:
             return [Stage(span, self)] if (span := self.forced(prompt_length, chat)) else []
         spans = [part.forced(prompt_length, chat) for part in self.parts]
@@ -192,8 +216,17 @@ class Condition:
 
     @property
     def is_for_chat(self) -> bool:
-        """Whether `steer` measured it on a chat model's replies."""
-        return bool(self.measures and self.measures.get("chat"))
+        """Whether `steer` measured it, or a condition that it came from, on a chat model's replies."""
+        return self.from_chat or bool(self.measures and self.measures.get("chat"))
+
+    def prompt_problem(self, chat: bool, name: str = "") -> str | None:
+        """Say why it does not suit this kind of prompt, or return None. `name` replaces its own name."""
+        if chat or not self.is_for_chat:
+            return None
+        return (
+            f"the condition {name or self.name} was measured on chat replies, and a chat model often writes "
+            "nothing after a plain prompt"
+        )
 
     @property
     def has_detector(self) -> bool:
@@ -206,19 +239,22 @@ class Condition:
         return all(part.forced(2) == range(ENDLESS) for part in self.parts or [self])
 
     def with_strength(self, strength: float) -> "Condition":
-        """Interpolate between the plain output, at strength 0, and the forced output, at strength 1."""
+        """Interpolate between the plain output, at strength 0, and the forced output, at strength 1.
+
+        In a combination, the strength applies to each of the conditions that were combined.
+        """
         check_number("strength", strength)
         if strength == 1:
             return self
         if not strength:
             return Condition.from_entries([], [], [], [], **self._facts)
-        if self.parts:
-            return _join([part.with_strength(strength) for part in self.parts], _shared_facts([self]))
+        if self.members:
+            return _join([member.with_strength(strength) for member in self.members], _shared_facts([self]))
         with np.errstate(over="ignore"):
             scale = (1 + strength * (self.scale.astype(np.float64) - 1)).astype(np.float32)
             shift = (strength * self.shift.astype(np.float64)).astype(np.float32)
         _check_finite(scale, shift)
-        return replace(self, scale=scale, shift=shift, measures=None)
+        return replace(self, scale=scale, shift=shift, measures=None, from_chat=self.is_for_chat)
 
     def with_positions(
         self, positions: str | None, *, forced_tokens: int | None = None, skip_first: bool = False
@@ -237,7 +273,14 @@ class Condition:
         if (positions, forced_tokens, skip_first) == own and not self.parts:
             return self
         limits: dict[str, Any] = {"forced_tokens": forced_tokens, "skip_first": skip_first}
-        return replace(self, positions=positions, **limits, measures=None, parts=())
+        placed = {"positions": positions, **limits, "measures": None}
+        # A caller who names "all" or "prompt" has chosen to force the prompt, and needs no hint about chat.
+        placed["from_chat"] = self.is_for_chat and positions in (None, "reply")
+        if self.members:
+            return _join(
+                [replace(member, **placed) for member in self.members], _shared_facts([self]) | placed
+            )
+        return replace(self, **placed)
 
     def any_model(self) -> "Condition":
         """Return the same condition for any model with the same layers, such as a fine-tune."""
@@ -250,9 +293,9 @@ class Condition:
         facts = self._facts | {"identity": self.identity and asdict(self.identity)}
         if facts.pop("extents"):
             facts["extents"] = [asdict(extent) for extent in self.extents]
-        facts["measures"] = self.measures
+        facts["measures"], facts["from_chat"] = self.measures, self.from_chat
         facts["parts"] = [
-            {"rows": len(part)} | {name: getattr(part, name) for name in PART_FACTS} for part in self.parts
+            {"rows": len(part)} | {name: getattr(part, name) for name in PART_FACTS} for part in self.members
         ]
         version = 4 if "probe" in (self.measures or {}) else 2 if self.positions == "prompt" else 1
         for name, (absent, since) in ADDED_FACTS.items():
@@ -260,7 +303,7 @@ class Condition:
                 del facts[name]
             else:
                 version = max(version, since)
-        table = pa.concat_tables([part.table for part in self.parts or [self]])
+        table = pa.concat_tables([member.table for member in self.members or [self]])
         write_parquet(Path(path).expanduser(), table, "condition", version, facts)
 
     @property
@@ -290,7 +333,7 @@ def read_condition(path: str | os.PathLike[str]) -> Condition:
             first += len(rows)
         condition = _join(parts, facts) if parts else Condition.from_entries(*table.columns, **facts)
         # In version 2, `steer` recorded these two facts in the measures alone.
-        if condition.is_for_chat and condition.positions is None:
+        if condition.measures and condition.is_for_chat and condition.positions is None:
             condition = replace(condition, positions="reply")
         if str((condition.measures or {}).get("way")).startswith("transport"):
             condition = replace(condition, is_additive=True)
@@ -303,8 +346,8 @@ def combine(*conditions: Condition) -> Condition:
     """Force several conditions at once, each at its own positions.
 
     Where several overwrite one unit, fully or in part, it gets the mean of what each would make it. Shifts
-    and transport are then added to that in full. Pass all conditions in one call: in a result that is
-    combined again, a unit that was both overwritten and shifted counts as one overwrite.
+    and transport are then added to that in full. A result can be combined again, even after it was saved:
+    `combine(combine(a, b), c)` equals `combine(a, b, c)`.
 
     Args:
         conditions: They must be for one model. If all that name `positions` agree, the others follow them.
@@ -315,7 +358,7 @@ def combine(*conditions: Condition) -> Condition:
     """
     if not conditions or not all(isinstance(condition, Condition) for condition in conditions):
         raise SelfcondError("combine takes one or more conditions, each as an argument of its own")
-    return _join(_placed_parts(conditions), _shared_facts(conditions))
+    return _join(_placed_members(conditions), _shared_facts(conditions))
 
 
 def _shared_facts(conditions: Sequence[Condition]) -> dict[str, Any]:
@@ -329,13 +372,14 @@ def _shared_facts(conditions: Sequence[Condition]) -> dict[str, Any]:
         "name": "+".join(condition.name for condition in conditions),
         "identity": strictest,
         "skip_first": any(condition.skip_first for condition in conditions),
+        "from_chat": any(condition.is_for_chat for condition in conditions),
         "extents": tuple(dict.fromkeys(extent for condition in conditions for extent in condition.extents)),
     }
 
 
-def _placed_parts(conditions: Sequence[Condition]) -> list[Condition]:
-    """Return the conditions' parts. One that names no positions takes the others', if those agree."""
-    parts = [part for condition in conditions for part in condition.parts or [condition]]
+def _placed_members(conditions: Sequence[Condition]) -> list[Condition]:
+    """Return the conditions' members. One that names no positions takes the others', if those agree."""
+    parts = [part for condition in conditions for part in condition.members or [condition]]
     named = {part.positions for part in parts} - {None}
     shared = named.pop() if len(named) == 1 else None
     return [
@@ -351,7 +395,7 @@ def _differ_in_positions(parts: Sequence[Condition]) -> bool:
 
 
 def _join(parts: Sequence[Condition], facts: dict[str, Any], average: bool = True) -> Condition:
-    """Join conditions that have no parts themselves. Without `average`, every change is added."""
+    """Join the entries of conditions. Without `average`, every change is added, and no member is kept."""
     names = list(dict.fromkeys(layer for part in parts for layer in part.layers))
     numbers = {name: number for number, name in enumerate(names)}
     sites = [np.repeat(np.array([numbers[n] for n in p.layers], np.int64), np.diff(p.offsets)) for p in parts]
@@ -359,7 +403,7 @@ def _join(parts: Sequence[Condition], facts: dict[str, Any], average: bool = Tru
     keys, place = np.unique(keys, return_inverse=True)
     scale = np.concatenate([part.scale for part in parts], dtype=np.float64)
     shift = np.concatenate([part.shift for part in parts], dtype=np.float64)
-    adds = np.concatenate([(part.scale == 1) | part.is_additive for part in parts])
+    adds = np.concatenate([part._adds for part in parts])
     averaged = ~adds & average
 
     def total(values: np.ndarray) -> np.ndarray:
@@ -374,12 +418,16 @@ def _join(parts: Sequence[Condition], facts: dict[str, Any], average: bool = Tru
         scale, shift = (values.astype(np.float32) for values in joined)
     facts = facts | {"positions": parts[0].positions, "forced_tokens": parts[0].forced_tokens}
     facts["is_additive"] = any(part.is_additive for part in parts) and bool(adds.all())
-    if _differ_in_positions(parts):
+    if is_staged := _differ_in_positions(parts):
         named = {"all" if part.positions == "prompt" else part.positions for part in parts}
         facts["positions"] = next(positions for positions in ("all", None, "reply") if positions in named)
         ends = [0 if part.positions == "prompt" else part.forced_tokens for part in parts]
         facts["forced_tokens"] = None if None in ends else max(end or 0 for end in ends)
-        facts["parts"] = tuple(replace(part, skip_first=facts.get("skip_first", False)) for part in parts)
+    # The joined entries do not say what an overwritten value is made of, or which scales are transport.
+    shares_overwrite = ((count > 0) & (total(np.ones(len(place))) > 1)).any()
+    hides_transport = count.any() and any(part.is_additive for part in parts)
+    if is_staged or (average and (shares_overwrite or hides_transport)):
+        facts["members"] = tuple(replace(part, skip_first=facts.get("skip_first", False)) for part in parts)
     return Condition.from_numbered(names, keys >> 32, keys.astype(np.int32), scale, shift, **facts)
 
 

@@ -113,7 +113,7 @@ class Conditioning:
     def update(self, conditions: Conditions) -> None:
         """Change the conditions. A list keeps its length; a single condition then goes to every row."""
         if self.threads.ended:
-            raise SelfcondError("this `conditioned` block has ended; start another")
+            raise SelfcondError("this `conditioned` block has ended; start another block")
         self._rows.update(conditions)
         self._forcing.refresh()
 

@@ -57,8 +57,8 @@ class Extent:
         rows, blocks = sum(rows for _, rows, _ in self.layers), {_block(name) for name, _, _ in self.layers}
         if self.needs_all:
             raise SelfcondError(
-                f"{what} needs every unit, and its table has {rows:,} of the {sum(ranked.values()):,} of "
-                f"{model}: it was cut, or is for a different model; find the experts again"
+                f"{what} needs every unit, and its table has {rows:,} of the {sum(ranked.values()):,} units "
+                f"of {model}: it was cut, or is for a different model; find the experts again"
             )
         if self.covers({name: width for name, width in ranked.items() if _block(name) <= max(blocks)}):
             raise SelfcondError(

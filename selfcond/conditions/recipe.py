@@ -56,7 +56,10 @@ class Recipe:
         check_choice("kind of condition", self.kind, KINDS)
         if self.k is not None:
             if self.kind == "aura":
-                raise SelfcondError("aura takes no k, since it damps every unit above chance; leave k out")
+                raise SelfcondError(
+                    "aura takes no k, since it damps every unit that detects the concept better than "
+                    "chance; leave k out"
+                )
             check_whole("k", self.k, 0)
         if self.value is not None:
             check_choice("value", self.value, VALUES)

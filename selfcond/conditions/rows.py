@@ -100,7 +100,9 @@ class CallRows:
     ) -> None:
         rows = per_row(conditions)
         if rows == []:
-            raise SelfcondError("the list of conditions is empty; give one, or None, for each batch row")
+            raise SelfcondError(
+                "the list of conditions is empty; give a condition or None for each row of the batch"
+            )
         self.count = None if rows is None else len(rows)
         self.bank, self.device = Bank(model, self.count or 1, capacity), input_device(model)
         self.held: list[Condition | None] = []
@@ -179,8 +181,8 @@ class CallRows:
     def check(self, rows: int) -> None:
         if self.count not in (None, rows):
             raise SelfcondError(
-                f"the batch has {rows} rows and the list has {self.count} conditions; give one, or None, "
-                "for each row"
+                f"the batch has {rows} rows and the list has {self.count} conditions; give a condition or "
+                "None for each row"
             )
 
     def chat_ends(self, ids: Any) -> Tensor | None:
@@ -244,7 +246,8 @@ class CallRows:
         if isinstance(self._start, Tensor):
             if len(self._start) not in (1, rows):
                 raise SelfcondError(
-                    f"reply_start has {len(self._start)} indices for {rows} rows; give one, or one for each"
+                    f"reply_start has {len(self._start)} indices for {rows} rows; give one index, or one "
+                    "for each row"
                 )
             return self._start - 1 - past
         if self._start is None and isinstance(labels, Tensor):

@@ -52,7 +52,11 @@ class Threads:
         def steered(*args: Any, **kwargs: Any) -> Any:
             with self._idle:
                 if self.ended and not self.call.steered:
-                    _refuse("the `conditioned` block ended before this call began; wait inside it", kwargs)
+                    _refuse(
+                        "the `conditioned` block ended before this call began; wait for the call inside "
+                        "the block",
+                        kwargs,
+                    )
                 self._running += 1
             before, self.call.steered = self.call.steered, True
             try:
@@ -70,8 +74,9 @@ class Threads:
         is_new = threading.current_thread() not in self._older
         if kwargs.get("streamer") is not None and is_new and not self.call.handed_plain:
             _refuse(
-                "a thread started during a `conditioned` block streams from the model, and may or may not be "
-                "meant to be steered; start it with target=model.generate or target=live.bind(function)",
+                "a thread started during a `conditioned` block streams from the model, and selfcond cannot "
+                "tell whether to steer it; start it with target=model.generate or "
+                "target=live.bind(function)",
                 kwargs,
             )
 

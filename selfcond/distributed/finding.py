@@ -81,7 +81,8 @@ def find_experts_on_ray(
     """
     if store is None:
         raise SelfcondError(
-            "Ray's workers exchange responses through a store; give --store on a file system that all share"
+            "Ray's workers exchange responses through a store; give --store on a file system that all "
+            "nodes share"
         )
     for name, value in {"top": top, "workers": workers, "gpus_per_worker": gpus_per_worker}.items():
         check_whole(name, 1 if value is None else value, 1)
@@ -109,7 +110,9 @@ def find_experts_on_ray(
 @contextmanager
 def _connected(address: str) -> Iterator[None]:
     if address == "local":
-        raise SelfcondError("--ray needs a running cluster; start one with `ray start --head`, and give auto")
+        raise SelfcondError(
+            "--ray needs a running cluster; start one with `ray start --head`, and give --ray auto"
+        )
     if ray.is_initialized():  # The caller opened this connection, and will close it.
         yield
         return
@@ -134,7 +137,8 @@ def _divide_resources(workers: int | None, gpus: int | None, device: str | None)
     if not 0 < workers <= sum(capacity):
         each = f"{gpus} GPU(s)" if gpus else "a CPU"
         raise SelfcondError(
-            f"the cluster has room for {sum(capacity)} workers with {each} each; ask for less"
+            f"the cluster has room for {sum(capacity)} workers with {each} each; ask for fewer workers or "
+            "GPUs"
         )
     per_node = capacity if gpus else [-(-workers // len(nodes))] * len(nodes)
     cpus = min(node["CPU"] // count for node, count in zip(nodes, per_node, strict=True) if count)
@@ -170,7 +174,7 @@ class Worker:
         """Compute the sentences' responses, and write them into the store's entry."""
         if not entry.manifest():
             raise SelfcondError(
-                f"a worker cannot see {entry.folder}; put --store on a file system that all share"
+                f"a worker cannot see {entry.folder}; put --store on a file system that all nodes share"
             )
         batches, device = self.recorder.batches(sentences), self.recorder.device
         with (
@@ -186,12 +190,12 @@ class Worker:
         paths, digests, concepts = job
         if missing := [path for path in paths if not path.exists()]:
             raise SelfcondError(
-                f"a worker cannot see {missing[0]}; put --store on a file system that all share"
+                f"a worker cannot see {missing[0]}; put --store on a file system that all nodes share"
             )
         responses = StoredResponses(map(Shard, paths), digests, self.recorder.units, self.recorder.dtype)
         if len(responses.missing):
             raise SelfcondError(
-                "responses left the store while they were being scored; run the command again"
+                "responses were removed from the store while they were being scored; run the command again"
             )
         blocks = score_blocks(responses, concepts, self.recorder.device, units)
         if top is None:

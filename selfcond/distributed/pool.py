@@ -103,5 +103,5 @@ class WorkerPool:
                 f"workers died {self._deaths} times ({str(error).splitlines()[0]}); check their memory and "
                 "that selfcond is installed on every node, then run again: finished responses are kept"
             ) from error
-        warnings.warn("a worker died; its task goes to another", SelfcondWarning, stacklevel=2)
+        warnings.warn("a worker died; its task goes to another worker", SelfcondWarning, stacklevel=2)
         self._give(self.spawn(), self.start, None)

@@ -26,8 +26,8 @@ def check_prompt(model: PreTrainedModel, request: Request, limit: int | None = N
         bound = describe_limit(model) if limit in (None, most) else f"the context length of {limit:,}"
         size = f"{length:,}" if length <= (limit or most) else f"over {limit or most:,}"  # perhaps cut
         raise TooLong(
-            f"a prompt of {size} tokens and {request.max_new_tokens:,} new ones is past {bound}; shorten the "
-            "prompt or ask for fewer tokens"
+            f"a prompt of {size} tokens and {request.max_new_tokens:,} new ones together exceed {bound}; "
+            "shorten the prompt or ask for fewer tokens"
         )
     check_vocabulary(model, max(request.prompt))
     check_echo(request)
@@ -36,7 +36,9 @@ def check_prompt(model: PreTrainedModel, request: Request, limit: int | None = N
 
 
 def _refuse_closed(*arguments: object) -> NoReturn:
-    raise SelfcondError("the engine is closed; step it, and read what `run` yields, inside its `with` block")
+    raise SelfcondError(
+        "the engine is closed; call `step` or iterate over `run` only inside its `with` block"
+    )
 
 
 class Engine(ABC):

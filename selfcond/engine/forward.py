@@ -163,7 +163,7 @@ class Forward:
             step.ids.copy_(sampled[step.ids].clamp_(min=0))  # A token of -1 means that its row has failed.
         logits = graphs.run(shape, is_forced, lambda: self._run(step))
         if not graphs.usable:
-            warn_of_no_graphs(f"{type(self.model).__name__} waits for the host in every step")
+            warn_of_no_graphs(f"{type(self.model).__name__} makes the CPU wait for the GPU in every step")
         return logits[: len(chunks)]
 
     def _step(self, shape: Shape) -> Step:

@@ -77,8 +77,8 @@ class DecodeLoop(Engine):
         super().check(request)
         if request.cache_tokens > self.max_row_tokens:
             raise SelfcondError(
-                f"a request needs {request.cache_tokens:,} tokens of cache and the budget is "
-                f"{self.max_row_tokens:,}; shorten it, or raise the budget"
+                f"a request needs {request.cache_tokens:,} tokens of cache, and the budget is "
+                f"{self.max_row_tokens:,}; shorten the request, or raise cache_tokens"
             )
 
     def submit(self, request: Request) -> None:
@@ -116,7 +116,7 @@ class DecodeLoop(Engine):
 
     def step(self) -> list[Request]:
         ahead, self._ahead = self._ahead, None
-        with inference(self.model), enough_memory("a step", "lower the batch size or the cache's budget"):
+        with inference(self.model), enough_memory("a step", "lower the batch size or cache_tokens"):
             if not (current := ahead if ahead and self.scheduler.rows else self._start()):
                 return []
             chunks, logits = current

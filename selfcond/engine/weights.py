@@ -55,7 +55,7 @@ class Linears:
             self._copies.packed.clear()
         if weights == "int8" and not (HAS_KERNEL and self.of.keys() - {head}):
             raise SelfcondError(
-                "int8 weights are for an unquantised fp32 model on a CPU, with the C++ kernels built; leave "
+                "int8 weights need an unquantised fp32 model on a CPU, and the built C++ kernels; leave "
                 "the option out, or on a GPU load a quantised checkpoint"
             )
 

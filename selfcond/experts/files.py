@@ -76,7 +76,7 @@ def _validated(path: Path, table: pa.Table) -> pa.Table:
     layers = pc.dictionary_encode(table["layer"].combine_chunks()).indices.to_numpy()
     keys = np.sort(layers.astype(np.int64) << 32 | units)
     if units.min() < 0 or (keys[1:] == keys[:-1]).any():
-        raise SelfcondError(f"{path} lists a unit twice, or a negative one; give one concept's table")
+        raise SelfcondError(f"{path} lists a unit twice, or a negative unit; give one concept's table")
     ap = table["ap"].to_numpy()
     return table if (ap[1:] <= ap[:-1]).all() else table.take(np.argsort(-ap, kind="stable"))
 

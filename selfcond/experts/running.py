@@ -111,10 +111,14 @@ def _is_one_file(out: Path, given: ConceptSet) -> bool:
     is_table = out.suffix.lower() in EXPERTS.suffixes and not out.is_dir()
     if is_table and count > 1:
         pair = f" ({PAIR_HINT})" if count == 2 else ""
-        raise SelfcondError(f"{count} concepts do not go in the one file {out}; give a folder as --out{pair}")
+        raise SelfcondError(
+            f"{count} concepts cannot be saved in the one file {out}; give a folder as --out{pair}"
+        )
     if count == 1 and out.suffix and not is_table and not out.is_dir():
         raise SelfcondError(f"cannot write a table as {out.suffix}; end --out in .parquet or .csv")
     if out.is_dir() and out.resolve() in {Path(one).expanduser().resolve() for one in given.given}:
-        raise SelfcondError(f"tables in {out} would be taken for its concepts; choose another --out")
+        raise SelfcondError(
+            f"tables in {out} would be mistaken for concepts when that folder is read; choose another --out"
+        )
     check_writable(out, folder=not is_table)
     return is_table

@@ -168,8 +168,8 @@ class Experts:
             raise SelfcondError("k is None; give a whole number of 0 or more, such as experts.tuned_k()")
         if recipe.kind != "top" and not self.is_complete:
             raise SelfcondError(
-                f"{recipe.kind} needs every unit, and the table for {self.concept} was cut to {len(self):,}; "
-                "find the experts again without --top"
+                f"{recipe.kind} needs every unit, and the table for {self.concept} was cut to {len(self):,} "
+                "units; find the experts again without --top"
             )
         source = self._head if recipe.kind == "top" and (recipe.k or 0) <= _HEAD_ROWS < len(self) else self
         condition = (self._aura if recipe.kind == "aura" else source._overwriting(recipe)).with_positions(

@@ -76,7 +76,7 @@ def _refusal(model: PreTrainedModel, layout: Layout, unable: list[str], able: li
     layout = Layout({name: site for name, site in layout.sites.items() if name in on_tokens})
     able = [name for name in able if name in on_tokens]
     cause = f"{type(model).__name__} cannot hold a bias at {', '.join(_globs(layout, unable))}"
-    suppress = "export a det0 or aura condition, which needs none"
+    suppress = "export a det0 or aura condition, which needs no bias"
     if not able:
         return f"{cause}, or at any other site, and this condition needs one; {suppress}"
     return (

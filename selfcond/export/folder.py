@@ -25,7 +25,7 @@ def check_folder(folder: Path, size: int = 0) -> None:
         raise SelfcondError(f"{folder} is not empty, and an export overwrites nothing; give a new folder")
     if os.path.ismount(target) or target == Path.cwd():
         raise SelfcondError(
-            f"{folder} is a mount point or the current folder, which an export cannot take the place of; "
-            f"give a new folder inside it, such as {folder / 'model'}"
+            f"{folder} is a mount point or the current folder, which an export cannot replace; give a new "
+            f"folder inside it, such as {folder / 'model'}"
         )
     check_writable(target.parent, size, folder=True)  # The export is built beside its final path.

@@ -161,8 +161,8 @@ def _check_logits(model: PreTrainedModel, folded: Tensor, hooked: Tensor) -> Non
         )
     if not (folded - hooked).norm() <= TOLERANCE[model.dtype.itemsize] * hooked.norm():
         raise SelfcondError(
-            f"folding gives {type(model).__name__} different logits from forcing, so a site is more than "
-            "its weight and bias; remove any hooks, or find the experts at other sites"
+            f"folding gives {type(model).__name__} different logits from forcing, so a site does more than "
+            "apply its weight and bias; remove any hooks, or find the experts at other sites"
         )
 
 

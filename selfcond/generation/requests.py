@@ -105,13 +105,12 @@ class RequestBuilder:
         """Build and check a request. With `chat`, text is a user's message, and ids are a rendered chat."""
         chat = chat or not (isinstance(prompt, str) or is_token_ids(prompt))
         if variables and (not chat or is_token_ids(prompt)):
-            raise SelfcondError("only a chat takes chat_template_kwargs or reasoning_effort; ask for a chat")
-        if condition and condition.is_for_chat and isinstance(prompt, str) and not chat:
-            message = (
-                f"the condition {condition.name} was measured on chat replies, and a chat model often writes "
-                "nothing after a plain prompt; give chat=True (--chat)"
+            raise SelfcondError(
+                "only a chat takes chat_template_kwargs or reasoning_effort; send the prompt as a chat, or "
+                "leave those options out"
             )
-            warnings.warn(message, SelfcondWarning, stacklevel=2)
+        if condition and isinstance(prompt, str) and (problem := condition.prompt_problem(chat)):
+            warnings.warn(f"{problem}; give chat=True (--chat)", SelfcondWarning, stacklevel=2)
         ids = self.encode(prompt, chat, variables)
         request = Request(ids, max_new_tokens, condition, sampling, seed, self.stop_tokens, chat)
         request.is_over = self._met_stop_string if self._stop_strings else None

@@ -1,7 +1,10 @@
 """The kinds of file that selfcond writes for its user. Each may replace only a file of its own kind.
 
 Call `KIND.check(path, inputs)` before slow work, and write inside `with KIND.write(path) as partial`.
+The functions import pyarrow when they need it, so that `selfcond --help` does not wait for it.
 """
+
+from __future__ import annotations
 
 import json
 import os
@@ -12,14 +15,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain, count
 from pathlib import Path
-from typing import Any
-
-import pyarrow as pa
-import pyarrow.parquet as pq
+from typing import TYPE_CHECKING, Any
 
 from selfcond.errors import SelfcondError
 from selfcond.io.files import atomic_write, check_writable, is_read_only
 from selfcond.io.reading import PathLike
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 _HEAD_BYTES = 100_000
 MAX_JSON_BYTES = 500_000_000
@@ -46,9 +49,7 @@ class Output:
     recognises: Callable[[Path], bool]  # It may raise on a file of another format.
     suffixes: tuple[str, ...] = ()  # These are the allowed suffixes. If there are none, any is allowed.
     additions: Callable[[Path], list[str]] = lambda path: []  # It names what a user added to such a file.
-    folder: str = (
-        ""  # A table and a condition are both named after their concept, so each has a usual folder.
-    )
+    folder: str = ""  # A table and a condition share their concept's name, so each has a usual folder.
 
     def check(self, path: PathLike, inputs: Iterable[PathLike | None] = (), size: int = 0) -> Path:
         """Refuse a path that cannot take `size` bytes of this kind, or that is one of the run's `inputs`.
@@ -132,6 +133,9 @@ def open_parquet(source: Path | bytes) -> Iterator[Any]:
     Arrow's threads may release their source after the read has returned. Releasing a Python file or buffer
     takes the GIL, which aborts the process if Python is exiting.
     """
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
     if isinstance(source, bytes):
         (copy := pa.BufferOutputStream()).write(source)
         file = pa.BufferReader(copy.getvalue())
@@ -143,6 +147,8 @@ def open_parquet(source: Path | bytes) -> Iterator[Any]:
 
 
 def write_parquet(path: Path, table: pa.Table, kind: str, version: int, metadata: dict[str, Any]) -> None:
+    import pyarrow.parquet as pq
+
     header = json.dumps({"kind": kind, "version": version, **metadata})
     with parquet_output(kind).write(path) as partial:
         pq.write_table(table.replace_schema_metadata({"selfcond": header}), partial, write_page_checksum=True)
@@ -150,6 +156,8 @@ def write_parquet(path: Path, table: pa.Table, kind: str, version: int, metadata
 
 def read_parquet(path: Path, kind: str, version: int) -> tuple[pa.Table, dict[str, Any] | None]:
     """Return the table and its metadata, which is None if another program wrote the file."""
+    import pyarrow as pa
+
     try:
         with open_parquet(path) as file:
             table = file.read()
@@ -168,7 +176,10 @@ def read_parquet(path: Path, kind: str, version: int) -> tuple[pa.Table, dict[st
 
 def check_version(path: Path, found: object, known: int) -> None:
     if found not in range(1, known + 1):
-        raise SelfcondError(f"{path} has format version {found}, and this selfcond reads {known}; upgrade it")
+        raise SelfcondError(
+            f"{path} has format version {found}, and this selfcond reads only up to version {known}; "
+            "upgrade selfcond"
+        )
 
 
 def json_output(about: str, recognises: Callable[[Any], bool], suffixes: tuple[str, ...] = ()) -> Output:

@@ -6,8 +6,11 @@ import sys
 import textwrap
 from collections.abc import Mapping, Sequence
 from itertools import zip_longest
+from typing import TextIO
 
 from tqdm import tqdm
+
+LEGEND_WIDTH = 100
 
 
 def printable(text: str) -> str:
@@ -27,6 +30,21 @@ def print_table(rows: Sequence[Mapping[str, object]], title: str = "", digits: i
         columns.append([align(text, width) for text in cells])
     for line in zip(*columns, strict=True):
         print("  ".join(line).rstrip(), flush=True)
+
+
+def print_legend(terms: Mapping[str, str], file: TextIO | None = None) -> None:
+    """Explain the columns or labels of the table above. Each term gets a sentence or two beside it."""
+    width = max(map(len, terms))
+    print(file=file)
+    for term, about in terms.items():
+        first = f"  {term:{width}}  "
+        wrapper = textwrap.TextWrapper(LEGEND_WIDTH, first, " " * len(first), break_on_hyphens=False)
+        print(printable(wrapper.fill(about)), file=file, flush=True)
+
+
+def counted(count: int, noun: str) -> str:
+    """Return "1 concept" or "2,000 concepts"."""
+    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def cell(value: object, digits: int) -> str:

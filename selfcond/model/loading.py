@@ -142,7 +142,9 @@ class ModelFiles:
     def loading(self, part: Part) -> Iterator[None]:
         """Turn any failure to load a part into one line that names the cause."""
         try:
-            with enough_memory(f"the model {self.name!r}", "free some, raise the limit, or use --dtype bf16"):
+            with enough_memory(
+                f"the model {self.name!r}", "free some memory, raise its limit, or use --dtype bf16"
+            ):
                 yield
         except SelfcondError:
             raise
@@ -170,7 +172,7 @@ class ModelFiles:
         if came_from(HfHubHTTPError, LocalEntryNotFoundError, HFValidationError):
             asked = f"revision {self.revision!r}" if self.revision else "it"
             fix = "check the name, your login and the network"
-            return f"no such folder, and the hub did not serve {asked}; {fix}"
+            return f"there is no such folder, and the hub did not serve {asked}; {fix}"
         if "Unrecognized configuration class" in text:
             return "it is not a causal language model; use one such as GPT-2 or Llama"
         if "instantiate the backend tokenizer" in text:

@@ -32,7 +32,9 @@ def free_memory(device: torch.device | str = "cpu") -> int:
 
 
 @contextmanager
-def enough_memory(what: str, fix: str = "free some, raise the limit, or use less input") -> Iterator[None]:
+def enough_memory(
+    what: str, fix: str = "free some memory, raise its limit, or use less input"
+) -> Iterator[None]:
     """Turn a failed allocation in the block into "not enough memory for `what`; `fix`"."""
     try:
         yield

@@ -59,7 +59,9 @@ async def _read_body(scope: Scope, receive: Receive, limit: int) -> bytes:
         raise ApiError(408, f"the body did not arrive within {BODY_SECONDS} seconds") from None
     except ClientDisconnect:
         raise ApiError(CLIENT_LEFT, "the client left") from None
-    raise ApiError(413, f"the body is past the limit of {limit:,} bytes; send less", code="body_too_large")
+    raise ApiError(
+        413, f"the body is past the limit of {limit:,} bytes; send a smaller request", code="body_too_large"
+    )
 
 
 @contextmanager

@@ -18,7 +18,8 @@ def bind(host: str, port: int, settings: Settings) -> socket.socket:
     check_whole("the port", port, 0, 65535)
     if settings.api_key is None and not is_loopback(host):
         raise SelfcondError(
-            f"serving on {host!r} would let other machines in; set {KEY_VARIABLE}, or leave --host out"
+            f"serving on {host!r} would let other machines use the model without an API key; set "
+            f"{KEY_VARIABLE}, or leave --host out"
         )
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     # asyncio sets TCP_NODELAY only on sockets that name this protocol.
@@ -82,8 +83,12 @@ def serve_checkpoint(
 
         with Service(*checkpoint.load(), folder, settings) as service:
             _listen(listener)
-            url = _url_of(listener)
-            Server(service, lambda: on_ready(service.name, url)).run([listener])
+
+            def ready() -> None:
+                on_ready(service.name, _url_of(listener))
+                service.catalog.check_folder()
+
+            Server(service, ready).run([listener])
         if failure := service.batcher.failure:
             raise SelfcondError(f"the model failed and could not be started again: {failure}")
 

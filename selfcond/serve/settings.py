@@ -49,7 +49,9 @@ class Settings:
                 check_whole(name, getattr(self, name), least)
         key = self.api_key
         if key is not None and not (isinstance(key, str) and re.fullmatch("[!-~]+", key)):
-            raise SelfcondError("the API key is empty or unfit for a header; use ASCII text without spaces")
+            raise SelfcondError(
+                "the API key is empty or cannot be sent in an HTTP header; use ASCII text without spaces"
+            )
 
 
 def check_folder(folder: Path) -> Path:

@@ -104,7 +104,9 @@ def make_evaluation_set(
         prompts = _prompts_from(suppressed) if suppressed else _bundled_prompts(chat)
     prompts = as_list(prompts, "prompts", ordered=False)
     if not prompts:
-        raise SelfcondError("there are no prompts; give some, or leave them out for the default ones")
+        raise SelfcondError(
+            "there are no prompts; give at least one, or leave the option out to use the default prompts"
+        )
     if questions is None:
         questions = _bundled("questions") if chat else []
     asked = list(map(_question, as_list(questions, "questions", ordered=False)))
@@ -118,7 +120,9 @@ def _bundled_prompts(chat: bool) -> list[str]:
 
 def check_count(texts: int) -> None:
     if texts > MAX_TEXTS:
-        raise SelfcondError(f"that makes {texts:,} texts, past the limit of {MAX_TEXTS:,}; ask for fewer")
+        raise SelfcondError(
+            f"that makes {texts:,} texts, past the limit of {MAX_TEXTS:,}; ask for fewer texts"
+        )
 
 
 def _bundled(name: str) -> list[str]:
@@ -136,7 +140,8 @@ def _question(line: object) -> Question:
     text, _, answers = line.rpartition("|") if isinstance(line, str) else ("", "", "")
     if not text.strip() or not split_commas(answers):
         raise SelfcondError(
-            f"{excerpt(line)} is no question with its answer; write one as `Where is Rome? | Italy, Europe`"
+            f"{excerpt(line)} is not a question with its answer; write one as `Where is Rome? | Italy, "
+            "Europe`"
         )
     WordMatcher(split_commas(answers))  # This refuses a blank word.
     return Question(text.strip(), tuple(split_commas(answers)))

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from selfcond.model.anatomy import Tokenizer
 
 MAX_TEXTS = 1_000_000
+CHAT_FIX = "add --chat, or give --positions to force it on plain prompts anyway"
 QUIET_ROWS = 64  # Up to this many rows, the progress bar shows only on a terminal.
 
 
@@ -168,18 +169,14 @@ def generate_texts(
     recipes = [replace(recipe, k=k) for k in ks] or [recipe]
     texts.check(len(recipes) * (1 if combine else len(sources.given)), sources.given)
     read = sources.read(recipes[0])
-    for path, source in zip(sources.given, read, strict=True):
-        if getattr(source, "is_for_chat", False) and not (texts.chat or recipe.positions):
-            raise SelfcondError(
-                f"{path} was measured on chat replies, and a chat model often writes nothing after a plain "
-                "prompt; add --chat, or give --positions to force it on plain prompts anyway"
-            )
-    model, tokenizer, _ = texts.open(checkpoint)
 
-    from selfcond.catalog.resolving import resolve
+    from selfcond.catalog.resolving import check_prompt_kind, resolve
     from selfcond.conditions.forcing import check_backend
     from selfcond.generation.generate import generate
 
+    for path, source in zip(sources.given, read, strict=True):
+        check_prompt_kind(source, str(path), recipe, texts.chat, CHAT_FIX)
+    model, tokenizer, _ = texts.open(checkpoint)
     check_backend(backend, any(weight.is_cuda for weight in model.parameters()))
     entries = source_entries(model, tokenizer, sources, read)
     groups = [entries] if combine else [[entry] for entry in entries]

@@ -147,7 +147,7 @@ class Store:
         """
         if bool(names) == everything:
             raise SelfcondError(
-                "say what to remove: keys or model names from `selfcond store list`, or --all"
+                "say what to remove: give keys or model names from `selfcond store list`, or --all"
             )
         listed = self.contents()
         chosen = listed if everything else [item for name in names for item in _matching(listed, name)]

@@ -117,7 +117,7 @@ def use_stored(
             if lookup.wrote(damaged.path):
                 damaged.path.unlink(missing_ok=True)
                 raise SelfcondError(
-                    f"{damaged.path} is damaged though just written; check the disk"
+                    f"{damaged.path} is damaged, although it was just written; check the disk"
                 ) from None
             lookup.discard(damaged.path)
 
@@ -198,7 +198,7 @@ class _Lookup:
         if failed:
             message = (
                 f"some responses in {self.entries[0].folder.parent} are not what this model gives, so they "
-                "are not used; it, or the model that wrote them, was changed after loading"
+                "are not used; this model, or the model that wrote them, was changed after loading"
             )
             warnings.warn(message, SelfcondWarning, stacklevel=2)
         return not failed

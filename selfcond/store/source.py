@@ -37,7 +37,9 @@ class ResponseSource:
 
     def use(self, sentences: Sequence[Sentence], work: Callable[[Responses], T]) -> T:
         """Call `work` on the responses to distinct sentences, and again if it meets a damaged shard."""
-        with enough_memory("the responses", "free some, raise the limit, or take fewer --sites (sites=)"):
+        with enough_memory(
+            "the responses", "free some memory, raise its limit, or take fewer --sites (sites=)"
+        ):
             if self.store is not None:
                 foreign_code = self.recorder.runner.foreign_code
                 if not (self.recorder.is_conditioned or foreign_code):

@@ -128,7 +128,9 @@ def default_targets(concept: Concept, favoured: Sequence[str]) -> list[str]:
 
 def check_corpus(corpus: Sequence[str], targets: Sequence[str]) -> None:
     if not any(map(target_matcher(targets).holds, corpus)):
-        raise SelfcondError(f"the corpus never has the word {' or '.join(targets)}; give one that does")
+        raise SelfcondError(
+            f"the corpus never has the word {' or '.join(targets)}; give a corpus that has it"
+        )
 
 
 @dataclass(frozen=True)

@@ -118,8 +118,8 @@ def run_study(instruments: Instruments, methods: Mapping[str, Sequence[Method]])
     )
     if (typical := np.median(plain[measured].sum(1))) < RARE_PROBABILITY:
         warnings.warn(
-            f"the model hardly ever goes on with a word of either list (median probability {typical:.1g}), "
-            "so their parity says little; check the words, and separate them with commas",
+            "the model hardly ever continues a prompt with a word of either list (median probability "
+            f"{typical:.1g}), so their parity says little; check the words, and separate them with commas",
             SelfcondWarning,
             stacklevel=2,
         )

@@ -245,7 +245,10 @@ def baseline_texts(
     lines = read_lines(Path(corpus)) if corpus else None
     for concept, target_words in concept_targets:
         if method == "pplm" and not words and not is_named_for_a_word(concept):
-            raise SelfcondError(f"no positive holds the word {target_words[0]!r}; give --targets to steer to")
+            raise SelfcondError(
+                f"no positive sentence holds the word {target_words[0]!r}; give the words to steer toward "
+                "as --targets"
+            )
         if lines is not None:
             check_corpus(lines, target_words)
     model, tokenizer, sampling = texts.open(checkpoint)

@@ -40,7 +40,7 @@ def record_k(tuned: CachedK, source: Concept | Experts, path: Path, setting: Set
             return path
     if (own := tuned.in_table.get(setting.key)) is not None:
         message = (
-            f"k = {k} is not recorded, since {path} holds k = {own} and cannot take another from this run; "
+            f"k = {k} is not recorded, since {path} already holds k = {own} and this run cannot replace it; "
             f"give -k {k}, or tune a writable table that was found on this model"
         )
         warnings.warn(message, SelfcondWarning, stacklevel=2)

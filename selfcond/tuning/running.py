@@ -118,6 +118,6 @@ def _default_plot(base: Path, chat: bool) -> Path | None:
     try:
         check_plotting(path)
     except SelfcondError as error:  # Nobody asked for this plot, so its failure does not stop the sweep.
-        warnings.warn(f"no plot is drawn: {error}", SelfcondWarning, stacklevel=1)
+        warnings.warn(f"no plot is saved: {error}", SelfcondWarning, stacklevel=1)
         return None
     return path

@@ -70,12 +70,15 @@ class Tuning:
         moves = f"{'lowers' if self.setting.recipe.suppresses else 'raises'} the presence of {self.concept}"
         if all(self.exceeded_limits(trial) for trial in self.trials[1:]):
             return (
-                "no k stays fluent within the limits; try smaller k, a lower strength or a lower temperature"
+                "no k keeps the text fluent within the limits; try a smaller k, a lower strength or a "
+                "lower temperature"
             )
         trial, rule, is_fresh = self.search.closest[0]
         if is_fresh and rule.exceeded_limits(trial):
             faults = " and ".join(rule.faults(trial))
-            return f"k = {trial.k} failed on fresh texts, where {faults}; change that limit, or try smaller k"
+            return (
+                f"k = {trial.k} failed on fresh texts, where {faults}; change that limit, or try a smaller k"
+            )
         if costly := [
             t.k for t in self.trials if self.search.rule.is_effective(t) and self.exceeded_limits(t)
         ]:
@@ -83,7 +86,9 @@ class Tuning:
                 f"no k within the limits {moves}; try more values below {costly[0]}, more texts, wider "
                 "limits, or `selfcond steer`"
             )
-        return f"no k {moves} by more than chance; try other k, more texts, or other prompts or words"
+        return (
+            f"no k {moves} by more than chance; try other values of k, more texts, or other prompts or words"
+        )
 
     @property
     def rows(self) -> list[dict[str, float]]:
@@ -228,13 +233,13 @@ def _check_size(ks: Sequence[int] | None, prompts: int, n: int, sampling: Sampli
     for k in () if ks is None else ks:
         check_whole("k", k, 0)
     if ks is not None and not any(ks):
-        raise SelfcondError("there is no k above 0 to try; give some, or leave k out")
+        raise SelfcondError("there is no k above 0 to try; give at least one, or leave k out")
     if sampling.temperature == 0 and n > 1:
         raise SelfcondError("at temperature 0 a prompt has only one text; leave n out, and give more prompts")
     if prompts * n < LEAST_TEXTS:
         raise SelfcondError(
-            f"{prompts * n} text(s) for each k cannot show an effect; give more prompts or a larger n, for "
-            f"about {TEXTS} texts"
+            f"too few texts ({prompts * n} for each k) are generated to show an effect; give more prompts "
+            f"or a larger n, for about {TEXTS} texts"
         )
     check_count(prompts * n * len({0, *(GRID if ks is None else ks)}))
 

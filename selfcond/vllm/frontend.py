@@ -67,7 +67,7 @@ def _take_condition(serving: Any, body: Any) -> object:
         given.append(name)
     first, *others = [one for one in given if one is not None] or [None]
     if any(other != first for other in others):
-        raise refusal("the request gives two conditions; give one, or a list in one place")
+        raise refusal("the request gives two conditions; give one condition, or a list of them in one field")
     return first
 
 

@@ -53,7 +53,7 @@ class Placer:
                     siblings = [f"{site.name.rpartition('.')[0]}.{leaf}" for leaf in leaves]
                     sites = [self.layout.sites[name] for name in siblings if name in self.layout.sites]
                     return _linear(self.modules[f"{parent}.{name}"], sites, site)
-        raise UnforcibleSite("is no layer of its own in vLLM's form of this model")
+        raise UnforcibleSite("is not a separate layer in vLLM's form of this model")
 
     def _paths(self, site: Site) -> Iterator[str]:
         """Yield the site's possible paths. vLLM keeps the checkpoint's names, and transformers may not."""
@@ -65,7 +65,7 @@ class Placer:
 def _mixture(module: Any, site: Site) -> Place:
     experts = getattr(module, "experts", None)
     if not isinstance(experts, MoERunner):
-        raise UnforcibleSite("is no whole routed block in vLLM's form of this model")
+        raise UnforcibleSite("is not a whole routed block in vLLM's form of this model")
     config = experts.moe_config
     if config.skip_final_all_reduce and max(config.tp_size, config.ep_size) > 1:
         raise UnforcibleSite("vLLM sums over its ranks only in a later layer")

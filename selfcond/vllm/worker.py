@@ -206,8 +206,8 @@ class WorkerForcing:
         self.bank.release(condition)
         if not all(output.isfinite().all() for output in outputs):  # NaN would differ even from itself
             raise SelfcondError(
-                "the model gave NaN or infinity in selfcond's probe, which so cannot tell whether conditions "
-                "work; check the checkpoint, or try --dtype bfloat16"
+                "the model gave NaN or infinity in selfcond's probe, so the probe cannot tell whether "
+                "conditions work; check the checkpoint, or try --dtype bfloat16"
             )
         return not torch.equal(*outputs)
 

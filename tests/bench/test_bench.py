@@ -46,7 +46,10 @@ def test_command(source, units, ks, experts, cli, tiny_folder, tmp_path, monkeyp
     assert (results["version"], results["units"], {row["k"] for row in rows}) == (1, units, ks)
     assert [row["way"] for row in rows[:4]] == ["none", "sparse", GENERATE, HOOKS]
     assert rows[1]["step_overhead"]["pairs"] == 4 and rows[1]["overhead"]["pairs"] == 2
-    assert len(printed.strip().splitlines()) == 3 + len(rows)
+    _, table, methods, columns, saved = printed.split("\n\n")
+    header, *lines = table.splitlines()
+    assert header.split()[3] == "method" and len(lines) == len(rows) and str(out) in saved
+    assert all(f"  {row['way']}  " in methods for row in rows) and "vs hooks" in columns
     assert out.with_suffix(".png").read_bytes().startswith(b"\x89PNG")
     (_, plain), (_, forced) = requests[:2]
     assert [row.condition for row in plain] == [None] * 3

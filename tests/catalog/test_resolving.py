@@ -65,7 +65,7 @@ def test_generate_export_and_a_catalog_use_the_tables_k_whatever_is_cached(
     for chat in (False, True):
         CachedK.of_table(experts.identity, experts).keep(Setting(chat=chat), 33)
     assert rows("--experts", "pets.parquet")[0]["k"] == k
-    assert f" {k} units folded" in run("export", "--experts", "pets.parquet")[1]
+    assert f" {k} units in" in run("export", "--experts", "pets.parquet")[1]
     catalog = Catalog(tmp_path, ConditionChecker(model))
     assert len(catalog.condition(parse_condition("pets"), chat=False)) == k
     assert catalog.summaries()[0]["tuned"] == {"completion": k}
@@ -132,8 +132,19 @@ def test_a_saved_condition_that_was_measured_on_chat_stays_on_the_reply(run, row
     assert "add --chat" in run("generate", "--condition", "chat.parquet")[2]
     texts = selfcond.generate(model, tokenizer, "The cat", experts.top(20), 8, 0, chat=True)
     assert [row["text"] for row in rows("--condition", "chat.parquet", "--chat")] == texts
-    with pytest.warns(selfcond.SelfcondWarning, match="chat=True"):
-        selfcond.generate(model, tokenizer, "The cat", loaded, 1)
+    loaded.with_strength(0.5).save("weaker.parquet")
+    assert "add --chat" in run("generate", "--condition", "weaker.parquet")[2]
+    for condition in (
+        loaded,
+        loaded.with_strength(0.5),
+        selfcond.load_condition("weaker.parquet").with_strength(2),
+        loaded.with_positions("reply", forced_tokens=3),
+        selfcond.combine(experts.top(5), loaded),
+        loaded + loaded,
+    ):
+        with pytest.warns(selfcond.SelfcondWarning, match="chat=True"):
+            selfcond.generate(model, tokenizer, "The cat", condition, 1)
+    assert not loaded.with_strength(0.5).with_positions("all").is_for_chat
 
 
 def test_another_models_condition_needs_any_model(run, rows, tokenizer):

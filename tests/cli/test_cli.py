@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 from dataclasses import replace
+from importlib.metadata import version
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -9,6 +10,7 @@ import pytest
 import torch
 
 import selfcond
+from selfcond.cli import main
 from selfcond.experts.files import update_experts
 from selfcond.io.printing import printable
 from tests.models import PETS, tiny_model
@@ -85,14 +87,15 @@ def test_concepts_run_in_turn_or_combined(cli, pets, tiny_folder, tmp_path):
 def test_store_lists_and_removes(cli, pets, tiny_folder, tmp_path):
     for options in (["--pool", "max"], ["--pool", "mean"], ["--pool", "last", "--no-store"]):
         cli("experts", pets, "--model", tiny_folder, "--out", tmp_path / "t.parquet", *options)
-    _, first, second, total = cli("store")[1].splitlines()
-    assert str(tiny_folder) in first and "of at most 20 GB" in total
+    table, about = cli("store")[1].split("\n\n")
+    _, first, second = table.splitlines()
+    assert str(tiny_folder) in first and "may grow to 20 GB" in about
     assert cli("store", "remove")[0] == cli("store", "remove", "nope")[0] == 1
     assert cli("store", "remove", first.split()[0])[0] == 0
     assert cli("store", "list")[1].splitlines()[1].split() == second.split()
     (mine := tmp_path / "cache" / "responses" / "notes.txt").write_text("mine")
     cli("store", "remove", "--all")
-    assert cli("store")[1].startswith("0 B") and mine.exists()
+    assert cli("store")[1].endswith("is empty.\n") and mine.exists()
 
 
 MISTAKES = {
@@ -144,10 +147,17 @@ def test_pickles_remote_code_and_missing_weights_are_refused(tokenizer, tmp_path
         selfcond.load_model(str(tmp_path))
 
 
+def test_version_names_the_installed_release(capsys):
+    with pytest.raises(SystemExit) as ended:
+        main(["--version"])
+    assert (ended.value.code, capsys.readouterr().out) == (0, f"selfcond {version('selfcond')}\n")
+
+
 def test_torch_and_ray_are_imported_only_where_needed(pets, tiny_folder, tmp_path):
     experts = ["experts", str(pets), "--model", str(tiny_folder), "--out", str(tmp_path / "t.csv")]
     code = (
-        "import sys; from selfcond.cli import main; main(['store']); assert 'torch' not in sys.modules; "
+        "import sys; from selfcond.cli import main; assert 'pyarrow' not in sys.modules; "
+        "main(['store']); assert 'torch' not in sys.modules; "
         f"assert main({experts}) == 0; assert 'ray' not in sys.modules"
     )
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
@@ -173,7 +183,7 @@ def test_tables_never_replace_or_join_the_concepts(cli, pets, tiny_folder, tmp_p
     files = [pets.rename(folder / pets.name), folder / "pets.parquet"]
     pq.write_table(pa.table({"text": ["A cat.", "Rain."], "label": [1, 0]}), files[1])
     before = files[1].read_bytes()
-    for given, cause in (([folder], "taken for its concepts"), (files, "would be overwritten")):
+    for given, cause in (([folder], "mistaken for concepts"), (files, "would be overwritten")):
         status, _, error = cli("experts", *given, "--model", tiny_folder, "--out", folder)
         assert status == 1 and cause in error
         assert files[1].read_bytes() == before
@@ -184,7 +194,7 @@ def test_tables_never_replace_or_join_the_concepts(cli, pets, tiny_folder, tmp_p
     [
         (["--concept", "football", "--out", "table.parquet"], "end its name in .jsonl"),
         (["--concept", "football", "--kind", "aura"], "aura takes no k"),
-        (["--experts", "table.parquet", "--sites", "*.mlp.*"], "--sites applies when"),
+        (["--experts", "table.parquet", "--sites", "*.mlp.*"], "--sites applies only when"),
     ],
 )
 def test_options_that_would_be_lost_or_do_harm_are_refused_at_once(arguments, cause, cli):

@@ -56,7 +56,11 @@ def test_the_command_writes_a_file_for_each_phrase(scripted, cli, tiny_folder, t
     status, out, _ = cli("concepts", "about", "kites", "old maps", *shared)
     assert status == 0 and "model-written" in out
     assert sorted(path.name for path in (tmp_path / "set").iterdir()) == ["kites.json", "old maps.json"]
-    for phrases, message in [(["Kites"], "--replace"), (["a", "A"], "each once"), (["?"], "no subject")]:
+    for phrases, message in [
+        (["Kites"], "--replace"),
+        (["a", "A"], "each once"),
+        (["?"], "cannot be the subject"),
+    ]:
         status, _, error = cli("concepts", "about", *phrases, *shared)
         assert status == 1 and message in error
 

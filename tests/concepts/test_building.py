@@ -105,7 +105,7 @@ def test_senses_from_semcor(cli, form):
 
 def test_homographs_drop_and_count_sentences_with_both_senses(cli):
     status, out, _ = cli("concepts", "homograph", archive(), "--out", "set", "--only", MONEY, *ALL)
-    assert status == 0 and "1 in both classes" in out
+    assert status == 0 and "1 sentence that appeared in both classes" in out
     assert built() == {f"{MONEY}-homograph": ({FIRST, SECOND}, {"We sat on the bank."})}
 
 
@@ -173,7 +173,7 @@ def test_one_class_against_the_rest(cli, arguments):
         write(f"by-stem/{name}.txt", "\r\n".join(lines))
         write(f"all.{name}", "\n".join(lines))
     status, out, _ = cli("concepts", "abstract", *arguments, "--prefix", "is-", "--out", "set", *ALL)
-    assert status == 0 and "1 in both classes, 2 repeated" in out
+    assert status == 0 and "1 sentence that appeared in both" in out and "2 sentences that repeated" in out
     assert built() == {
         "is-en": ({"Yes."}, {"Oui ?", "Ja."}),
         "is-fr": ({"Oui ?"}, {"Yes.", "Ja."}),
@@ -265,7 +265,7 @@ def test_a_set_is_added_to_and_never_silently_changed(cli):
         9,
     ]
     assert cli(*arguments, "--keyword", "1")[0] == 0
-    assert "beside 1 already there" in cli(*arguments, "--keyword", "2")[1]
+    assert "also holds 1 other concept." in cli(*arguments, "--keyword", "2")[1]
     before = built()
     assert cli(*arguments, "--keyword", "1")[0] == 0
     status, _, err = cli(*arguments, "--keyword", "0", "--keyword", "1", "--negatives", 3)
@@ -287,10 +287,10 @@ def test_a_set_is_added_to_and_never_silently_changed(cli):
         ("keyword t.txt --keyword dog", "no sentence holds 'dog'"),
         ("keyword t.txt --keyword c++", "not a word"),
         ("abstract t.csv --only c", "there is no class 'c'"),
-        ("abstract t.csv --label-column text", "repeat"),
-        ("abstract t.csv --max-chars 2", "2 are past --max-chars"),
+        ("abstract t.csv --label-column text", "named twice"),
+        ("abstract t.csv --max-chars 2", "2 of the sentences were longer than --max-chars"),
         ("abstract blank.csv", "line 3: the label is blank"),
-        ("abstract one.csv", "found one class"),
+        ("abstract one.csv", "has one class"),
         ("abstract clash.csv", "would share a file name"),
         ("abstract t.txt t.csv", "is a table"),
         ("abstract t.txt t.txt", "give --names"),
@@ -353,7 +353,7 @@ def test_an_unreadable_concept_does_not_hide_the_rest(cli, action):
 
 def test_list_defaults_to_the_bundled_concepts(cli):
     status, out, _ = cli("concepts", "list")
-    assert status == 0 and "football" in out and "3 concepts over" in out
+    assert status == 0 and "football" in out and "3 concepts, with" in out
 
 
 def test_real_corpora(cli, shared):

@@ -21,7 +21,7 @@ from selfcond.concepts.words import WordMatcher
 from selfcond.errors import SelfcondError, SelfcondWarning
 from selfcond.io.reading import read_list, word_list
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*small", "ignore:length predicts")
+pytestmark = pytest.mark.filterwarnings("ignore:.*small", "ignore:.*length predicts")
 
 NEWS = [
     ("Body", "Topic"),

@@ -191,6 +191,41 @@ def test_combining_adds_shifts_and_transport_in_full(tmp_path):
         assert entries(selfcond.combine(*parts)) == {("a", 1): expected}
 
 
+def on_unit(scale, shift, unit=1, **facts):
+    return Condition.from_entries(["a"], [unit], [scale], [shift], **facts)
+
+
+@pytest.mark.parametrize(
+    ("inner", "outer", "expected"),
+    [
+        ([on_unit(0, 4), on_unit(1, 2)], on_unit(0, 8), (0, (4 + 8) / 2 + 2)),
+        ([on_unit(0, 3), on_unit(0, 6)], on_unit(0, 12), (0, (3 + 6 + 12) / 3)),
+        ([on_unit(0, 4), on_unit(1.5, 1, is_additive=True)], on_unit(0, 8), (0, 1.5 * (4 + 8) / 2 + 1)),
+        ([on_unit(0, 4, unit=2), on_unit(1.5, 1, is_additive=True)], on_unit(0, 8), (0, 1.5 * 8 + 1)),
+    ],
+)
+def test_a_combination_can_be_combined_again(inner, outer, expected, tmp_path):
+    both = selfcond.combine(*inner)
+    both.save(tmp_path / "both.parquet")
+    saved = selfcond.load_condition(tmp_path / "both.parquet")
+    assert entries(saved) == entries(both) and not saved.parts
+    for own in (both, saved, both.with_strength(0.5).with_strength(2), saved.with_positions("reply")):
+        assert entries(selfcond.combine(own, outer))["a", 1] == expected
+        assert entries(selfcond.combine(outer, own))["a", 1] == expected
+
+
+def test_combining_sums_averages_their_overwrites_and_adds_their_shifts(tmp_path):
+    first, second = on_unit(0.5, 2) + on_unit(1, 10), on_unit(0.5, 4) + on_unit(1, 15) + on_unit(1, 5)
+    assert (entries(first), entries(second)) == ({("a", 1): (0.5, 12)}, {("a", 1): (0.5, 24)})
+    first.with_positions("reply").save(tmp_path / "first.parquet")
+    for own in (first, selfcond.load_condition(tmp_path / "first.parquet")):
+        assert entries(selfcond.combine(own, second)) == {("a", 1): (0.5, (2 + 4) / 2 + 10 + 20)}
+    # A sum still adds the changes of its two sides, whatever those are made of.
+    assert entries(first + second) == {("a", 1): (0, 36)}
+    assert entries(selfcond.combine(on_unit(0.5, 2), on_unit(0.5, 4)) + first) == {("a", 1): (0, 3 + 12)}
+    assert entries(on_unit(0, 4) + on_unit(1.5, 1, is_additive=True)) == {("a", 1): (0.5, 5)}
+
+
 def test_conditions_for_different_models_do_not_combine(experts, tokenizer):
     other = selfcond.find_experts(tiny_model(seed=1), tokenizer, PETS)
     with pytest.raises(SelfcondError, match="different model"):

@@ -42,6 +42,19 @@ def test_tables_come_change_and_go_without_a_restart(serve, tmp_path, tables, ex
         assert server.text(**body("sheet")) == expected["pets"]
 
 
+def test_a_file_that_loses_its_name_to_another_is_named_once(tmp_path, tables, caplog):
+    served = catalog.Catalog(tmp_path, ConditionChecker(tiny_model()))
+    tables["pets"].save(tmp_path / "experts" / "pets.parquet")
+    served.check_folder()
+    tables["pets"].save(tmp_path / "pets.csv")
+    tables["pets"].top(3).save(tmp_path / "pets.parquet")
+    for _ in range(2):
+        assert [(own["id"], own["object"]) for own in served.summaries()] == [("pets", "condition")]
+    empty, hidden = caplog.messages
+    assert "subfolders are not searched" in empty
+    assert hidden.startswith("pets.csv is not served, because pets.parquet has the same name")
+
+
 def test_a_condition_for_chat_needs_a_chat_or_its_positions(serve, tmp_path, tables, library, expected):
     replace(tables["pets"].top(20), measures={"chat": True}).save(tmp_path / "talk.parquet")
     tables["rain"].save(tmp_path / "rain.parquet")

@@ -62,6 +62,8 @@ def test_it_serves_with_a_key_and_drains_on_sigterm(tiny_folder, folder, tables,
     with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as process:
         try:
             port = int(re.search(r"serving .* at http://127\.0\.0\.1:(\d+)$", process.stderr.readline())[1])
+            assert f"{port}/v1 " in process.stderr.readline() and str(folder) in process.stderr.readline()
+            assert "Ctrl-C" in process.stderr.readline()
             assert Client(port).ask("/v1/models")[0] == 401
             body = {
                 "prompt": "The cat",

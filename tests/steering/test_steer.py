@@ -403,7 +403,7 @@ def test_the_commands(cli, folder, tmp_path):
         (["football", "--out", "x.csv"], "end its name in .parquet"),
         (["football", "--ways", "aura"], "unknown method"),
         (["football", "--writer", "other"], "either a concept"),
-        (["football", "--questions", "questions.txt"], "no question with its answer"),
+        (["football", "--questions", "questions.txt"], "not a question with its answer"),
         (["football", "--min-answers", 2], "share of answers"),
         (["--about", "cooking", "--out", "questions.parquet"], "not a concept"),
         (["football", "--pattern", "(a"], "no regular expression"),

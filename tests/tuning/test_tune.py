@@ -56,7 +56,10 @@ def least_k_wins(monkeypatch):
 
 @pytest.mark.parametrize(
     ("more", "why"),
-    [({"limits": Limits(1e6, 1, 1)}, "by more than chance"), ({"limits": Limits(1)}, "no k stays fluent")],
+    [
+        ({"limits": Limits(1e6, 1, 1)}, "by more than chance"),
+        ({"limits": Limits(1)}, "no k keeps the text fluent"),
+    ],
 )
 def test_no_k_is_chosen_without_a_fluent_effect(more, why, model, tokenizer, experts):
     tuning = tune(model, tokenizer, experts, [200], words=["zebra"], prompts=["A"], max_new_tokens=3, **more)
@@ -208,7 +211,7 @@ def test_recording_keeps_a_csv_as_a_spreadsheet_saved_it(experts, tmp_path):
         (["--out", "pets.parquet"], "name in .jsonl"),
         (["--words", ","], "word list is empty"),
         (["--words", "words.txt"], "words.txt"),
-        (["--prompt", "A", "-n", 2], "cannot show an effect"),
+        (["--prompt", "A", "-n", 2], "too few texts"),
         (["--temperature", 0, "-n", 2], "only one text"),
         (["-n", 99999], "past the limit"),
         (["--max-perplexity", "nan"], "limit on perplexity"),
@@ -224,4 +227,4 @@ def test_only_a_plot_that_was_asked_for_needs_matplotlib(run_tune, table, monkey
     status, _, error = run_tune("--experts", table, "--plot", "sweep.png")
     assert status == 1 and "extra `plot`" in error
     status, _, error = run_tune("--experts", table, "--no-record")
-    assert status == 0 and "no plot is drawn" in error
+    assert status == 0 and "no plot is saved" in error

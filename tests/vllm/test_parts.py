@@ -159,7 +159,7 @@ def test_a_condition_is_sent_once_and_the_least_recently_used_one_makes_room():
     ("arguments", "message"),
     [
         (["--vllm-options", "{}"], "give --engine vllm"),
-        (["--engine", "vllm", "--vllm-options", "[]"], "no JSON object"),
+        (["--engine", "vllm", "--vllm-options", "[]"], "not a JSON object"),
         (["--engine", "vllm", "--device", "cpu"], "its own devices"),
         pytest.param(
             ["--engine", "vllm"],

@@ -63,7 +63,7 @@ def read_class_files(paths: Sequence[PathLike], names: Sequence[str] = ()) -> li
             raise SelfcondError(f"{path} is a table; give either tables, or a text file for each class")
     if names and len(names) != len(files):
         raise SelfcondError(
-            f"there are {len(names)} names for {len(files)} files; give one for each, in order"
+            f"there are {len(names)} names for {len(files)} files; give one name for each file, in order"
         )
     rows: list[_LabelledText] = []
     for path, name in zip(files, names or _class_names(files), strict=True):
@@ -89,10 +89,12 @@ def abstract_concepts(
             raise SelfcondError(f"the label {excerpt(label)} is too long for a class; check --label-column")
         classes[plain_label(label)].update(pool.numbers([text]))
     if "" in classes:
-        raise SelfcondError("a class has a blank name; give it one")
+        raise SelfcondError("a class has a blank name; give it a name")
     check_not_missing(classes.keys())
     if len(classes) < 2:
-        raise SelfcondError(f"found {'one' if classes else 'no'} class; give sentences of two or more")
+        raise SelfcondError(
+            f"the corpus has {'one' if classes else 'no'} class; give sentences of two or more classes"
+        )
     wanted = set(map(plain_label, only))
     if unknown := wanted - classes.keys():
         raise SelfcondError(

@@ -20,7 +20,9 @@ def check_folder(folder: Path, inputs: Sequence[PathLike] = ()) -> None:
     for given in (Path(path).expanduser().resolve() for path in inputs):
         beside = given.parent == folder.resolve() and suffix_of(given) in READERS
         if beside or folder.resolve().is_relative_to(given):
-            raise SelfcondError(f"{folder} would mix the concepts with their corpus; choose another --out")
+            raise SelfcondError(
+                f"writing to {folder} would mix the concepts with their corpus; choose another --out"
+            )
     if folder.is_dir() and (
         pair_in(folder) or any(e.name.lower() == CONCEPT_LIST for e in folder_entries(folder))
     ):
@@ -55,7 +57,9 @@ def write_concepts(concepts: Sequence[Concept], folder: PathLike, replace: bool 
         if path.is_file() and path.read_bytes() == data:
             continue
         if CONCEPT.check(path).exists() and not replace:
-            raise SelfcondError(f"{path} exists and differs; choose another --out, or pass --replace")
+            raise SelfcondError(
+                f"{path} exists and differs from the new concept; choose another --out, or pass --replace"
+            )
         pending.append((path, concept))
         size += len(data)
     check_writable(folder, size, folder=True)

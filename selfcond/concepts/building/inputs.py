@@ -44,7 +44,9 @@ def files_in(paths: Iterable[PathLike]) -> Iterator[tuple[Path, bool]]:
 def read_cells(path: Path, columns: Sequence[str], blanks: bool = False) -> Iterator[list[str]]:
     """Yield each row's cells as text. A blank cell is refused unless `blanks` is set."""
     if len(set(map(normalise_header, columns))) < len(columns):
-        raise SelfcondError(f"the columns {', '.join(columns)} repeat one; name each once")
+        raise SelfcondError(
+            f"a column is named twice among {', '.join(columns)}; give each option a different column"
+        )
     records = read_records(path, columns)
     for number, *values in records.rows:
         cells = []

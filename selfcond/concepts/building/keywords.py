@@ -69,7 +69,10 @@ def keyword_concepts(
         parts = [" ".join(part.lower().split()) for part in split_commas(keyword)]
         for part in parts or [keyword]:
             if not words(part) or not (part[0].isalnum() and part[-1] not in "+#*?"):
-                raise SelfcondError(f"the keyword {excerpt(part)} is not a word; symbols are not looked for")
+                raise SelfcondError(
+                    f"the keyword {excerpt(part)} is not a word; give the keyword without symbols, which "
+                    "are not searched for"
+                )
         forms.setdefault(parts[0].replace(" ", "_"), []).extend(parts)
     check_concept_count(len(forms), plan)
     pool = SentencePool(sentences, plan)

@@ -175,13 +175,22 @@ def _build(
     built.already_there = sum(map(is_concept, folder_entries(out))) - len(built.concepts)
     checks = {concept.name: check_concept(concept) for concept in built.concepts}
     for which, problem in [
-        (built.too_small, f"left out, since a class has too few sentences (under {plan.min_sentences:,})"),
+        (
+            built.too_small,
+            f"these concepts were left out, because a class has fewer than {plan.min_sentences:,} sentences",
+        ),
         (
             [n for n, c in checks.items() if c.is_small],
-            f"small, with under {SMALL_CLASS} sentences in a class",
+            f"these concepts are small, with fewer than {SMALL_CLASS} sentences in a class",
         ),
-        ([n for n, c in checks.items() if c.length_is_confound], "length predicts the label"),
-        ([n for n, c in checks.items() if c.case_is_confound], "capitals predict the label"),
+        (
+            [n for n, c in checks.items() if c.length_is_confound],
+            "in these concepts, a sentence's length predicts its label",
+        ),
+        (
+            [n for n, c in checks.items() if c.case_is_confound],
+            "in these concepts, a sentence's capitals predict its label",
+        ),
     ]:
         if which:
             warnings.warn(f"{problem}: {some(which)}", SelfcondWarning, stacklevel=3)

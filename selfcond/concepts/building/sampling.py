@@ -125,8 +125,11 @@ def sample_concepts(
     built.in_both = int(in_both.sum())
     if not built.concepts:
         causes = [
-            f"{n:,} {why}"
-            for n, why in [(built.too_long, "are past --max-chars"), (built.in_both, "are in both classes")]
+            f"{n:,} of the sentences {why}"
+            for n, why in [
+                (built.too_long, "were longer than --max-chars"),
+                (built.in_both, "were in both classes"),
+            ]
             if n
         ]
         raise SelfcondError(

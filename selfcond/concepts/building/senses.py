@@ -145,9 +145,7 @@ class _Senses:
             wanted = set(map(plain_label, only))
             names = {key: {plain_label(lemma), plain_label(key)} for _, lemma, key in every}
             if unknown := wanted.difference(*names.values()):
-                raise SelfcondError(
-                    f"the corpus tags no lemma or sense {excerpt(min(unknown))}; check --only"
-                )
+                raise SelfcondError(f"the corpus has no lemma or sense {excerpt(min(unknown))}; check --only")
             every = [sense for sense in every if names[sense[2]] & wanted]
         # The senses that were asked for are all tried, so that the user hears of those left out.
         chosen = [(lemma, key) for count, lemma, key in sorted(every) if only or -count >= plan.min_sentences]
