@@ -38,6 +38,23 @@ def load_concept(
 ) -> Concept:
     """Load a concept, and warn if it is small.
 
+    Every sentence is kept as it is, with its surrounding spaces and any duplicates. A file may hold up to 250
+    MB and 1,000,000 sentences. A blank sentence, a missing label, or the same sentence in both classes is
+    refused.
+
+    A text table may be delimited by commas, tabs, semicolons or `|`, or by what a first line `sep=X`
+    declares. Its header may follow up to 50 lines of title. Blank rows, repeated headers and other columns
+    are ignored. A space after a delimiter belongs to the sentence, unless the header has one too. So does a
+    quote in a TSV file, unless the whole file is quoted as a spreadsheet would quote it. In a workbook, the
+    one visible sheet that has the columns is read.
+
+    chardet guesses an encoding that is not Unicode, and it can guess wrong if the file has few accents. Mac
+    Roman needs chardet 7.1 or later, but installing lm-eval holds chardet at version 6.
+
+    The labels of a Parquet file from Hugging Face datasets are the names of its `ClassLabel`, and
+    `positive_label` takes a class's name or its number. If a table has more than two classes, the concept's
+    name ends in the positive label, as in "news-sport".
+
     Args:
         source: a concept file, a folder with positive.txt and negative.txt, the one string
             "POSITIVES,NEGATIVES" for two text files, or a bundled name.
@@ -175,6 +192,9 @@ def warn_if_small(concepts: Sequence[Concept]) -> None:
 
 def concept_sources(source: PathLike) -> list[str]:
     """Return what to pass to `load_concept` for each concept in `source`, without reading any.
+
+    The source may also be ml-selfcond's concept_list.csv, whose rows of `group,concept` refer to the files
+    GROUP/CONCEPT.json.
 
     Args:
         source: a concept file, a folder of concepts, or a bundled name.

@@ -51,6 +51,17 @@ def generate(
     `condition`, `max_new_tokens`, `seed`, `sampling` and each field of `Sampling` take either one value for
     all prompts, or a list with one value for each prompt.
 
+    The rules in the checkpoint's generation config apply first, as they do in `model.generate`. They are the
+    repetition penalty, suppressed tokens, bad words, sequence biases, the n-gram and length rules, forced
+    first and last tokens, `remove_invalid_values` and stop strings. To turn one off, set it to None in
+    `model.generation_config`. The config's `do_sample`, temperature, top-k, top-p, min-p, maximum length and
+    number of sequences are not used.
+
+    A text that already starts with the BOS token does not get a second one. A chat template receives
+    `reasoning_effort` under that name, along with `enable_thinking` and `thinking`, which are false only for
+    "none". The reasoning is found by the tokenizer's `response_template`, or else by a marker such as
+    <think>.
+
     Args:
         model: A causal language model.
         tokenizer: The model's tokenizer.

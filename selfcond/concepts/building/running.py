@@ -36,6 +36,9 @@ def build_senses(
 ) -> Built:
     """Write a concept for each word in each of its senses.
 
+    A concept is named by its sense key, such as "bank%1:14:00::". Windows does not allow the colons in a
+    file's name. SemCor's proper names, and its words that are tagged with two senses, are not used.
+
     Args:
         corpus: SemCor's tag files, tar archives of them, tables with a row for each tagged word, or folders.
         out: the folder that gets NAME.json for each concept. It may hold concepts already.
@@ -72,6 +75,9 @@ def build_keywords(
     replace: bool = False,
 ) -> Built:
     """Write a concept for each keyword, against sentences that hold no form of it.
+
+    Keywords match whole words in any case, so the text needs spaces between its words. An irregular form that
+    you do not list can end up among the negatives.
 
     Args:
         corpus: plain text files, tables, or folders of them.
