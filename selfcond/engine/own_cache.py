@@ -1,4 +1,8 @@
-"""The engine for models that the decode loop cannot run. It uses transformers' own cache."""
+"""The engine for models that the decode loop cannot run. It uses transformers' own cache.
+
+Prompts run as a padded batch, and a later request starts another batch. A short trial finds out which kinds
+of batching leave the model's results unchanged, and only those are used.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence

@@ -1,4 +1,12 @@
-"""A linear layer in Triton with the overwrite as its epilogue. A TMA tile runs in `fused_tma` instead."""
+"""A linear layer in Triton with the overwrite as its epilogue. A TMA tile runs in `fused_tma` instead.
+
+TMA tiles need sm_90, fp16 or bf16, and contiguous rows or columns that are aligned to 16 bytes. fp32 uses
+TF32 only if torch allows it. The tile depends on the number of tokens, so a row's rounding can depend on its
+batch.
+
+The decode loop does not use this kernel by default. On an H100 it was up to 18% slower than cuBLAS and a
+separate write, and it rules out lean blocks.
+"""
 
 import torch
 import triton.language as tl
