@@ -13,7 +13,8 @@ import pytest
 
 import selfcond
 from selfcond import Request, Sampling, SelfcondError
-from selfcond.steering.detector.scoring import _sentence_spans, text_score
+from selfcond.steering.detector.splitting import _sentence_spans
+from selfcond.steering.detector.table import text_score
 from tests.models import PETS, snapshot, tiny_model, tiny_tokenizer
 
 TEXTS = ["The cat is here.", "H", " naïve 足球 <b>", "7 of them, and a dog"]

@@ -1,16 +1,25 @@
-"""A linear probe: a calibrated classifier on a sentence's mean activations in the residual stream."""
+"""Fitting a linear probe, and scoring texts with it.
 
+A probe is a calibrated classifier on a sentence's mean activations in the residual stream.
+"""
+
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
+from itertools import pairwise
 from random import Random
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import torch
+from torch import Tensor
+from transformers import PreTrainedModel
 
 from selfcond.concepts import Concept, load_concept
+from selfcond.conditions.checker import ConditionChecker
 from selfcond.conditions.condition import Condition
+from selfcond.engine.runner import Runner
 from selfcond.errors import SelfcondError
 from selfcond.experts.contrast import Contrast, Means, read_means
 from selfcond.experts.finding import Corpus
@@ -19,7 +28,11 @@ from selfcond.experts.table import Experts
 from selfcond.io.reading import PathLike
 from selfcond.model.anatomy import Tokenizer
 from selfcond.model.identity import Identity
+from selfcond.model.private_api import uncompiled_name
+from selfcond.model.sites import Site
 from selfcond.responses.means import MeanRecorder
+from selfcond.responses.sentences import Sentence
+from selfcond.steering.detector.splitting import ReadAll, SplitText, TextScores
 from selfcond.store.folder import StoreLike
 
 # A probe reads the blocks at these depths. The first block tells words apart, and the middle ones meanings.
@@ -29,6 +42,8 @@ FOLDS = 10
 MAX_SENTENCES = 2000  # This limits each class, because a fit's time grows with the cube of the sentences.
 # In standard errors. It is well above 2, because the folds share sentences and so vary together.
 MIN_SIGNIFICANCE = 3.5
+# A probe skips attention sinks: tokens whose outputs are this many times as long as the median token's.
+SINK_FACTOR = 10
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -216,3 +231,113 @@ def _calibrate(predictions: np.ndarray, labels: np.ndarray) -> tuple[float, floa
         fitted += np.linalg.solve(curvature, inputs @ ((targets - chances) / sizes))
     # Predictions that point the wrong way have no meaning, so every text then gets a probability near 0.5.
     return (fitted[0], fitted[1]) if fitted[0] > 0 else (1e-3, 0.0)
+
+
+class ProbeScorer:
+    """Scores with probes. A probe is linear, so a passage's logit is the mean of its tokens' logits."""
+
+    def __init__(
+        self, model: PreTrainedModel, checker: ConditionChecker, probes: Sequence[Probe], device: torch.device
+    ) -> None:
+        modules = {uncompiled_name(name): module for name, module in model.named_modules()}
+        self._probes, self._weights = probes, dict[Site, Tensor]()  # Each block has weights [width, probes].
+        sites: dict[str, Site] = {}
+        for column, probe in enumerate(probes):
+            if probe.identity:
+                probe.identity.check(checker.identity, f"the probe for {probe.concept}")
+            for name, weights in zip(probe.blocks, probe.weights, strict=True):
+                if name not in modules:
+                    raise SelfcondError(
+                        f"the probe for {probe.concept} reads the block {name}, which "
+                        f"{checker.identity.name} lacks; score with the concept itself"
+                    )
+                if name not in sites:
+                    sites[name] = Site(name, modules[name], len(weights), len(weights), "block")
+                    self._weights[sites[name]] = torch.zeros(len(weights), len(probes), device=device)
+                self._weights[sites[name]][:, column] = torch.from_numpy(weights).to(device)
+
+    def score(self, texts: Sequence[SplitText], read_all: ReadAll, by_token: bool) -> list[TextScores]:
+        plans = [[_probe_passages(text, probe.longest) for probe in self._probes] for text in texts]
+        sentences = [passage for plan in plans for passages in plan for passage in passages]
+        sentences += [part.sentence for text in texts for part in text.parts if by_token]
+        distinct = {sentence.digest: sentence for sentence in sentences}
+        # A text's first token is an attention sink. If it is the only one, a copy of it is read after it.
+        read = [Sentence(own.ids.repeat(2), 0) if len(own.ids) == 1 else own for own in distinct.values()]
+        logits = {
+            digest: own[-_length(sentence) :]
+            for (digest, sentence), own in zip(distinct.items(), read_all(read, self._read), strict=True)
+        }
+        scored = []
+        for text, plan in zip(texts, plans, strict=True):
+            totals = [
+                _text_logit(probe, [logits[passage.digest][:, i].compressed() for passage in plan[i]])
+                for i, probe in enumerate(self._probes)
+            ]
+            shades = [self._shades(logits[part.sentence.digest]) for part in text.parts if by_token]
+            scored.append(TextScores(_sigmoid(np.array(totals)), shades))
+        return scored
+
+    def _read(self, runner: Runner, sentences: Sequence[Sentence], ids: Tensor) -> list[np.ma.MaskedArray]:
+        """Return each sentence's logits, [its own tokens, probes]. Those of attention sinks are masked."""
+        products, norms = [], []
+
+        def project(site: Site, output: Tensor) -> bool:
+            z = output.reshape(*ids.shape, -1).to(runner.device).float()
+            products.append(z @ self._weights[site])
+            norms.append(z.norm(dim=-1))
+            return len(norms) == len(self._weights)
+
+        runner.watch(ids, self._weights, project, lean=runner.device.type == "cpu")
+        logits = torch.stack(products).sum(0).cpu().numpy() + [probe.bias for probe in self._probes]
+        found = []
+        for sentence, own, sizes in zip(sentences, logits, torch.stack(norms, 1).cpu().numpy(), strict=True):
+            end = len(sentence.ids)
+            typical = np.quantile(
+                sizes[:, max(sentence.start, 1) : end], 0.5, 1, method="lower", keepdims=True
+            )
+            is_sink = (sizes > SINK_FACTOR * typical).any(0) | (np.arange(len(own)) == 0)
+            mask = np.broadcast_to(is_sink[:, None], own.shape)
+            found.append(np.ma.MaskedArray(own, mask)[sentence.start : end])
+        return found
+
+    def _shades(self, logits: np.ma.MaskedArray) -> np.ndarray:
+        """A token's logit is much noisier than a sentence's, so it is drawn toward that of the negatives."""
+        off, length = np.array([(probe.off_mean, probe.shortest) for probe in self._probes]).T
+        return _sigmoid(off + (logits - off).filled(0) / np.sqrt(length))
+
+
+def _probe_passages(text: SplitText, longest: int) -> list[Sentence]:
+    """Return what the model reads for a probe whose concept has sentences of up to `longest` tokens.
+
+    A text of that length is read whole, as they were. Of a longer one, each sentence is read alone, and a
+    sentence that is still too long is read in equal parts.
+    """
+    if _length(text.whole) <= longest:
+        return [text.whole]
+    return [
+        Sentence(np.concatenate([own.ids[: own.start], ids]), own.start)
+        for own in (part.sentence for part in text.parts)
+        for ids in np.array_split(own.ids[own.start :], math.ceil(_length(own) / longest))
+    ]
+
+
+def _text_logit(probe: Probe, passages: Sequence[np.ndarray]) -> float:
+    """Return a text's logit, given those of each passage's tokens."""
+    tokens, logits = np.concatenate(passages), []
+    for start, end in pairwise(np.unique(np.cumsum([0, *map(len, passages)]))):
+        # The mean of a very short passage is mostly noise, so it takes in the tokens around it.
+        size = min(max(end - start, probe.shortest // 2), len(tokens))
+        start = np.clip((start + end - size) // 2, 0, len(tokens) - size)
+        logits.append(tokens[start : start + size].mean())
+    if not logits:
+        return probe.off_mean
+    # If one of n passages has the concept, each is that one with a chance of 1 / n, which divides its odds.
+    return float(np.maximum(tokens.mean(), np.max(logits) - math.log(len(logits))))
+
+
+def _sigmoid(logits: np.ndarray) -> np.ndarray:
+    return torch.from_numpy(logits).sigmoid().numpy()
+
+
+def _length(sentence: Sentence) -> int:
+    return len(sentence.ids) - sentence.start
