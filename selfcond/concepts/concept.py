@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 
 from selfcond.errors import SelfcondError
-from selfcond.io.reading import as_list, excerpt
+from selfcond.io.reading import as_list, excerpt, is_unicode
 
 MAX_SENTENCES = 1_000_000
 MAX_NAME_BYTES = 200  # File systems allow 255 bytes, and a suffix follows.
@@ -41,7 +41,7 @@ class Concept:
         check_name(self.name)
         for field in ("group", "source"):
             value = getattr(self, field)
-            if not isinstance(value, str) or not _encodes(value):
+            if not isinstance(value, str) or not is_unicode(value):
                 raise SelfcondError(f"the concept's {field} is {excerpt(value)}; give it as plain text")
         object.__setattr__(self, "positives", _checked(self.positives, "positive"))
         object.__setattr__(self, "negatives", _checked(self.negatives, "negative"))
@@ -108,17 +108,9 @@ def _checked(given: object, kind: str) -> tuple[str, ...]:
             )
         if not sentence.strip():
             raise SelfcondError(f"{kind} sentence {number} is blank; remove it")
-        if not _encodes(sentence):
+        if not is_unicode(sentence):
             raise SelfcondError(
                 f"{kind} sentence {number}, {excerpt(sentence)}, cannot be encoded as UTF-8, since it holds "
                 "half of a surrogate pair; fix or remove it"
             )
     return sentences
-
-
-def _encodes(text: str) -> bool:
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        return False
-    return True

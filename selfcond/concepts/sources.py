@@ -19,6 +19,8 @@ from selfcond.concepts.folders import (
 from selfcond.concepts.formats import READERS, read_pair, read_table, warn_if_label_unused
 from selfcond.concepts.tables import DEFAULT_COLUMNS, Columns, naming_options
 from selfcond.errors import SelfcondError, SelfcondWarning
+from selfcond.io.gguf_files import is_gguf
+from selfcond.io.outputs import CONDITION, EXPERTS
 from selfcond.io.reading import PathLike, excerpt, suffix_of
 
 SMALL_CLASS = 50
@@ -230,6 +232,16 @@ def _load(source: str, columns: Columns) -> Concept:
             )
         return _load(first, columns)
     suffix = suffix_of(path)
+    if is_gguf(path) or (suffix == ".parquet" and CONDITION.holds(path)):
+        raise SelfcondError(
+            f"{path} is a saved condition, not a concept; pass it as --condition (in Python, read it with "
+            "load_condition)"
+        )
+    if suffix == ".parquet" and EXPERTS.holds(path):
+        raise SelfcondError(
+            f"{path} is a table of experts, not a concept; give the concept's sentences, or pass this file "
+            "to generate, score or tune as --experts (in Python, read it with load_experts)"
+        )
     if suffix in READERS:
         return READERS[suffix](path, columns)
     if suffix != ".txt":

@@ -9,7 +9,7 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from selfcond.errors import SelfcondError, check_choice
-from selfcond.io.reading import excerpt
+from selfcond.io.reading import excerpt, is_unicode
 from selfcond.model.anatomy import DEFAULT_CONTEXT, Tokenizer, unwrap
 from selfcond.model.tokens import Message, can_chat, encode_chat, encode_text, prefix_to_tokenise
 
@@ -96,10 +96,8 @@ def check_system_role(tokenizer: Tokenizer, variables: Variables) -> None:
 
 
 def check_unicode(text: str) -> str:
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        raise SelfcondError("the prompt holds bytes that are not text; give it as valid Unicode") from None
+    if not is_unicode(text):
+        raise SelfcondError("the prompt holds bytes that are not text; give it as valid Unicode")
     return text
 
 

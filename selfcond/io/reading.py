@@ -162,6 +162,15 @@ def plain_spelling(text: str) -> str:
     return unicodedata.normalize("NFC", text).replace("\N{NO-BREAK SPACE}", " ")
 
 
+def is_unicode(text: str) -> bool:
+    """Whether the text can be encoded. JSON and command lines can hold half of a surrogate pair."""
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return False
+    return True
+
+
 def check_row_count(path: PathLike, count: int, max_rows: int) -> None:
     if count > max_rows:
         raise SelfcondError(f"{path} has more rows than the limit of {max_rows:,}; use a part of it")

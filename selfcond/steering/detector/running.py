@@ -44,9 +44,16 @@ def score_texts(
     """
     if isinstance(texts, Path):
         texts = read_texts(texts.expanduser(), text_column)
+    elif text_column is not None:
+        raise SelfcondError(
+            "--text-column names a column of --texts; leave it out, or use --concept-column for a concept"
+        )
     texts = as_list(texts, "texts")
     sources = experts if isinstance(experts, Sources) else Sources(experts=experts)
-    read = replace(sources, any_model=any_model or sources.any_model).read(Recipe())
+    try:
+        read = replace(sources, any_model=any_model or sources.any_model).read(Recipe())
+    except SelfcondError as error:  # In every other command, --text-column names the concept's column.
+        raise SelfcondError(str(error).replace("--text-column", "--concept-column")) from None
 
     from selfcond.conditions.condition import Condition
     from selfcond.io.gguf_files import ControlVector
