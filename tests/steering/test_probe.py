@@ -2,6 +2,7 @@
 
 import json
 import pickle
+from contextlib import ExitStack
 from dataclasses import replace
 
 import numpy as np
@@ -84,6 +85,22 @@ def test_a_concept_scores_as_its_probe_on_plain_hooks(family, template):
         )
 
 
+@pytest.mark.parametrize(("text", "trust"), [("a", 0.5), ("xa!", 0.75**0.5), ("aaaaaa", 1)])
+def test_a_text_of_few_tokens_is_read_whole_after_an_opening(text, trust, model, tokenizer, probe):
+    """In trained models, a first token and the copies right after it have huge outputs that say nothing."""
+    seen = []
+    with ExitStack() as stack, torch.no_grad():
+        for block in map(model.get_submodule, probe.blocks):
+            stack.enter_context(block.register_forward_hook(lambda m, a, z: seen.append(z)))
+        model(tokenizer(".\n" + text, return_tensors="pt").input_ids)
+    logit = (torch.cat(seen)[:, 2:].mean(1).numpy() * probe.weights).sum() + probe.bias
+    [found] = selfcond.score(model, tokenizer, probe, text)
+    assert probe.shortest // 2 == 4  # A text of fewer tokens is drawn toward the negatives.
+    expected = trust * logit + (1 - trust) * probe.off_mean
+    assert np.log(found / (1 - found)) == pytest.approx(expected, abs=0.02)
+    assert selfcond.score(model, tokenizer, probe, text[0] * model.config.n_positions).shape == (1,)
+
+
 def test_length_adds_nothing_and_one_sentence_is_found_and_shaded(model, tokenizer, probe):
     plain, [hidden] = words(OFF, 8, 4), words("abcd", 1, 5)
     texts = [
@@ -127,7 +144,8 @@ def test_a_saved_condition_scores_on_its_own_model_only(model, tokenizer, contra
     np.testing.assert_allclose(rounded, expected, atol=0.05)
     with pytest.raises(SelfcondError, match="different model"):
         selfcond.score(tiny_model(seed=1), tokenizer, condition, TEXTS)
-    assert selfcond.score(tiny_model(seed=1), tokenizer, condition.any_model(), TEXTS).shape == (7,)
+    for given in condition, probe:
+        assert selfcond.score(tiny_model(seed=1), tokenizer, given.any_model(), TEXTS).shape == (7,)
     with pytest.raises(SelfcondError, match="damaged"):
         selfcond.score(model, tokenizer, replace(condition, measures={"probe": {"bias": 1}}), TEXTS)
 
@@ -166,6 +184,11 @@ def test_the_command_takes_a_concept_or_a_condition(
     assert row["held_out_ap"] == {"letters": pytest.approx(probe.held_out_ap)}
     status, _, error = cli(*command, "--condition", tmp_path / "bare.parquet")
     assert status == 1 and "carries no detector" in error
+    contrast.experts.save(tmp_path / "table.parquet")
+    for name, option in ("c", "--condition"), ("table", "--experts"):
+        assert f"as {option}" in cli(*command, "--concept", tmp_path / f"{name}.parquet")[2]
+    for mistake in [], ["--text-column", "body"]:
+        assert "--concept-column" in cli(*command, "--concept", tmp_path / "letters.csv", *mistake)[2]
 
 
 def test_a_gpu_gives_the_same_probabilities(model, tokenizer, probe, pretend_gpu):

@@ -26,7 +26,7 @@ from selfcond.experts.finding import Corpus
 from selfcond.experts.ranking import average_precision
 from selfcond.experts.table import Experts
 from selfcond.io.reading import PathLike
-from selfcond.model.anatomy import Tokenizer
+from selfcond.model.anatomy import Tokenizer, longest_text
 from selfcond.model.identity import Identity
 from selfcond.model.private_api import uncompiled_name
 from selfcond.model.sites import Site
@@ -44,6 +44,10 @@ MAX_SENTENCES = 2000  # This limits each class, because a fit's time grows with 
 MIN_SIGNIFICANCE = 3.5
 # A probe skips attention sinks: tokens whose outputs are this many times as long as the median token's.
 SINK_FACTOR = 10
+# A text's first token is such a sink, and so are copies of it that follow at once. A passage with fewer
+# different tokens than this would lose too much, so it is read after `OPENING`, which takes that role.
+FEW_TOKENS = 4
+OPENING = ".\n"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -77,6 +81,10 @@ class Probe:
     def beats_chance(self) -> bool:
         return self.significance > MIN_SIGNIFICANCE
 
+    def any_model(self) -> "Probe":
+        """Return the same probe for any model with the same layers, such as a fine-tune."""
+        return replace(self, identity=self.identity and replace(self.identity, signs=""))
+
     def to_json(self) -> dict[str, Any]:
         """Return the value of "probe" in a condition's measures. The condition itself names the model."""
         own = {field.name: getattr(self, field.name) for field in fields(self) if field.name != "identity"}
@@ -108,8 +116,9 @@ def require_detector(condition: Condition) -> Detector:
     """Like `saved_detector`, but refuse a condition that has none."""
     if (detector := saved_detector(condition)) is None:
         raise SelfcondError(
-            f"the condition {condition.name!r} carries no detector, since only an unchanged one that "
-            "`selfcond steer` made for a concept does; score with the concept or its table of experts"
+            f"the condition {condition.name!r} carries no detector, since only an unchanged Parquet file "
+            "from `selfcond steer` with a concept, or with examples and no judge, does; score with a concept "
+            "or its table of experts"
         )
     return detector
 
@@ -237,8 +246,15 @@ class ProbeScorer:
     """Scores with probes. A probe is linear, so a passage's logit is the mean of its tokens' logits."""
 
     def __init__(
-        self, model: PreTrainedModel, checker: ConditionChecker, probes: Sequence[Probe], device: torch.device
+        self,
+        model: PreTrainedModel,
+        tokenizer: Tokenizer,
+        checker: ConditionChecker,
+        probes: Sequence[Probe],
+        device: torch.device,
     ) -> None:
+        self._opening = np.array(tokenizer.encode(OPENING, add_special_tokens=False), np.int32)
+        self._room = longest_text(model) - len(self._opening)
         modules = {uncompiled_name(name): module for name, module in model.named_modules()}
         self._probes, self._weights = probes, dict[Site, Tensor]()  # Each block has weights [width, probes].
         sites: dict[str, Site] = {}
@@ -261,12 +277,8 @@ class ProbeScorer:
         sentences = [passage for plan in plans for passages in plan for passage in passages]
         sentences += [part.sentence for text in texts for part in text.parts if by_token]
         distinct = {sentence.digest: sentence for sentence in sentences}
-        # A text's first token is an attention sink. If it is the only one, a copy of it is read after it.
-        read = [Sentence(own.ids.repeat(2), 0) if len(own.ids) == 1 else own for own in distinct.values()]
-        logits = {
-            digest: own[-_length(sentence) :]
-            for (digest, sentence), own in zip(distinct.items(), read_all(read, self._read), strict=True)
-        }
+        read = read_all(list(map(self._with_opening, distinct.values())), self._read)
+        logits = dict(zip(distinct, read, strict=True))
         scored = []
         for text, plan in zip(texts, plans, strict=True):
             totals = [
@@ -276,6 +288,11 @@ class ProbeScorer:
             shades = [self._shades(logits[part.sentence.digest]) for part in text.parts if by_token]
             scored.append(TextScores(_sigmoid(np.array(totals)), shades))
         return scored
+
+    def _with_opening(self, passage: Sentence) -> Sentence:
+        if passage.start or len(np.unique(passage.ids)) >= FEW_TOKENS or len(passage.ids) > self._room:
+            return passage
+        return Sentence(np.concatenate([self._opening, passage.ids]), len(self._opening))
 
     def _read(self, runner: Runner, sentences: Sequence[Sentence], ids: Tensor) -> list[np.ma.MaskedArray]:
         """Return each sentence's logits, [its own tokens, probes]. Those of attention sinks are masked."""
@@ -323,16 +340,19 @@ def _probe_passages(text: SplitText, longest: int) -> list[Sentence]:
 
 def _text_logit(probe: Probe, passages: Sequence[np.ndarray]) -> float:
     """Return a text's logit, given those of each passage's tokens."""
-    tokens, logits = np.concatenate(passages), []
+    tokens, logits, fewest = np.concatenate(passages), [], probe.shortest // 2
     for start, end in pairwise(np.unique(np.cumsum([0, *map(len, passages)]))):
         # The mean of a very short passage is mostly noise, so it takes in the tokens around it.
-        size = min(max(end - start, probe.shortest // 2), len(tokens))
+        size = min(max(end - start, fewest), len(tokens))
         start = np.clip((start + end - size) // 2, 0, len(tokens) - size)
         logits.append(tokens[start : start + size].mean())
     if not logits:
         return probe.off_mean
     # If one of n passages has the concept, each is that one with a chance of 1 / n, which divides its odds.
-    return float(np.maximum(tokens.mean(), np.max(logits) - math.log(len(logits))))
+    logit = float(np.maximum(tokens.mean(), np.max(logits) - math.log(len(logits))))
+    if len(tokens) < fewest:  # The whole text is that short, so its noise is scaled down instead.
+        return probe.off_mean + (logit - probe.off_mean) * math.sqrt(len(tokens) / fewest)
+    return logit
 
 
 def _sigmoid(logits: np.ndarray) -> np.ndarray:

@@ -1,11 +1,11 @@
 """`score`: rate how much of a concept each of many texts contains."""
 
 import os
-import re
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
+from itertools import filterfalse
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ from selfcond.engine.runner import Runner
 from selfcond.errors import SelfcondError, SelfcondWarning, check_whole
 from selfcond.experts.table import Experts
 from selfcond.io.printing import progress_bar
-from selfcond.io.reading import PathLike, as_list, excerpt
+from selfcond.io.reading import PathLike, as_list, excerpt, is_unicode
 from selfcond.model.anatomy import Tokenizer, input_device, unwrap
 from selfcond.responses.sentences import Sentence
 from selfcond.steering.detector import DEFAULT_K
@@ -29,7 +29,6 @@ from selfcond.steering.detector.splitting import split_texts, token_scores
 from selfcond.steering.detector.table import TableScorer
 from selfcond.store.folder import StoreLike
 
-_SURROGATE = re.compile("[\ud800-\udfff]")
 _Scorable = Concept | PathLike | Condition | Detector
 
 
@@ -77,7 +76,7 @@ def score(
     kinds = Concept, str, os.PathLike, Condition, Probe, Experts
     _check_kind(given, kinds, "concepts, conditions from steer, probes or tables from find_experts")
     _check_kind(texts, (str,), "strings as texts")
-    if broken := next(filter(_SURROGATE.search, texts), None):
+    if broken := next(filterfalse(is_unicode, texts), None):
         raise SelfcondError(f"{excerpt(broken)} holds bytes that are not text; give it as valid Unicode")
     if not given:
         raise SelfcondError("there is no table, concept or condition to score with; give one or more")
@@ -93,7 +92,7 @@ def score(
     if tables:
         scorers.append(TableScorer(checker, list(tables.values()), k, device))
     if probes:
-        scorers.append(ProbeScorer(inner, checker, list(probes.values()), device))
+        scorers.append(ProbeScorer(inner, tokenizer, checker, list(probes.values()), device))
     running: AbstractContextManager[Runner] = (
         model.plain() if isinstance(model, Engine) else Runner(inner, "score", lean=device.type == "cpu")
     )
