@@ -45,10 +45,15 @@ class ResidualStream:
             self._check_hint(vector)
         sites = {}
         for index, direction in vector.directions.items():
-            if (block := self.blocks.get(index)) is None or len(direction) != block.output.width:
+            if (block := self.blocks.get(index)) is None:
                 raise SelfcondError(
-                    f"{what} shifts {len(direction):,} units of block {index}, counted from 0, and {model} "
-                    "has no such block; give the model that the vector was made for"
+                    f"{what} shifts block {index}, counted from 0, and {model} has no such block among its "
+                    f"{len(self.blocks)}; give the model that the vector was made for"
+                )
+            if len(direction) != block.output.width:
+                raise SelfcondError(
+                    f"{what} has {len(direction):,} values for block {index}, and the hidden size of {model} "
+                    f"is {block.output.width:,}; give the model that the vector was made for"
                 )
             if not block.gain:
                 raise SelfcondError(

@@ -49,8 +49,10 @@ def read_control_vector(path: Path) -> ControlVector:
         if not (match := re.fullmatch(r"direction\.(0|[1-9][0-9]{0,8})", name)):
             raise SelfcondError(f"{path} holds the tensor {excerpt(name)}, which is no direction; {_FIX}")
         with np.errstate(over="ignore"):
-            direction = np.array(values, np.float32)
-        if values.dtype.kind != "f" or values.ndim != 1 or not np.isfinite(direction).all():
+            direction = np.array(values, np.float32).ravel()
+        # As in llama.cpp, a matrix of one row counts as a vector.
+        is_vector = values.shape[-1:] == direction.shape
+        if values.dtype.kind != "f" or not is_vector or not np.isfinite(direction).all():
             raise SelfcondError(f"{name} in {path} is not a vector of finite floats; write the file again")
         directions[int(match[1])] = direction
     if not directions:

@@ -29,7 +29,6 @@ from selfcond.errors import SelfcondError, TooLong
 from selfcond.generation.prompts import template_variables
 from selfcond.generation.reasoning import Splitter, special_tokens
 from selfcond.generation.requests import RequestBuilder
-from selfcond.io.gguf_files import SUFFIX
 from selfcond.model.anatomy import Tokenizer, embedding_weight, input_device, longest_text, unwrap
 from selfcond.serve.batcher import Batcher, Event, Events, Job, ServedRow, Ticket, log
 from selfcond.serve.detokenizer import Detokenizer, open_ended_tokens
@@ -159,9 +158,9 @@ class Service:
         self._semaphores: WeakValueDictionary[frozenset[str], asyncio.Semaphore] = WeakValueDictionary()
         self._loop: asyncio.AbstractEventLoop
         lengths = list(filter(None, [longest_text(inner), self.settings.max_context]))
-        # This runs the model, so it must come before the engine claims it.
-        has_vectors = any(path.suffix.lower() == SUFFIX for path in folder.glob("*"))
-        stream = ResidualStream(model) if has_vectors else None
+        # A control vector may be added to the folder at any time, and needs this to be placed. It runs the
+        # model, so it must come before the engine claims it.
+        stream = ResidualStream(model)
         opener = partial(
             open_engine,
             model,

@@ -122,7 +122,7 @@ def test_save_does_not_write_parquet_under_a_control_vectors_name(tmp_path):
     ("directions", "more", "message"),
     [
         ({2: FIRST}, {}, "no such block"),
-        ({1: FIRST[:16]}, {}, "no such block"),
+        ({1: FIRST[:16]}, {}, "has 16 values for block 1, and the hidden size of .* is 32"),
         ({1: FIRST}, {"hint": "qwen2"}, "made for a qwen2 model"),
         ({1: FIRST * np.inf}, {}, "finite floats"),
         ({1: FIRST.reshape(2, 16)}, {}, "finite floats"),
@@ -143,6 +143,11 @@ def test_another_programs_vector_needs_a_model_and_may_name_another_family(model
         selfcond.load_condition(path)
     assert selfcond.load_condition(path, model, any_model=True).layers == ("transformer.h.0.mlp.c_proj",)
     assert len(selfcond.load_condition(write_vector(path, {1: FIRST}, "llama"), tiny_model("mistral"))) == 32
+
+
+def test_a_direction_may_be_a_matrix_of_one_row_or_in_half_precision(tmp_path):
+    vector = read_control_vector(write_vector(tmp_path / "in.gguf", {1: FIRST[None], 2: SECOND.astype("f2")}))
+    np.testing.assert_allclose(list(vector.directions.values()), [FIRST, SECOND], rtol=1e-3)
 
 
 def test_a_damaged_file_is_refused(tmp_path):
@@ -209,3 +214,10 @@ def test_a_servers_folder_holds_vectors(model, tokenizer, tmp_path):
     # The catalog in vLLM cannot run the model.
     broken, ours, theirs = Catalog(tmp_path, ConditionChecker(model)).summaries()
     assert "damaged" in broken["problem"] and "selfcond export" in theirs["problem"] and ours["units"] == 32
+
+
+def test_a_vector_may_be_added_while_the_server_runs(model, tokenizer, tmp_path):
+    with selfcond.Service(model, tokenizer, tmp_path) as service:
+        write_vector(tmp_path / "theirs.gguf", {1: FIRST})
+        served = service.catalog.condition(parse_condition("theirs"), chat=False)
+    np.testing.assert_array_equal(served.shift, FIRST)
