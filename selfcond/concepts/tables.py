@@ -27,6 +27,9 @@ from selfcond.io.reading import (
 MAX_FILE_BYTES = 250_000_000
 # In JSON Lines, one object ends a line and another starts the next.
 _JSON_LINES = re.compile(r"\s*+\{.*\}[^\S\n]*+\n\s*+\{")
+# These keys of a JSON object are read from a concept's file, or from a file of examples.
+_READ_KEYS = {"text", "label", "lemma", "sense", "sentences", "positive", "negative"}
+_READ_KEYS |= {"prompt", "reply", "completion", "response", "messages", "role", "content"}
 
 
 @dataclass(frozen=True)
@@ -195,7 +198,7 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     for written, value in pairs:
         key = normalise_header(written)
-        if key in fields and key in ("text", "label", "lemma", "sense", "sentences", "positive", "negative"):
+        if key in fields and key in _READ_KEYS:
             raise SelfcondError(f"the key {key!r} appears twice in one object; keep one")
         fields[key] = value
     return fields

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from selfcond.concepts.tables import read_records
 from selfcond.errors import SelfcondError
 from selfcond.io.delimited import MissingColumnError
-from selfcond.io.reading import PathLike, as_list, excerpt, plain_newlines, plain_spelling
+from selfcond.io.reading import PathLike, as_list, excerpt, is_unicode, plain_newlines, plain_spelling
 
 MIN_EXAMPLES = 8
 ROLES = ("system", "user", "assistant")
@@ -24,8 +24,8 @@ class Exchange(NamedTuple):
     reply: str
 
 
-# It is a file, or a list of (prompt, reply) pairs or of whole chats.
-Examples = PathLike | Iterable[Sequence[Any]]
+# It is a file, or a list of (prompt, reply) pairs, of whole chats, or of dicts with the keys of a layout.
+Examples = PathLike | Iterable[Sequence[Any] | Mapping[str, Any]]
 
 
 def read_examples(given: Examples) -> list[Exchange]:
@@ -41,22 +41,29 @@ def read_examples(given: Examples) -> list[Exchange]:
 
 def _read_file(path: Path) -> list[Exchange]:
     errors: list[MissingColumnError] = []
+    exchanges: list[Exchange] = []
     for columns in LAYOUTS:
         try:
             records = read_records(path, columns)
-            return [
-                _exchange(cells if len(cells) == 2 else cells[0], f"{path}, {records.unit} {number}")
-                for number, *cells in records.rows
-            ]
+            for number, *cells in records.rows:
+                row = dict(zip(columns, cells, strict=True))
+                exchanges.append(_exchange(row, f"{path}, {records.unit} {number}"))
+            return exchanges
         except MissingColumnError as error:
+            if exchanges:  # The file has this layout, and a later row lacks one of its keys.
+                raise
             errors.append(error)
     raise SelfcondError(f'{errors[0]}, or give whole chats under "messages" in JSON Lines')
 
 
 def _exchange(given: Any, where: str) -> Exchange:
-    """Check a (prompt, reply) pair, or a list of messages."""
+    """Check a (prompt, reply) pair, a list of messages, or a dict that holds either."""
     if isinstance(given, Exchange):
         return given
+    if isinstance(given, Mapping) and (keys := next((k for k in LAYOUTS if given.keys() >= set(k)), None)):
+        given = [given[key] for key in keys] if len(keys) == 2 else given[keys[0]]
+    if hasattr(given, "tolist"):  # The rows of a table's values are NumPy arrays.
+        given = given.tolist()
     match given:
         case [str() | int() | float() | None as prompt, str() | int() | float() | None as reply]:
             message = {"role": "user", "content": _text(prompt, "prompt", where)}
@@ -83,4 +90,6 @@ def _text(cell: object, what: str, where: str) -> str:
     is_missing = cell is None or (isinstance(cell, float) and math.isnan(cell))
     if is_missing or not (text := plain_spelling(plain_newlines(str(cell))).strip()):
         raise SelfcondError(f"{where}: the {what} is blank; fill it in, or remove the example")
+    if not is_unicode(text):
+        raise SelfcondError(f"{where}: the {what} holds bytes that are not text; give it as valid Unicode")
     return text
