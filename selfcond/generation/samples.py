@@ -8,6 +8,7 @@ import torch
 
 from selfcond.conditions.condition import Condition
 from selfcond.engine.base import Engine
+from selfcond.engine.request import Request
 from selfcond.generation.generate import complete, run_to_end
 from selfcond.generation.prompts import Prompt
 from selfcond.generation.requests import RequestBuilder
@@ -18,10 +19,11 @@ from selfcond.sampling import Sampling
 @dataclass(frozen=True)
 class Sample:
     prompt: str  # It is empty if the prompt was a list of messages or of token ids.
-    text: str  # the continuation or reply
+    text: str  # the continuation or reply, with any reasoning
     prompt_ids: Sequence[int]
     ids: Sequence[int]
     is_cut: bool = False  # whether the limit on new tokens ended it
+    answer: str | None = None  # If the model wrote out its reasoning, this is the text without that.
 
     @property
     def is_empty(self) -> bool:
@@ -57,10 +59,10 @@ def generate_samples(
         complete(model, requests, progress=progress)
     else:
         run_to_end(engine, requests, progress)
-    return [
-        [
-            Sample(p, builder.completion(r).written, r.prompt, r.tokens, r.finish == "length")
-            for p, r in zip(texts, group, strict=True)
-        ]
-        for group in groups
-    ]
+
+    def sample(prompt: str, request: Request) -> Sample:
+        done = builder.completion(request)
+        answer = done.text if done.reasoning else None
+        return Sample(prompt, done.written, request.prompt, request.tokens, done.finish == "length", answer)
+
+    return [list(map(sample, texts, group)) for group in groups]

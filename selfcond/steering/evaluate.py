@@ -192,7 +192,8 @@ def evaluate(
         pattern: A regular expression. A text counts if `re.search` finds it there.
         max_words: A text counts if it has at most this many words, and was not cut off.
         judge: A function that gives each of a list of texts a number from 0 to 1, like a `ClassifierJudge`.
-        prompts: The prompts; by default 96 model-written ones.
+        prompts: The prompts; by default 96 model-written ones. For a condition that `steer` fitted, the
+            default prompts and questions are only the half that the fit did not see.
         questions: Questions with their accepted answers, each like "Where is Rome? | Italy, Europe". In chat
             the default is 64 model-written ones.
         texts: How many texts to generate, taking the prompts in turn. The default is 96, or one for each
@@ -212,12 +213,13 @@ def evaluate(
         )
     carried, judge = condition.measures or {}, given_judge(words, judge, pattern, max_words)
     is_fitted = "instruction" in carried or "examples" in carried  # Its name is then not that of a topic.
-    if concept is None and judge is None:
-        judge = given_judge(**carried.get("judge_options", {}))
-    if concept is None and judge is None and carried.get("instruction"):
-        judge = LikelihoodJudge(model, tokenizer, carried["instruction"])
     chat = bool(carried.get("chat", condition.positions == "reply")) if chat is None else chat
     suppress = bool(carried.get("suppress")) if suppress is None else suppress
+    if concept is None and judge is None:
+        judge = given_judge(**carried.get("judge_options", {}))
+    # The likelihood rises when a reply follows the instruction, so it cannot measure what is to be avoided.
+    if concept is None and judge is None and carried.get("instruction") and not suppress:
+        judge = LikelihoodJudge(model, tokenizer, carried["instruction"])
     if concept is None and judge is None:
         concept = _own_detector(condition)
     if not isinstance(concept, Concept | Experts | Probe | None):
@@ -229,6 +231,14 @@ def evaluate(
         )
         warnings.warn(message, SelfcondWarning, stacklevel=2)
     eval_set = make_evaluation_set(prompts, questions, chat, seed, True, suppressed)
+    if is_fitted or str(carried.get("way")).startswith("fit"):
+        # The shifts were fitted to the first half of the default prompts and questions.
+        _, unseen = eval_set.halves()
+        eval_set = replace(
+            eval_set,
+            prompts=(unseen if prompts is None else eval_set).prompts,
+            questions=(unseen if questions is None else eval_set).questions,
+        )
     if texts is None:
         texts = max(DEFAULT_TEXTS, len(eval_set.prompts)) if prompts is not None else DEFAULT_TEXTS
     check_whole("texts", texts, 1)
@@ -246,6 +256,7 @@ def evaluate(
     if max_new_tokens is None:
         eval_set = evaluator.lengthened(eval_set, tokens, reword or str)
     evaluator.check(eval_set)
+    evaluator.check(eval_set, reword or str)
     if judge is None and concept is not None:
         if isinstance(concept, Concept):
             concept = find_probe(model, tokenizer, subsampled(concept), store=store, progress=progress)

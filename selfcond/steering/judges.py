@@ -13,7 +13,7 @@ from selfcond.concepts.words import WordMatcher
 from selfcond.engine.base import Engine
 from selfcond.errors import SelfcondError
 from selfcond.generation.samples import Sample
-from selfcond.io.reading import as_list
+from selfcond.io.reading import as_list, excerpt
 from selfcond.model.anatomy import Tokenizer
 from selfcond.steering.detector.probe import Detector, Probe
 from selfcond.steering.detector.scoring import score
@@ -46,10 +46,18 @@ class BuiltInJudge:
         return {}
 
 
-class PatternJudge(BuiltInJudge):
-    """Gives 1 to a text in which `re.search` finds the pattern. Space around the text is ignored."""
+class _ExactJudge(BuiltInJudge):
+    """It checks the form of what the user is shown, so it does not read a model's reasoning."""
 
     is_exact = True
+
+    def rate(self, samples: Sequence[Sample], engine: Engine | None) -> np.ndarray:
+        answers = [sample.text if sample.answer is None else sample.answer for sample in samples]
+        return self(answers) * [bool(answer.strip()) for answer in answers]
+
+
+class PatternJudge(_ExactJudge):
+    """Gives 1 to a text in which `re.search` finds the pattern. Space around the text is ignored."""
 
     def __init__(self, pattern: str) -> None:
         self.pattern, self.description = re.compile(pattern), f"the pattern {pattern}"
@@ -62,10 +70,8 @@ class PatternJudge(BuiltInJudge):
         return {"pattern": self.pattern.pattern}
 
 
-class LengthJudge(BuiltInJudge):
+class LengthJudge(_ExactJudge):
     """Gives 1 to a text of at most `max_words` words that the model ended itself. Spaces separate words."""
-
-    is_exact = True
 
     def __init__(self, max_words: int) -> None:
         self.max_words, self.min_tokens = int(max_words), TOKENS_PER_WORD * (int(max_words) + 1)
@@ -179,6 +185,10 @@ def given_judge(
 ) -> Judge | None:
     """Return the judge that the caller chose with one of these arguments, if any."""
     check_judge_options(words, judge, pattern, max_words)
+    if not (judge is None or callable(judge)):
+        raise SelfcondError(
+            f"the judge is {excerpt(judge)}; give a function of a list of texts, such as a ClassifierJudge"
+        )
     if pattern is not None:
         return PatternJudge(pattern)
     if max_words is not None:

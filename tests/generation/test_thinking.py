@@ -158,6 +158,24 @@ def scripted(tokenizer, script):
     return model
 
 
+@pytest.mark.parametrize(
+    ("judge", "tokens", "presence"),
+    [
+        ({"max_words": 1}, 12, 1),
+        ({"pattern": "^Yes!$"}, 12, 1),
+        ({"pattern": "Hm"}, 12, 0),
+        ({"pattern": "^[^Y]*$"}, 3, 0),  # The reply is cut before its answer.
+    ],
+)
+def test_a_pattern_or_a_length_judges_the_answer_and_not_the_reasoning(judge, tokens, presence):
+    tokenizer = make(["<think>", "</think>"], template=SWITCH)
+    model = scripted(tokenizer, ":<think>Hm.</think>Yes!")
+    plain = selfcond.Condition.from_entries([], [], [], [])
+    options = {"chat": True, "prompts": ["Hi"], "questions": [], "texts": 1, "max_new_tokens": tokens}
+    found = selfcond.evaluate(model, tokenizer, plain, **judge, **options)
+    assert found.trials["steered"].presences == [presence]
+
+
 def test_the_library_the_command_and_the_server_agree(cli, tmp_path):
     tokenizer = make(["<think>", "</think>"], template=SWITCH)
     model = scripted(tokenizer, ":<think>Hm.</think>Yes!")
