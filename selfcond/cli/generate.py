@@ -28,7 +28,7 @@ def add_parser(commands: options.Commands) -> None:
     about = "Generate N texts for each prompt and k (default: 1)."
     parser.add_argument("-n", type=options.whole(1), default=1, help=about)
     parser.add_argument("--chat", action="store_true", help="Send the prompts as messages to a chat model.")
-    about = "Send this system message before each prompt. This implies --chat."
+    about = "Send this system message before each prompt. This implies --chat, and needs no condition."
     parser.add_argument("--system", metavar="TEXT", help=about)
     options.add_template_option(parser)
     about = "Set a chat model's thinking to none, low, medium or high."
@@ -49,7 +49,7 @@ def add_parser(commands: options.Commands) -> None:
         "kernel on CUDA (default: auto)."
     )
     group.add_argument("--backend", choices=["auto", "sparse", "fused"], help=about)
-    options.add_steering_options(parser)
+    options.add_steering_options(parser, required=False)
     group = parser.add_argument_group("baselines")
     about = (
         "Steer with this method (default: selfcond). The baselines take no -k. For fudge, --strength "
@@ -128,7 +128,7 @@ def run(args: Namespace) -> None:
     else:
         rows = generate_texts(
             options.checkpoint(args),
-            options.sources(args),
+            options.sources(args) if args.concept or args.experts or args.condition else None,
             texts,
             options.recipe(args),
             options.k_list(args),
@@ -153,6 +153,8 @@ def _check_method(args: Namespace) -> None:
         is_source = option in ("--experts", "--condition")
         fix = "give --concept" if is_source else "leave it out, or choose another --method"
         raise SelfcondError(f"the method {args.method} does not take {option}; {fix}")
+    if args.method in BASELINES and not args.concept:
+        raise SelfcondError(f"the method {args.method} needs a concept; give --concept")
 
 
 def _report(args: Namespace, rows: list[dict[str, Any]], per_condition: int) -> None:

@@ -202,10 +202,11 @@ def add_steering_options(
     parser: ArgumentParser,
     about_positions: str = "Force these token positions (default: reply with --chat, otherwise all).",
     saved: bool = True,
+    required: bool = True,
 ) -> None:
     """Add the options that `sources` and `recipe` read. With `saved`, they include --condition."""
     group = parser.add_argument_group("condition")
-    source = group.add_mutually_exclusive_group(required=True)
+    source = group.add_mutually_exclusive_group(required=required)
     about = "Find the experts of this concept, a file or a bundled name. May be repeated."
     source.add_argument("--concept", action="append", help=about)
     about = "Use this table from `selfcond experts`. May be repeated."

@@ -138,7 +138,7 @@ def _extras(text: Completion) -> dict[str, Any]:
 
 def generate_texts(
     checkpoint: Checkpoint,
-    sources: Sources,
+    sources: Sources | None,
     texts: Texts,
     recipe: Recipe = Recipe(),  # noqa: B008 (frozen)
     ks: Sequence[int] = (),
@@ -152,7 +152,7 @@ def generate_texts(
 
     Args:
         checkpoint: The model. It is loaded after everything else has been checked.
-        sources: The concepts, tables or saved conditions.
+        sources: The concepts, tables or saved conditions. With a system message, None runs the plain model.
         texts: The prompts and the sampling settings.
         recipe: How each source becomes a condition.
         ks: The values of k to run. The default is the recipe's k, or else the tuned k.
@@ -167,21 +167,30 @@ def generate_texts(
         rows = generate_texts(model, Sources(["football"]), Texts(["Once upon a time"]), ks=[0, 30])
     """
     recipes = [replace(recipe, k=k) for k in ks] or [recipe]
-    texts.check(len(recipes) * (1 if combine else len(sources.given)), sources.given)
-    read = sources.read(recipes[0])
+    if sources is None and (texts.system is None or ks or replace(recipe, seed=0) != Recipe()):
+        raise SelfcondError(
+            "there is nothing to steer with; give --concept, --experts or --condition, or for the plain "
+            "model give --system and no option of a condition"
+        )
+    given = sources.given if sources else ()
+    texts.check(len(recipes) * (1 if combine else len(given) or 1), given)
+    read = sources.read(recipes[0]) if sources else []
 
     from selfcond.catalog.resolving import check_prompt_kind, resolve
+    from selfcond.conditions.condition import Condition
     from selfcond.conditions.forcing import check_backend
     from selfcond.generation.generate import generate
 
-    for path, source in zip(sources.given, read, strict=True):
+    for path, source in zip(given, read, strict=True):
         check_prompt_kind(source, str(path), recipe, texts.chat, CHAT_FIX)
     model, tokenizer, _ = texts.open(checkpoint)
     check_backend(backend, any(weight.is_cuda for weight in model.parameters()))
-    entries = source_entries(model, tokenizer, sources, read)
-    groups = [entries] if combine else [[entry] for entry in entries]
-    parts = [[(entry, own) for entry in group] for group in groups for own in recipes]
-    runs = list(zip(resolve(parts, texts.chat), [own.k for own in recipes] * len(groups), strict=True))
+    runs: list[tuple[Condition, int | None]] = [(Condition.from_entries([], [], [], []), 0)]
+    if sources:
+        entries = source_entries(model, tokenizer, sources, read)
+        groups = [entries] if combine else [[entry] for entry in entries]
+        parts = [[(entry, own) for entry in group] for group in groups for own in recipes]
+        runs = list(zip(resolve(parts, texts.chat), [own.k for own in recipes] * len(groups), strict=True))
     written = generate(
         model,
         tokenizer,

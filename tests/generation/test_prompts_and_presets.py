@@ -179,6 +179,13 @@ def test_a_system_message_comes_before_each_prompt(cli, model, tokenizer, tiny_f
     )
     row = json.loads(out.read_text())
     assert row["prompt"] == "Hi" and row["text"] == with_system != without
+    out.unlink()
+    alone = "generate", "--model", tiny_folder, *options[2:]  # A system message needs no condition.
+    assert "plain model" in cli(*alone, "--system", "Be brief.")[1]
+    assert json.loads(out.read_text()) == row | {"concept": ""}
+    for mistake in [], ["--system", "A", "-k", 3], ["--system", "A", "--strength", 2], ["--method", "fudge"]:
+        status, _, error = cli(*alone, *mistake)
+        assert status == 1 and "give --concept" in error
 
 
 @pytest.mark.parametrize("on_system", ["", "{{ raise_exception('No.') }}"])
