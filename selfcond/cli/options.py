@@ -207,12 +207,15 @@ def add_steering_options(
     """Add the options that `sources` and `recipe` read. With `saved`, they include --condition."""
     group = parser.add_argument_group("condition")
     source = group.add_mutually_exclusive_group(required=required)
-    about = "Find the experts of this concept, a file or a bundled name. May be repeated."
+    about = "Find the experts of this concept. Give its file or a bundled name. May be repeated."
     source.add_argument("--concept", action="append", help=about)
-    about = "Use this table from `selfcond experts`. May be repeated."
+    about = "Use this table from `selfcond experts`, such as experts/football.parquet. May be repeated."
     source.add_argument("--experts", action="append", type=Path, metavar="FILE", help=about)
     if saved:
-        about = "Use this saved condition, or this .gguf control vector. May be repeated."
+        about = (
+            "Use this saved condition, such as conditions/football.parquet, or this .gguf control vector. "
+            "May be repeated."
+        )
         source.add_argument("--condition", action="append", type=Path, metavar="FILE", help=about)
     about = (
         "Choose the units: top steers toward the concept, det0 and aura suppress it, and bottom and "
@@ -228,7 +231,7 @@ def add_steering_options(
     group.add_argument("--positions", choices=POSITIONS, help=about_positions)
     group.add_argument("--forced-tokens", type=int, metavar="N", help="Force only the first N new tokens.")
     group.add_argument("--skip-first", action="store_true", help="Do not force a text's first token.")
-    about = "Accept a file made on another model with the same layers, such as a fine-tune's base."
+    about = "Accept a file made on another model with the same layers, such as a fine-tune's base model."
     group.add_argument("--any-model", action="store_true", help=about)
     add_response_options(parser)
     add_column_options(parser)

@@ -101,7 +101,7 @@ def _make_requests(
     """Check a body against the server's limits, and return an engine request for each of its choices."""
     chat, asked, most = isinstance(body, Conversation), body.new_tokens, settings.max_tokens
     if asked and asked > most:
-        message = f"{body.length_field} is past this server's limit of {most:,}; ask for fewer"
+        message = f"{body.length_field} is past this server's limit of {most:,}; ask for fewer tokens"
         raise ApiError(400, message, body.length_field)
     if body.stop_token_ids and max(body.stop_token_ids) >= (known := len(embedding_weight(builder.model))):
         message = f"stop_token_ids names token {max(body.stop_token_ids)}; the vocabulary ends at {known - 1}"
@@ -195,7 +195,7 @@ class Service:
         """Reserve room in the queue for a request's choices, and free their rows when the block ends."""
         if (choices := ticket.unfinished) > (most := min(MAX_CHOICES, self.capacity)):
             raise ApiError(
-                400, f"that makes {choices:,} choices, past the limit of {most}; ask for fewer", "n"
+                400, f"that makes {choices:,} choices, past the limit of {most}; ask for fewer choices", "n"
             )
         if choices + sum(job.unfinished for job in self._jobs) > self.capacity:
             raise ApiError(429, "the queue is full; try again shortly", code="queue_full")
