@@ -98,28 +98,34 @@ def check_concept(concept: Concept) -> Check:
     capitals = [
         sum(text[:LONG_TEXT] != text[:LONG_TEXT].lower() for text in part) / len(part) for part in classes
     ]
-    by_characters = _auroc(*([len(text) for text in part] for part in classes))
-    by_words = _auroc(*([len(text.split(maxsplit=LONG_TEXT)) for text in part] for part in classes))
+    aurocs = 1 - length_ranks(*map(text_lengths, classes)).mean(0)
     return Check(
         positives=len(concept.positives),
         negatives=len(concept.negatives),
         duplicates=len(concept.sentences) - len(positive) - len(negative),
         overlap=len(positive & negative),
-        length_auroc=max(by_characters, by_words, key=lambda auroc: abs(auroc - 0.5)),
+        length_auroc=max(aurocs.tolist(), key=lambda auroc: abs(auroc - 0.5)),
         capitals=(capitals[0], capitals[1]),
     )
 
 
+def text_lengths(texts: Sequence[str]) -> np.ndarray:
+    """Return a row for each text, with its length in characters and its length in words."""
+    return np.array([(len(text), len(text.split(maxsplit=LONG_TEXT))) for text in texts], int).reshape(-1, 2)
+
+
 def length_ranks(positives: np.ndarray, others: np.ndarray) -> np.ndarray:
-    """Return, for each of the other lengths, the share of positives that are shorter. A tie counts half."""
-    ordered = np.sort(positives)
-    return (ordered.searchsorted(others, "left") + ordered.searchsorted(others, "right")) / (2 * len(ordered))
+    """Return, for each of the other lengths, the share of positives that are shorter. A tie counts half.
+
+    Both arguments come from `text_lengths`, and each of their columns is ranked on its own.
+    """
+    ranks = [
+        ordered.searchsorted(column, "left") + ordered.searchsorted(column, "right")
+        for ordered, column in zip(np.sort(positives.T), others.T, strict=True)
+    ]
+    return np.stack(ranks, 1) / (2 * len(positives))
 
 
 def _normalised(text: str) -> str:
     """Return the text without its case, spacing and punctuation."""
     return text if len(text) > LONG_TEXT else " ".join(words(text)) or text.strip()
-
-
-def _auroc(positives: Sequence[int], negatives: Sequence[int]) -> float:
-    return float(1 - length_ranks(np.array(positives), np.array(negatives)).mean())

@@ -17,7 +17,7 @@ from selfcond.concepts import concept_sources
 from selfcond.concepts.building import Plan, abstract_concepts, keyword_concepts, read_sentences
 from selfcond.concepts.building import senses as senses_module
 from selfcond.concepts.building.inputs import detokenise, normalise_texts
-from selfcond.concepts.building.sampling import LENGTH_TOLERANCE, match_lengths
+from selfcond.concepts.building.sampling import LENGTH_TOLERANCE, match_lengths, sample_concept
 from selfcond.concepts.checking import check_concept
 from selfcond.concepts.formats import to_json
 
@@ -244,14 +244,29 @@ def test_length_does_not_stand_in_by_default():
         assert len(concept.negatives) >= 250
 
 
-@given(*[st.lists(st.integers(1, 200), min_size=1, max_size=200)] * 2, st.integers(1, 100))
-@example(positives=[1, 2], offered=[1, 1, 2, 3], negatives=4)  # Dropping the 3 alone overshoots.
+@pytest.mark.parametrize("name", ["football", "woman", "man"])
+def test_a_sample_matches_lengths_in_both_characters_and_words(name):
+    for seed in range(5):
+        (sample,) = sample_concept(load_concept(name), Plan(60, 120, seed=seed)).concepts
+        assert len(sample.positives) == 60 and len(sample.negatives) >= 100
+        labels = [1] * 60 + [0] * len(sample.negatives)
+        for length in (len, lambda text: len(text.split())):
+            auroc = roc_auc_score(labels, [length(text) for text in sample.positives + sample.negatives])
+            assert abs(auroc - 0.5) <= LENGTH_TOLERANCE + 1e-9
+
+
+LENGTHS = st.lists(st.tuples(st.integers(1, 200), st.integers(1, 40)), min_size=1, max_size=200)
+
+
+@given(LENGTHS, LENGTHS, st.integers(1, 100))
+@example([(1, 1), (2, 1)], [(1, 1), (1, 1), (2, 1), (3, 1)], 4)  # Dropping the 3 alone overshoots.
 def test_matching_is_within_tolerance_or_down_to_a_quarter(positives, offered, negatives):
     taken = match_lengths(np.array(positives), np.array(offered), Plan(negatives=negatives))
     wanted = min(negatives, len(offered))
     assert wanted / 4 <= len(set(taken)) == len(taken) <= wanted
-    auroc = roc_auc_score([1] * len(positives) + [0] * len(taken), positives + [offered[i] for i in taken])
-    assert abs(auroc - 0.5) <= LENGTH_TOLERANCE + 1e-9 or len(taken) == -(-wanted // 4)
+    for lengths in zip(*positives, *(offered[i] for i in taken), strict=True):
+        auroc = roc_auc_score([1] * len(positives) + [0] * len(taken), lengths)
+        assert abs(auroc - 0.5) <= LENGTH_TOLERANCE + 1e-9 or len(taken) == -(-wanted // 4)
 
 
 def test_a_set_is_added_to_and_never_silently_changed(cli):

@@ -11,13 +11,14 @@ from dataclasses import dataclass, field
 import numpy as np
 import xxhash
 
-from selfcond.concepts.checking import length_ranks
+from selfcond.concepts.checking import length_ranks, text_lengths
 from selfcond.concepts.concept import MAX_SENTENCES, Concept, safe_name
 from selfcond.errors import SelfcondError, check_whole
 from selfcond.io.reading import excerpt
 
 MAX_CONCEPTS = 10_000
 _BIN_RATIO = 1.15  # Each bin of lengths ends at this many times its start.
+_TRIM_STEPS = 200  # A step of trimming drops one sentence in this many, so that large concepts stay quick.
 LENGTH_TOLERANCE = 0.05  # how far from 0.5 the AUROC of length may be
 
 
@@ -84,7 +85,7 @@ class SentencePool:
         kept = (text for text in distinct if len(text) <= plan.max_chars)
         # Hashing the text makes the order of two sentences independent of the rest of the corpus.
         self.texts = sorted(kept, key=lambda text: xxhash.xxh3_128_digest(_encoded(text), seed=plan.seed))
-        self.lengths = np.array([len(text) for text in self.texts], int)
+        self.lengths = text_lengths(self.texts)
         self.repeated, self.too_long = len(texts) - len(distinct), len(distinct) - len(self.texts)
         self._numbers = {text: i for i, text in enumerate(self.texts)}
 
@@ -156,53 +157,66 @@ def check_concept_count(count: int, plan: Plan) -> None:
 
 
 def match_lengths(positives: np.ndarray, offered: np.ndarray, plan: Plan) -> np.ndarray:
-    """Return the indices of the offered lengths to take, so that length does not predict the label.
+    """Return the indices of the offered sentences to take, so that length does not predict the label.
 
-    Earlier ones are preferred. The AUROC of length ends within LENGTH_TOLERANCE of 0.5, unless that would
-    leave fewer than a quarter of the negatives that are wanted, or fewer than `plan.min_sentences`.
+    Both arrays come from `text_lengths`, and earlier sentences are preferred. The AUROC of length, both in
+    characters and in words, ends within LENGTH_TOLERANCE of 0.5. The exception is when that would leave fewer
+    than a quarter of the negatives that are wanted, or fewer than `plan.min_sentences`.
     """
     wanted = min(plan.negatives, len(offered))
-    own, bins = (np.floor(np.log(n) / np.log(_BIN_RATIO)).astype(int) for n in (positives, offered))
+    own, bins = (np.floor(np.log(n[:, 0]) / np.log(_BIN_RATIO)).astype(int) for n in (positives, offered))
     names, counts = np.unique(own, return_counts=True)
     quotas = np.diff(counts.cumsum() * wanted // len(positives), prepend=0)
     taken = np.zeros(len(offered), bool)
     for name, quota in zip(names, quotas, strict=True):
         taken[np.flatnonzero(bins == name)[:quota]] = True
 
-    # The AUROC of length is 0.5 minus the mean of the chosen offsets. If some bins ran short, other negatives
-    # fill the gap, as long as they keep that mean small.
+    # The AUROC of each length is 0.5 minus the mean of the offsets that are taken.
     offsets = length_ranks(positives, offered) - 0.5
-    total, count = offsets[taken].sum(), int(taken.sum())
+    _fill(taken, offsets, wanted)  # Some bins may have run short.
+    # Some corpora cannot be matched, so this many negatives are always kept.
+    fewest = min(wanted, max(plan.min_sentences, -(-wanted // 4)))
+    if (missing := fewest - taken.sum()) > 0:
+        spare = np.flatnonzero(~taken)
+        distance = np.abs(offered[spare, 0] - np.median(positives[:, 0]))
+        taken[spare[np.argsort(distance, kind="stable")[:missing]]] = True
+    if _excess(offsets[taken]).any():
+        _trim(taken, offsets, fewest)
+        if not _excess(offsets[taken]).any():
+            _fill(taken, offsets, wanted)  # Better sentences take the place of those that were dropped.
+    return np.flatnonzero(taken)
+
+
+def _excess(offsets: np.ndarray) -> np.ndarray:
+    """Return how far the mean of each column lies outside the tolerance, with its sign."""
+    mean, limit = offsets.mean(0), LENGTH_TOLERANCE + 1e-12  # A mean exactly at the limit may round past it.
+    return mean - mean.clip(-limit, limit)
+
+
+def _fill(taken: np.ndarray, offsets: np.ndarray, wanted: int) -> None:
+    """Take more sentences, up to `wanted`. Each must keep both means within tolerance, or improve them."""
+    totals, count = offsets[taken].sum(0).tolist(), int(taken.sum())
     for i in np.flatnonzero(~taken):
         if count == wanted:
             break
-        if abs(total + offsets[i]) <= max(abs(total), LENGTH_TOLERANCE * (count + 1)):
-            taken[i], total, count = True, total + offsets[i], count + 1
-    # Some corpora cannot be matched, so this many negatives are always kept.
-    fewest = min(wanted, max(plan.min_sentences, -(-wanted // 4)))
-    if count < fewest:
-        spare = np.flatnonzero(~taken)
-        distance = np.abs(offered[spare] - np.median(positives))
-        taken[spare[np.argsort(distance, kind="stable")[: fewest - count]]] = True
-    chosen = np.flatnonzero(taken)
-    return np.sort(chosen[_trim(offsets[chosen], fewest)])
+        after = [total + offset for total, offset in zip(totals, offsets[i].tolist(), strict=True)]
+        limit = LENGTH_TOLERANCE * (count + 1)
+        if all(abs(new) <= max(abs(old), limit) for new, old in zip(after, totals, strict=True)):
+            taken[i], totals, count = True, after, count + 1
 
 
-def _trim(offsets: np.ndarray, fewest: int) -> np.ndarray:
-    """Drop extreme offsets until their mean is within tolerance or `fewest` remain. Return those kept.
+def _trim(taken: np.ndarray, offsets: np.ndarray, fewest: int) -> None:
+    """Drop the sentences with extreme offsets, until both means are within tolerance or `fewest` remain.
 
-    Dropping one can move the mean past the other limit, so each step chooses its end again.
+    A drop can move a mean past its other limit, so each step chooses its direction again.
     """
-    offsets = offsets * np.sign(offsets.sum())  # Of equal offsets, the later ones are then dropped first.
-    order = np.argsort(offsets, kind="stable")
-    sums = np.concatenate([[0], offsets[order].cumsum()])
-    low, high = 0, len(order)
-    while high - low > fewest:
-        mean = (sums[high] - sums[low]) / (high - low)
-        if abs(mean) <= LENGTH_TOLERANCE + 1e-12:  # A mean exactly at the limit may round past it.
-            break
-        low, high = (low, high - 1) if mean > 0 else (low + 1, high)
-    return order[low:high]
+    kept = np.flatnonzero(taken)
+    while len(kept) > fewest and (excess := _excess(offsets[kept])).any():
+        count = min(len(kept) - fewest, -(-len(kept) // _TRIM_STEPS))
+        # Among equal offsets, the later sentences are dropped first.
+        worst = np.argsort((offsets[kept] * excess).sum(1), kind="stable")[-count:]
+        taken[kept[worst]] = False
+        kept = np.delete(kept, worst)
 
 
 def _encoded(text: str) -> bytes:
