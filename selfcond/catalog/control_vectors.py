@@ -105,7 +105,7 @@ class ResidualStream:
 
 
 def check_shifts(condition: Condition) -> None:
-    """Refuse a condition that is no control vector on any model."""
+    """Refuse a condition that cannot be a control vector on any model."""
     if not len(condition):
         raise SelfcondError("the condition changes no unit, so there is no control vector; give a strength")
     if (condition.scale != 1).any():

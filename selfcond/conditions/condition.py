@@ -235,7 +235,7 @@ class Condition:
 
     @property
     def is_everywhere(self) -> bool:
-        """Whether it forces every position of a text that is no chat, as folded weights do."""
+        """Whether it forces every position of a text that is not a chat, as folded weights do."""
         return all(part.forced(2) == range(ENDLESS) for part in self.parts or [self])
 
     def with_strength(self, strength: float) -> "Condition":

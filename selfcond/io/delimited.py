@@ -230,7 +230,7 @@ def _cells(path: PathLike, sheets: list[Any], max_bytes: int, max_rows: int) -> 
     from openpyxl.utils.escape import unescape
 
     found: dict[str, _Sheet] = {}
-    size = 0  # The file's size is no guide, since a workbook stores a repeated text only once.
+    size = 0  # The file's size is not a guide, since a workbook stores a repeated text only once.
     for sheet in sheets:
         sheet.reset_dimensions()  # Some programs state too few rows.
         rows = found[sheet.title] = []

@@ -47,7 +47,7 @@ def read_control_vector(path: Path) -> ControlVector:
     directions = {}
     for name, values in tensors.items():
         if not (match := re.fullmatch(r"direction\.(0|[1-9][0-9]{0,8})", name)):
-            raise SelfcondError(f"{path} holds the tensor {excerpt(name)}, which is no direction; {_FIX}")
+            raise SelfcondError(f"{path} holds the tensor {excerpt(name)}, which is not a direction; {_FIX}")
         with np.errstate(over="ignore"):
             direction = np.array(values, np.float32).ravel()
         # As in llama.cpp, a matrix of one row counts as a vector.

@@ -38,7 +38,7 @@ log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 
-# Seeds and ids are no secrets, and asking the system for them would hand the GIL to another thread.
+# Seeds and ids are not secret, and asking the system for them would hand the GIL to another thread.
 _random = random.Random()
 
 

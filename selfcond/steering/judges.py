@@ -130,7 +130,7 @@ class ClassifierJudge(BuiltInJudge):
             raise SelfcondError(f"cannot load the classifier {name!r}; check its name ({cause})") from error
         self.model, info = loaded
         if info["missing_keys"]:  # transformers would fill them with random numbers
-            raise SelfcondError(f"{name!r} is no trained classifier; give one with a classification head")
+            raise SelfcondError(f"{name!r} is not a trained classifier; give one with a classification head")
         labels = {str(own).casefold(): int(i) for i, own in self.model.config.id2label.items()}
         if label.casefold() not in labels:
             raise SelfcondError(f"{name!r} has no label {label!r}; use one of {', '.join(labels)}")

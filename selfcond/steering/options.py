@@ -106,7 +106,7 @@ def check_judge_options(words: object, judge: object, pattern: str | None, max_w
             re.compile(pattern)
         except (re.error, OverflowError) as error:
             raise SelfcondError(
-                f"the pattern {pattern!r} is no regular expression ({error}); correct it"
+                f"the pattern {pattern!r} is not a regular expression ({error}); correct it"
             ) from None
 
 

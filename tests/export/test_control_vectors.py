@@ -127,7 +127,7 @@ def test_save_does_not_write_parquet_under_a_control_vectors_name(tmp_path):
         ({1: FIRST * np.inf}, {}, "finite floats"),
         ({1: FIRST.reshape(2, 16)}, {}, "finite floats"),
         ({1: FIRST.astype(np.int32)}, {}, "finite floats"),
-        ({"token_embd.weight": FIRST}, {}, "no direction"),
+        ({"token_embd.weight": FIRST}, {}, "not a direction"),
         ({}, {}, "no direction"),
         ({1: FIRST}, {"tokens": ["a"] * 5000}, "as a model is"),
     ],

@@ -406,7 +406,7 @@ def test_the_commands(cli, folder, tmp_path):
         (["football", "--questions", "questions.txt"], "not a question with its answer"),
         (["football", "--min-answers", 2], "share of answers"),
         (["--about", "cooking", "--out", "questions.parquet"], "not a concept"),
-        (["football", "--pattern", "(a"], "no regular expression"),
+        (["football", "--pattern", "(a"], "not a regular expression"),
         (["missing.json"], "missing.json"),
     ],
 )
@@ -431,5 +431,5 @@ def test_a_classifier_judges_by_its_label(tokenizer, folder, tmp_path):
     )
     with pytest.raises(SelfcondError, match="use one of no, yes"):
         selfcond.ClassifierJudge(str(tmp_path), "maybe")
-    with pytest.raises(SelfcondError, match="no trained classifier"):
+    with pytest.raises(SelfcondError, match="not a trained classifier"):
         selfcond.ClassifierJudge(str(folder), "yes")

@@ -80,7 +80,7 @@ def _walk(folder: Path) -> Iterator[Path]:
 
 
 def detokenise(text: str) -> str:
-    if len(text) > 2 * LONG_TEXT:  # This is no sentence, and Moses would take minutes.
+    if len(text) > 2 * LONG_TEXT:  # This is not a sentence, and Moses would take minutes.
         return text
     text = " ".join(_PENN.get(token, token) for token in text.split())
     for pattern, joined in _JOINS:
