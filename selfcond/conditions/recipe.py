@@ -116,9 +116,12 @@ class Setting:
             f"--{n.replace('_', '-')} {value}".removesuffix(" True") for n, value in self._changes.items()
         ]
         command = " ".join(["selfcond tune", *["--chat"] * self.chat, *flags])
+        setting = " ".join(
+            ["chat prompts" if self.chat else "plain prompts", *["with"] * bool(flags), *flags]
+        )
         hint = ", only one for chat prompts (--chat)" * has_one_for_chat
         return SelfcondError(
-            f"{concept} has no tuned k for {self.key}{hint}; give k (-k), or first run `{command}` with the "
+            f"{concept} has no tuned k for {setting}{hint}; give k (-k), or first run `{command}` with the "
             "same model and experts"
         )
 

@@ -75,9 +75,12 @@ class Tuning:
             )
         trial, rule, is_fresh = self.search.closest[0]
         if is_fresh and rule.exceeded_limits(trial):
-            faults = " and ".join(rule.faults(trial))
+            failed = sorted(attempt.trial.k for attempt in self.search.attempts if attempt.is_fresh)
             return (
-                f"k = {trial.k} failed on fresh texts, where {faults}; change that limit, or try a smaller k"
+                f"k = {', '.join(map(str, failed))} failed a second test, on new texts of up to "
+                f"{self.confirmation['max_new_tokens']} tokens. With k = {trial.k}, "
+                f"{' and '.join(rule.faults(trial))}; change that limit, try a k below {failed[0]}, or "
+                "lower --max-new-tokens if you need only shorter texts"
             )
         if costly := [
             t.k for t in self.trials if self.search.rule.is_effective(t) and self.exceeded_limits(t)

@@ -13,9 +13,10 @@ from selfcond import SelfcondError
 from selfcond.conditions.recipe import Recipe, Setting
 from selfcond.io import plotting
 from selfcond.steering.judges import WordJudge
+from selfcond.steering.measures import Trial
 from selfcond.steering.options import Limits
 from selfcond.tuning.record import record_in_table
-from selfcond.tuning.sweep import Tuning, tune
+from selfcond.tuning.sweep import FRESH_TEXTS, Tuning, tune
 from tests.models import PETS, snapshot, tiny_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::selfcond.SelfcondWarning")
@@ -64,6 +65,18 @@ def least_k_wins(monkeypatch):
 def test_no_k_is_chosen_without_a_fluent_effect(more, why, model, tokenizer, experts):
     tuning = tune(model, tokenizer, experts, [200], words=["zebra"], prompts=["A"], max_new_tokens=3, **more)
     assert tuning.k is None and why in tuning.why_no_k
+
+
+def test_the_reason_names_every_k_that_failed_its_second_test(model, tokenizer, experts, monkeypatch):
+    # Every k has an effect, but its texts repeat themselves in the second test, which has more texts.
+    monkeypatch.setattr(Trial, "presence", property(lambda trial: float(bool(trial.k))))
+    repetition = property(lambda trial: 0.5 * (bool(trial.k) and len(trial.samples) == FRESH_TEXTS))
+    monkeypatch.setattr(Trial, "repetition", repetition)
+    limits = Limits(perplexity=1e6, empty=1)
+    tuning = tune(model, tokenizer, experts, [7, 40], prompts=["A"], n=4, max_new_tokens=3, limits=limits)
+    assert tuning.k is None
+    assert "k = 7, 40 failed a second test, on new texts of up to 3 tokens" in tuning.why_no_k
+    assert "try a k below 7" in tuning.why_no_k
 
 
 def test_words_match_whole_in_any_case():
