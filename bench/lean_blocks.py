@@ -34,7 +34,7 @@ def generating(off: Any, on: Any, batch: int, length: int, new: int, rounds: int
     prompts = torch.randint(on.config.vocab_size, (batch, length), generator=torch.Generator().manual_seed(0))
     rows = random_conditions(on, batch, UNITS)
     variants, pairs = [("off", Variant(off, rows)), ("on", Variant(on, rows))], Pairs()
-    run_loops(dict(variants), prompts, new)
+    run_loops(dict(variants), prompts, new, warm_up=True)
     for turn in range(rounds):
         times = run_loops(dict(variants[:: (-1) ** turn]), prompts, new)
         pairs += zip(*(times[name].steps or [times[name].running] for name in ("off", "on")), strict=True)

@@ -22,6 +22,7 @@ from selfcond.engine.forward import Graphs
 from selfcond.engine.opening import open_engine
 from selfcond.engine.request import Request
 from selfcond.errors import SelfcondError, SelfcondWarning
+from selfcond.io.printing import counted
 from selfcond.sampling import Sampling
 
 TOP_K = 10
@@ -48,7 +49,7 @@ def machine(device: torch.device | str) -> str:
     if torch.device(device).type == "cuda":
         return f"{torch.cuda.get_device_name(device)}, torch {torch.__version__}"
     cpu = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
-    return f"{cpu}, {torch.get_num_threads()} threads, torch {torch.__version__}"
+    return f"{cpu}, {counted(torch.get_num_threads(), 'thread')}, torch {torch.__version__}"
 
 
 class Variant(NamedTuple):
@@ -77,17 +78,20 @@ def twin(model: torch.nn.Module) -> torch.nn.Module:
     return copy.deepcopy(model, {id(tensor): tensor for tensor in chain(model.parameters(), model.buffers())})
 
 
-def run_loops(loops: Mapping[str, Variant], prompts: torch.Tensor, new: int) -> dict[str, Times]:
+def run_loops(
+    loops: Mapping[str, Variant], prompts: torch.Tensor, new: int, warm_up: bool = False
+) -> dict[str, Times]:
     """Time each variant as `selfcond.generate` runs it, from opening its engine to closing it.
 
     No row stops early. The engines take turns, because a machine's speed drifts by more over a whole text
-    than conditions cost.
+    than conditions cost. A run with `warm_up` also packs a CPU's weights, which would otherwise happen in
+    whichever later run brought the number of steps high enough.
     """
     times = {name: Times() for name in loops}
     running: dict[str, tuple[Engine, list[Request]]] = {}
 
     def begin(name: str) -> None:
-        running[name] = _begin(stacks[name], loops[name], prompts, new)
+        running[name] = _begin(stacks[name], loops[name], prompts, new, warm_up)
 
     with ExitStack() as everything:
         stacks = {name: everything.enter_context(ExitStack()) for name in loops}
@@ -133,7 +137,9 @@ def _graphs(engine: Engine) -> Graphs | None:
     return graphs if graphs and graphs.usable else None
 
 
-def _begin(stack: ExitStack, loop: Variant, prompts: torch.Tensor, new: int) -> tuple[Engine, list[Request]]:
+def _begin(
+    stack: ExitStack, loop: Variant, prompts: torch.Tensor, new: int, warm_up: bool
+) -> tuple[Engine, list[Request]]:
     batch, length = prompts.shape
     given = [condition for condition in loop.rows if condition is not None]
     engine = stack.enter_context(
@@ -141,7 +147,7 @@ def _begin(stack: ExitStack, loop: Variant, prompts: torch.Tensor, new: int) -> 
             loop.model,
             max_rows=batch,
             longest=length + new,
-            steps=new,
+            steps=0 if warm_up else new,
             conditions=given,
             backend=loop.backend,
         )

@@ -15,6 +15,7 @@ from selfcond.bench import BenchPlan, timing
 from selfcond.bench.conditions import distinct_conditions
 from selfcond.bench.overhead import GENERATE, HOOKS, measure_overhead, overhead, summarise
 from selfcond.bench.timing import Times, make_hooks, run_transformers
+from selfcond.engine import weights
 from selfcond_kernels.linear import HAS_KERNEL
 from tests.engine.test_running_ahead import EagerGraphs
 from tests.models import PETS, plain_hooks, tiny_model
@@ -171,6 +172,17 @@ def test_mistakes_are_refused_before_a_model_loads(arguments, cause, cli, tmp_pa
         (tmp_path / name).write_text('{"version": 1}')
     status, _, error = cli("bench", "--model", "/absent", "--out", "b.json", *arguments)
     assert status and cause in error and error.count("\n") == 1
+
+
+@pytest.mark.skipif(not HAS_KERNEL, reason="only the C++ matmul packs weights")
+def test_the_weights_are_packed_in_the_warm_up_and_not_in_a_timed_round(monkeypatch):
+    runs, packed_in, pack = [], [], weights.pack
+    monkeypatch.setattr(weights, "pack", lambda *given: packed_in.append(len(runs)) or pack(*given))
+    monkeypatch.setattr(
+        "selfcond.bench.overhead.run_loops", lambda *a, **k: runs.append(1) or timing.run_loops(*a, **k)
+    )
+    measure_overhead(tiny_model(), BenchPlan([1], [3], [1], new_tokens=12, rounds=2, stock_rounds=1))
+    assert len(runs) == 3 and packed_in == [1, 1]  # Each of the two engines has its own copy.
 
 
 def test_a_model_on_its_own_cache_has_step_figures_too():
