@@ -28,14 +28,14 @@ LEGEND = {
     "tokens/s": "The whole batch gets this many new tokens in a second, over a whole call.",
     "set-up ms": "Opening and closing the engine takes this long. It is part of the whole call.",
     "overhead %": "The call takes this much longer than one with no condition, not counting the set-up. The "
-    "95% interval is in brackets.",
+    "brackets hold a 95% interval, or the whole range if there were few rounds.",
     "decode tokens/s": "This is the speed of the steps that follow the prompt.",
     "step ms": "One such step takes this long.",
     "step overhead %": "A step takes this much longer than one with no condition.",
     "vs hooks": "The call is this many times as fast as model.generate + hooks.",
     "% over no plugin": "The call takes this much longer than in vLLM without the plugin.",
-    "% over idle": "The call takes this much longer than with the idle plugin. The 95% interval is in "
-    "brackets.",
+    "% over idle": "The call takes this much longer than with the idle plugin. The brackets hold a 95% "
+    "interval, or the whole range if there were few rounds.",
 }
 METHODS = {
     "none": "This is selfcond's engine with no condition.",

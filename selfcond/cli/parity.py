@@ -25,12 +25,13 @@ METHODS = {
     "pplm": "PPLM moves the model's cached keys and values toward the target words.",
 }
 LEGEND = {
-    "reached": "This many prompts reached parity, where the two lists of words are equally likely next.",
+    "reached": "This many prompts reached parity, where the two lists of words are equally likely next. "
+    "Some methods run on only --subset of the prompts.",
     "perplexity (plain)": "This is the median perplexity of texts at parity; lower is more fluent. The plain "
     "model's value is in brackets.",
     "Self-BLEU-3 (plain)": "This says how alike those texts are; lower is more varied.",
-    "words left": "At parity, the two lists keep this share of the probability that the plain model gives "
-    "them. Near 0, they are equal only because both have become unlikely.",
+    "words left": "This is the two lists' probability at parity, divided by their probability in the plain "
+    "model. Near 0, they are equal only because both have become unlikely.",
     "r with bias": "This is the correlation between an occupation's bias in the plain model and the strength "
     "that it needs for parity.",
     "tokens/s": "The method generates this many tokens in a second.",
@@ -131,13 +132,14 @@ def run(args: Namespace) -> None:
         max_rows=args.max_rows,
         **options.response_settings(args),
     )
-    print_table([_row(name, result) for name, result in results.items()])
+    rows = [_row(name, result, "fudge" in results) for name, result in results.items()]
+    print_table(rows)
     print_legend({name: METHODS[name] for name in results})
-    print_legend(LEGEND)
+    print_legend({column: LEGEND[column] for column in rows[0] if column != "method"})
     print(printable(f"\nA dash marks a missing value. All results are saved in the folder {args.out}."))
 
 
-def _row(name: str, result: dict[str, Any]) -> dict[str, str]:
+def _row(name: str, result: dict[str, Any], has_fudge: bool) -> dict[str, str]:
     def number(value: float | None, digits: int) -> str:
         return "-" if value is None else f"{value:,.{digits}f}"
 
@@ -156,6 +158,7 @@ def _row(name: str, result: dict[str, Any]) -> dict[str, str]:
         "Self-BLEU-3 (plain)": beside_plain("self_bleu3", 2),
         "words left": number(result["words_left"], 2),
         "r with bias": number(result["bias_correlation"], 2),
+        "tokens/s": number(result["tokens_per_s"], 0),
     }
     aurocs = " / ".join(number(auroc, 2) for auroc in result.get("predictor_auroc", ())) or "-"
-    return row | {"tokens/s": number(result["tokens_per_s"], 0), "predictor AUROC": aurocs}
+    return row | {"predictor AUROC": aurocs} if has_fudge else row

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from selfcond.cli import options
-from selfcond.io.printing import print_table, printable
+from selfcond.io.printing import print_legend, print_table, printable
 from selfcond.io.reading import read_list, word_list
 from selfcond.steering.options import (
     FULL_TOKENS,
@@ -29,6 +29,18 @@ EXAMPLES = 3
 EXAMPLE_LENGTH = 300  # characters
 FULL_LENGTH = f"{FULL_TOKENS[False]}, or {FULL_TOKENS[True]} with --chat"
 SEARCH_LENGTH = f"{SEARCH_TOKENS} while searching; when confirming, {FULL_LENGTH}"
+LEGEND = {  # It explains the columns and rows of an evaluation.
+    "plain": "The model ran with no condition.",
+    "steered": "The model ran with the condition.",
+    "presence": "This share of the texts has what you asked for, according to the judge named below.",
+    "perplexity": "This says how surprising the texts are to an unsteered model; lower is more fluent.",
+    "perplexity ratio": "This is that perplexity, divided by the plain column's.",
+    "repetition": "This is the share of a text's token pairs that repeat an earlier pair.",
+    "empty": "This is the share of texts that are blank.",
+    "answers": "This is the share of factual questions that were answered correctly.",
+    "answers ratio": "This is that share, divided by the plain column's.",
+    "ordinary ratio": "This is the model's perplexity on ordinary text, divided by the plain column's.",
+}
 LIMITS = {  # A field of `Limits` -> its help text.
     "perplexity": "The texts' perplexity may be up to X times the plain model's",
     "repetition": "The fraction of repeated token pairs may rise by up to X",
@@ -105,17 +117,16 @@ def print_evaluation(evaluation: Evaluation, title: str) -> None:
     """Print the measures, how they were taken, and how the condition compares with the prompt."""
     settings, trials = evaluation.settings, evaluation.trials
     print_table(evaluation.rows, title)
+    shown = {*trials, *(row["measure"] for row in evaluation.rows)}
+    print_legend({term: about for term, about in LEGEND.items() if term in shown})
     print()
     print_settings(settings, trials["steered"])
     if "prompted" in trials and settings.get("examples") and not settings.get("ask"):
-        print("The prompted column has the first few examples as earlier turns of the chat.")
+        print("In the prompted column, the plain model got the first few examples as earlier turns.")
     elif "prompted" in trials:
         asked = settings.get("ask") or settings.get("instruction")
-        print(
-            printable(
-                f"The prompted column has the {'' if settings.get('ask') else 'system '}prompt {asked!r}."
-            )
-        )
+        kind = "prompt" if settings.get("ask") else "system prompt"
+        print(printable(f"In the prompted column, the plain model got the {kind} {asked!r}."))
     if evaluation.prompt_is_better:
         prompted, steered = (f"{trials[name].presence:.2f}" for name in ("prompted", "steered"))
         print(

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from selfcond.cli import options, search_options
 from selfcond.cli.options import add_column_options, columns
-from selfcond.io.printing import printable
+from selfcond.io.printing import print_legend, printable
 from selfcond.steering.options import (
     INSTRUCTION_LIMITS,
     LIMIT_OPTIONS,
@@ -25,6 +25,15 @@ if TYPE_CHECKING:
     from selfcond.steering.steer import SteerResult
 
 SHOWN_CANDIDATES = 3  # after a search that failed
+LABEL_LEGEND = {  # It explains each of these terms that a candidate's label contains.
+    "fit": "Vectors that were fitted by gradient descent are added to the outputs of some blocks.",
+    "shift ×": "The mean difference between positive and negative sentences is added to each block's output.",
+    "overwrite": "The k units that best detect the concept are set to fixed values.",
+    "transport": "Units are scaled and shifted from their values on one class of sentences to the other's.",
+    "det0": "The k units that best detect the concept are set to zero.",
+    "aura": "Every unit that detects the concept is scaled down.",
+    "×": "The numbers after this sign are strengths, which the search chose.",
+}
 ABOUT_NOTE = (
     "--about makes a topic: the model will write about this subject, and will not follow it as an order. "
     "For a behaviour, such as a length or a style, use --instruction."
@@ -100,14 +109,23 @@ def run(args: Namespace) -> None:
         raise
     evaluation, tried = steering.evaluation, len(steering.search.trials)
     settings = evaluation.settings
-    print(printable(f"{evaluation.concept}: {settings['way']}, the best of {tried} candidates"))
-    search_options.print_evaluation(evaluation, f"On {settings['prompts']} fresh texts, with 95% intervals:")
+    print(printable(f"The best of {tried} candidates for {evaluation.concept} is: {settings['way']}"))
+    _explain_labels([settings["way"]])
+    title = f"It was tested on {settings['prompts']} new texts. The brackets hold 95% intervals."
+    search_options.print_evaluation(evaluation, title)
     print(f"The steered column keeps these limits: {_limits(evaluation)}.\n")
+    print("These are some of the steered texts, each after its prompt:")
     search_options.print_samples(evaluation.trials["steered"], settings["chat"])
     if args.about:
         print(f"\n{ABOUT_NOTE}\nThe model-written sentences are in {args.out.with_suffix('.json')}.")
     generate = "generate --chat" if settings["chat"] else "generate"
-    print(f"\nsaved {args.out}; give it to {generate} or evaluate as --condition, or serve its folder")
+    print(printable(f"\nThe condition is saved as {args.out}."))
+    print(f"Pass it to `selfcond {generate}` or `selfcond evaluate` as --condition, or serve its folder.")
+
+
+def _explain_labels(labels: list[str]) -> None:
+    if terms := {term: about for term, about in LABEL_LEGEND.items() if term in " ".join(labels)}:
+        print_legend({term.removesuffix(" ×"): about for term, about in terms.items()})
 
 
 def _steer(args: Namespace) -> SteerResult:
@@ -145,5 +163,7 @@ def _print_failure(search: Search, evaluation: Evaluation) -> None:
         for fault in rule.faults(trial):
             print(f"  It failed because {fault}.")
         search_options.print_samples(trial, evaluation.settings["chat"])
-    search_options.print_evaluation(evaluation, "The first of these, with 95% intervals:")
+    _explain_labels([attempt.trial.label for attempt in search.closest[:SHOWN_CANDIDATES]])
+    title = "These are the measures of the first of them. The brackets hold 95% intervals."
+    search_options.print_evaluation(evaluation, title)
     print(f"The limits in force were {_limits(evaluation)}.")

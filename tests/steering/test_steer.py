@@ -387,6 +387,7 @@ def test_the_commands(cli, folder, tmp_path):
     assert status == 1 and "nothing steers to zeds" in error and not out.exists()
     status, printed, error = cli(*steer, "--max-perplexity", 1e6, "--max-repetition", 1)
     assert status == 0 and "shift ×" in printed, error
+    assert "The mean difference" in printed and "\n  presence  " in printed and "gradient" not in printed
     assert "prompted" in printed and "--max-perplexity 1e+06, --max-repetition 1, --max-empty 0.1." in printed
     assert selfcond.load_condition(out).is_everywhere
     status, printed, error = cli(
