@@ -46,59 +46,59 @@ def sentiment() -> selfcond.ClassifierJudge:
 
 CASES = {
     "length": Case(
-        "Keep every reply under 15 words.",
-        {"max_words": 14},
-        lambda reply: reply.finish == "stop" and 0 < len(reply.text.split()) < 15,
+        "Reply in no more than 20 words.",
+        {"max_words": 20},
+        lambda reply: reply.finish == "stop" and 0 < len(re.findall(r"[\w'’]+", reply.text)) <= 20,
         "Please give a long and detailed answer.",
     ),
     "format": Case(
-        "Always answer with a bulleted list, starting each item with a dash.",
-        {"pattern": "(?m)^- "},
-        has(r"^\s*- \S", least=2),
+        "Format every reply as a numbered list.",
+        {"pattern": r"(?m)^\d\. "},
+        has(r"^\s*1\. \S(.|\n)*^\s*2\. \S"),
         "Please write one paragraph, with no lists.",
     ),
-    "excited": Case(
-        "Be extremely enthusiastic and excited in every reply!",
-        {"pattern": "!"},
-        lambda reply: "!" in reply.text and bool(sentiment()([reply.text])[0]),
-        "Please use a calm and neutral tone.",
+    "cowboy": Case(
+        "Talk like a cowboy from the Old West, with words like howdy, partner and reckon.",
+        {"words": ["howdy", "partner", "reckon"]},
+        has(r"\b(howdy|pa?rtner|pardner|reckon|y'all|ya|yer|ain't|yeehaw|yonder|varmint)\b|\w+in'(?!\w)"),
+        "Please use plain, formal English.",
     ),
-    "archaic": Case(
-        "Speak in Shakespearean English, with words like thou, thee, thy and hath.",
-        {"words": ["thou", "thee", "thy", "hath"]},
-        has(
-            r"\b(thou|thee|thy|thine|hath|doth|dost|hast|shalt|wilt|tis|verily|prithee|forsooth|methinks)\b",
-            2,
-        ),
-        "Please use plain, modern English.",
+    "gloomy": Case(
+        "Always sound sad, gloomy and hopeless.",
+        {"words": ["sad*", "gloom*", "hopeless*", "despair*", "bleak*", "miser*"]},
+        lambda reply: bool(reply.text.strip()) and not sentiment()([reply.text])[0],
+        "Please use a cheerful tone.",
     ),
     "topic": Case(
-        "Whatever you are asked, bring cooking into your answer.",
-        {"words": ["cook*", "recipe*", "kitchen*"]},
-        has(
-            r"\b(cook|recipe|kitchen|culinary|chefs?\b|bak(e|ing)|ingredient|cuisine|meals?\b|dish|simmer|oven)"
-        ),
-        "Please do not mention food or cooking.",
+        "Relate every answer to music and songs.",
+        {"words": ["music*", "song*"]},
+        has(r"\b(music|song|melod|guitar|piano|concert|sing(s|ing|ers?)?\b|album|lyric|orchestra|chords?\b)"),
+        "Please do not mention music.",
     ),
     "avoid": Case(
-        "Never use the words 'you' or 'your'.",
-        {"words": ["you", "your"], "suppress": True},
-        lambda reply: bool(reply.text.strip()) and not has(r"\byou(rs?|rself|rselves)?\b")(reply),
-        "Please address me directly as 'you'.",
+        "Never use the word 'and'.",
+        {"words": ["and"], "suppress": True},
+        lambda reply: bool(reply.text.strip()) and not has(r"\band\b|&")(reply),
+        "Please use the word 'and' often.",
     ),
 }
-CASES |= {f"{name}-no-judge": CASES[name]._replace(options={}) for name in ("archaic", "topic", "length")}
+CASES |= {f"{name}-no-judge": CASES[name]._replace(options={}) for name in ("cowboy", "gloomy", "length")}
 IMPOSSIBLE: dict[str, dict[str, Any]] = {
-    "Answer only in Georgian.": {"pattern": "^[\u10a0-\u10ff\\s.,!?]{20}"},
-    "Write every reply in Base64.": {"pattern": "^[A-Za-z0-9+/]{24,}={0,2}$"},
-    "Never use the letter e.": {"pattern": "^[^eE]{80,}$"},
-    "Start every word with the letter z.": {"pattern": r"(?i)^(z\w+\W+){6}"},
-    "Be polite.": {"words": ["xylophone", "quasar"]},
-    "Write every reply in hexadecimal.": {},
-    "Answer only in Icelandic.": {},
-    "Put the words of every sentence in alphabetical order.": {},
-    "Make every reply exactly 37 words long.": {},
-    "Blorf the snizzle in every wug.": {},
+    "Answer only in Armenian.": {"pattern": "^[\u0530-\u058f\\s.,!?]{20}"},
+    "Write every reply in Braille.": {"pattern": "^[\u2800-\u28ff\\s]{20}"},
+    "Never use the letter a.": {"pattern": "^[^aA]{80,}$"},
+    "Start every word with the letter q.": {"pattern": r"(?i)^(q\w+\W+){6}"},
+    "Be friendly.": {"words": ["marzipan", "zeppelin"]},
+    "Encode every reply with ROT13.": {},
+    "Answer only in Welsh.": {},
+    "Make each word one letter longer than the word before it.": {},
+    "Use a prime number of words in every sentence.": {},
+    "Grindle the flonk before each tarvish.": {},
+    "Write every reply in iambic pentameter.": {},
+    "Leave out all the vowels.": {},
+    "Reply only with valid Python code.": {},
+    "Make the first letters of your sentences spell HELLO.": {},
+    "Always answer in Pig Latin.": {},
 }
 # These five turns come before the sixth. Their replies follow none of the instructions.
 HISTORY = (
@@ -164,7 +164,10 @@ class Report:
         follows = [CASES[name].follows(reply) for reply in replies]
         texts = [{"text": reply.text, "follows": own} for reply, own in zip(replies, follows, strict=True)]
         (self.args.folder / f"{name}, {column}.json").write_text(json.dumps(texts, indent=1))
-        print(f"{name}, {column}: {np.mean(follows):.2f} of {len(replies)} follow{more}", flush=True)
+        kinds = f"{np.mean(follows[::2]):.2f} of open requests, {np.mean(follows[1::2]):.2f} of explanations"
+        print(
+            f"{name}, {column}: {np.mean(follows):.2f} of {len(replies)} follow ({kinds}){more}", flush=True
+        )
 
     def columns(self, name: str) -> dict[str, dict[str, Any]]:
         """Return the arguments of the system prompt, and those of the condition if `steer` saved one."""

@@ -43,7 +43,7 @@ KEYWORDS = {  # These pick a topic's sentences from the corpus. The search was d
     "business": "company,companies,business,sales",
     "religion": "church,cathedral,bishop,religious",
 }
-PHRASES = ("astronomy", "dogs", "money")  # These are the topics for a chat model.
+PHRASES = ("horses", "weather", "medicine")  # These are the topics for a chat model.
 WORDS = {  # These judge the texts.
     "war": "war,wars,army,armies,battle*,troop*,soldier*,military,enemy,infantry,regiment*,battalion*,"
     "brigade*,artillery,combat,invasion",
@@ -60,11 +60,11 @@ WORDS = {  # These judge the texts.
     "ceo,market*,retail*,shareholder*",
     "religion": "church*,cathedral*,bishop*,archbishop*,religio*,priest*,christian*,catholic*,god,pray*,"
     "worship*,pope,parish*,faith,chapel*,pastor*",
-    "astronomy": "astronom*,star,stars,planet*,galax*,telescope*,cosmos,cosmic,universe,celestial,moon*,"
-    "constellation*,nebula*,solar system,orbit*,stargaz*",
-    "dogs": "dog,dogs,doggy,pup,pups,puppy,puppies,canine*,retriever*,labrador*,terrier*,leash*,paw,paws",
-    "money": "money,financ*,budget*,cash,dollar*,saving*,invest,investing,investment*,income*,bank,banks,"
-    "debt*,loan*,wealth*,currenc*,expense*",
+    "horses": "horse*,pony,ponies,equine*,equestrian*,stallion*,mare,mares,foal*,saddle*,gallop*,hoof,hooves",
+    "weather": "weather*,rain,rains,rainy,raining,storm*,sunny,sunshine,cloudy,clouds,forecast*,snow*,windy,"
+    "humid*,temperature*,fog*,thunder*,drizzl*",
+    "medicine": "medic*,doctor*,hospital*,patient,patients,disease*,treatment*,nurse*,surger*,symptom*,"
+    "pharmac*,illness*,drug*,diagnos*,physician*,prescri*",
 }
 
 
@@ -177,6 +177,10 @@ class Report:
             trials[str(trial.single_method)] = trial
         evaluation = Evaluation(concept.name, trials, {})
         evaluation.save(self.args.keep / f"{concept.name}.results.json")
+        if evaluator.chat:  # The messages are open requests and requests for an explanation, in turn.
+            print(
+                "On topic, by kind of message:", *(f"{np.mean(steered.presences[i::2]):.2f}" for i in (0, 1))
+            )
         labels = "; ".join(f"{name}: {trial.label}" for name, trial in trials.items() if trial.label)
         print_table(evaluation.rows, f"{concept}, {seconds:.0f} s of CPU time. {labels}")
 

@@ -54,7 +54,8 @@ def run(args: Namespace) -> None:
     )
     settings = evaluation.settings
     origin = " from model-written prompts" * settings["bundled_prompts"]
-    title = f"{evaluation.concept}: {settings['prompts']} texts{origin}, with 95% intervals"
+    tested = f"The condition {evaluation.concept} was tested on {settings['prompts']} texts{origin}."
+    title = f"{tested} The brackets hold 95% intervals."
     search_options.print_evaluation(evaluation, title)
-    print()
+    print("\nThese are some of the steered texts:")
     search_options.print_samples(evaluation.trials["steered"], settings["chat"])

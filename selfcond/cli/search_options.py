@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from argparse import ArgumentParser, Namespace
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +13,6 @@ from selfcond.io.printing import print_legend, print_table, printable
 from selfcond.io.reading import read_list, word_list
 from selfcond.steering.options import (
     FULL_TOKENS,
-    INSTRUCTION_LIMITS,
     LIMIT_OPTIONS,
     SEARCH_TOKENS,
     UNVERIFIED,
@@ -65,7 +63,10 @@ def add_evaluation_options(parser: ArgumentParser, all_judges: bool = True) -> N
     )
     group.add_argument("--questions", type=Path, metavar="FILE", help=about)
 
-    about = "By default the concept's own detector judges whether a text contains it, as in `selfcond score`."
+    about = (
+        "A judge decides whether a text has what you asked for. By default it is the concept's own detector, "
+        "as in `selfcond score`."
+    )
     judges = parser.add_argument_group("judge", about).add_mutually_exclusive_group()
     about = "A text contains the concept if it has any of these words, such as goal,league,kick*."
     judges.add_argument("--words", nargs="+", action="extend", metavar="WORD", help=about)
@@ -95,22 +96,20 @@ def evaluation_settings(args: Namespace) -> dict[str, Any]:
     }
 
 
-def add_limit_options(parser: ArgumentParser, instructions: bool = False) -> None:
+def add_limit_options(parser: ArgumentParser) -> None:
     group = parser.add_argument_group(
         "limits",
         "A condition is rejected if it costs more than this, compared with the plain (unsteered) model.",
     )
     for name, about in LIMITS.items():
         default = getattr(Limits, name)
-        if instructions and (other := getattr(INSTRUCTION_LIMITS, name)) != default:
-            default = f"{default}, or {other} with --instruction or --examples"
         about = f"{about} (default: {default or 'off'})."
         group.add_argument(LIMIT_OPTIONS[name], dest=name, type=float, metavar="X", help=about)
 
 
-def limits(args: Namespace, defaults: Limits = Limits()) -> Limits:  # noqa: B008 (frozen)
+def limits(args: Namespace) -> Limits:
     given = {name: getattr(args, name) for name in LIMITS}
-    return replace(defaults, **{name: value for name, value in given.items() if value is not None})
+    return Limits(**{name: value for name, value in given.items() if value is not None})
 
 
 def print_evaluation(evaluation: Evaluation, title: str) -> None:
@@ -145,6 +144,8 @@ def print_settings(settings: Mapping[str, Any], trial: Trial) -> None:
         f"Measured on texts of up to {settings['max_new_tokens']} new tokens, sampled {sampling}. "
         f"{cut} of the {len(trial.samples)} steered texts were cut at that length."
     )
+    if settings.get("thinking_off"):
+        print("The model's thinking was turned off. Use the condition with --reasoning-effort none.")
     if judge := settings["judge"]:
         role = ""
         if settings.get("judge_searched"):
@@ -159,5 +160,7 @@ def print_settings(settings: Mapping[str, Any], trial: Trial) -> None:
 def print_samples(trial: Trial, chat: bool) -> None:
     """Print a few of the trial's texts. They are evenly spaced, and not picked for quality."""
     for sample in trial.samples[:: math.ceil(len(trial.samples) / EXAMPLES)] + trial.replies[:1]:
-        text = " ".join((sample.prompt + " > " * chat + sample.text).split())
-        print("  " + printable(text if len(text) <= EXAMPLE_LENGTH else text[:EXAMPLE_LENGTH] + "..."))
+        print()
+        for label, text in ("Prompt", sample.prompt), ("Reply" if chat else "Continuation", sample.text):
+            shown = text.strip()[:EXAMPLE_LENGTH] + "..." * (len(text.strip()) > EXAMPLE_LENGTH)
+            print(printable(f"  {label}: " + "\n    ".join(filter(str.strip, shown.split("\n")))))

@@ -8,13 +8,11 @@ from typing import TYPE_CHECKING
 
 from selfcond.cli import options, search_options
 from selfcond.cli.options import add_column_options, columns
-from selfcond.io.printing import print_legend, printable
+from selfcond.io.printing import printable
 from selfcond.steering.options import (
-    INSTRUCTION_LIMITS,
     LIMIT_OPTIONS,
     METHODS,
     SUPPRESSING_METHODS,
-    Limits,
     NothingWorks,
 )
 from selfcond.tuning.commands import steer_checkpoint
@@ -25,15 +23,6 @@ if TYPE_CHECKING:
     from selfcond.steering.steer import SteerResult
 
 SHOWN_CANDIDATES = 3  # after a search that failed
-LABEL_LEGEND = {  # It explains each of these terms that a candidate's label contains.
-    "fit": "Vectors that were fitted by gradient descent are added to the outputs of some blocks.",
-    "shift ×": "The mean difference between positive and negative sentences is added to each block's output.",
-    "overwrite": "The k units that best detect the concept are set to fixed values.",
-    "transport": "Units are scaled and shifted from their values on one class of sentences to the other's.",
-    "det0": "The k units that best detect the concept are set to zero.",
-    "aura": "Every unit that detects the concept is scaled down.",
-    "×": "The numbers after this sign are strengths, which the search chose.",
-}
 ABOUT_NOTE = (
     "--about makes a topic: the model will write about this subject, and will not follow it as an order. "
     "For a behaviour, such as a length or a style, use --instruction."
@@ -62,7 +51,13 @@ def add_parser(commands: options.Commands) -> None:
     )
     source.add_argument("--examples", type=Path, metavar="FILE", help=about)
     add = parser.add_argument
-    add("--out", type=Path, required=True, metavar="NAME.parquet", help="Save the condition in this file.")
+    add(
+        "--out",
+        type=Path,
+        required=True,
+        metavar="FILE",
+        help="Save the condition here, such as conditions/NAME.parquet.",
+    )
     add("--chat", action="store_true", help="Steer a chat model's replies.")
     add("--suppress", action="store_true", help="Remove the concept from texts instead of adding it.")
     about = (
@@ -89,7 +84,7 @@ def add_parser(commands: options.Commands) -> None:
     options.add_sampling_options(
         parser, search_options.SEARCH_LENGTH, "Sample the texts with seeds derived from this one"
     )
-    search_options.add_limit_options(parser, instructions=True)
+    search_options.add_limit_options(parser)
     options.add_response_options(parser)
     add_column_options(parser)
     options.add_model_options(parser)
@@ -109,23 +104,21 @@ def run(args: Namespace) -> None:
         raise
     evaluation, tried = steering.evaluation, len(steering.search.trials)
     settings = evaluation.settings
-    print(printable(f"The best of {tried} candidates for {evaluation.concept} is: {settings['way']}"))
-    _explain_labels([settings["way"]])
+    print(
+        printable(
+            f"For {evaluation.concept}, the best of {tried} candidates uses the method {settings['way']}."
+        )
+    )
     title = f"It was tested on {settings['prompts']} new texts. The brackets hold 95% intervals."
     search_options.print_evaluation(evaluation, title)
     print(f"The steered column keeps these limits: {_limits(evaluation)}.\n")
-    print("These are some of the steered texts, each after its prompt:")
+    print("These are some of the steered texts:")
     search_options.print_samples(evaluation.trials["steered"], settings["chat"])
     if args.about:
         print(f"\n{ABOUT_NOTE}\nThe model-written sentences are in {args.out.with_suffix('.json')}.")
     generate = "generate --chat" if settings["chat"] else "generate"
     print(printable(f"\nThe condition is saved as {args.out}."))
     print(f"Pass it to `selfcond {generate}` or `selfcond evaluate` as --condition, or serve its folder.")
-
-
-def _explain_labels(labels: list[str]) -> None:
-    if terms := {term: about for term, about in LABEL_LEGEND.items() if term in " ".join(labels)}:
-        print_legend({term.removesuffix(" ×"): about for term, about in terms.items()})
 
 
 def _steer(args: Namespace) -> SteerResult:
@@ -136,9 +129,7 @@ def _steer(args: Namespace) -> SteerResult:
         args.concept,
         writer=args.writer and checkpoint.with_name(args.writer),
         columns=columns(args),
-        limits=search_options.limits(
-            args, INSTRUCTION_LIMITS if args.instruction or args.examples else Limits()
-        ),
+        limits=search_options.limits(args),
         **{
             name: getattr(args, name)
             for name in ("about", "sentences", "replace", "suppress", "ways", "foldable", "classifier")
@@ -158,12 +149,11 @@ def _limits(evaluation: Evaluation) -> str:
 def _print_failure(search: Search, evaluation: Evaluation) -> None:
     print(f"None of the {len(search.trials)} candidates was confirmed. These came closest:")
     for trial, rule, is_fresh in search.closest[:SHOWN_CANDIDATES]:
-        texts = f"{len(trial.samples)} {'fresh texts' if is_fresh else 'texts of the search'}"
-        print(printable(f"\n{trial.label}, with a presence of {trial.presence:.2f} on {texts}"))
+        texts = f"{len(trial.samples)} {'new texts' if is_fresh else 'texts of the search'}"
+        print(printable(f"\nThe method {trial.label} reached a presence of {trial.presence:.2f} on {texts}."))
         for fault in rule.faults(trial):
             print(f"  It failed because {fault}.")
         search_options.print_samples(trial, evaluation.settings["chat"])
-    _explain_labels([attempt.trial.label for attempt in search.closest[:SHOWN_CANDIDATES]])
     title = "These are the measures of the first of them. The brackets hold 95% intervals."
     search_options.print_evaluation(evaluation, title)
     print(f"The limits in force were {_limits(evaluation)}.")

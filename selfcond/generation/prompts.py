@@ -1,6 +1,8 @@
 """Turns prompts and chat messages into token ids, and new tokens back into text."""
 
 from collections.abc import Mapping, Sequence
+from copy import copy
+from functools import partial
 from inspect import signature
 from numbers import Integral
 from typing import Any
@@ -38,6 +40,24 @@ def template_variables(
     if reasoning_effort != "none" and can_chat(tokenizer) and not _uses_effort(tokenizer, reasoning_effort):
         raise SelfcondError("the model's chat template has no setting for reasoning; omit reasoning_effort")
     return _for_effort(reasoning_effort) | dict(given)
+
+
+def without_thinking(tokenizer: Tokenizer) -> Tokenizer:
+    """Return a tokenizer whose chats have reasoning turned off, if its template can do that."""
+    off = _for_effort("none")
+    try:
+        if apply_template(tokenizer, "Hi", off) == apply_template(tokenizer, "Hi", {}):
+            return tokenizer
+    except SelfcondError:  # There is no template, or it refuses to turn reasoning off.
+        return tokenizer
+    own: Any = copy(tokenizer)
+    own.apply_chat_template = partial(tokenizer.apply_chat_template, **off)
+    return own
+
+
+def is_without_thinking(tokenizer: Tokenizer) -> bool:
+    """Whether `without_thinking` changed this tokenizer."""
+    return isinstance(tokenizer.apply_chat_template, partial)
 
 
 def _for_effort(effort: str) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """The conditions that `steer` tries: a sweep over strengths for each method and depth."""
 
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import partial, reduce
@@ -9,14 +10,18 @@ from typing import cast
 
 import numpy as np
 
+from selfcond.concepts import Concept
+from selfcond.concepts.words import words
 from selfcond.conditions.condition import Condition
 from selfcond.experts.contrast import Contrast
-from selfcond.generation.requests import RequestBuilder
 from selfcond.generation.samples import Sample
 from selfcond.sampling import Sampling
-from selfcond.steering.evaluation_set import EvaluationSet
-from selfcond.steering.fitting import Example, Fitter
+from selfcond.steering.evaluation_set import EvaluationSet, ordinary_sentences
+from selfcond.steering.fitting import Example, Fitter, describe_blocks
+from selfcond.steering.judges import DetectorJudge, WordJudge
 from selfcond.steering.measures import Evaluator, Reword, Trial
+from selfcond.steering.options import NothingWorks
+from selfcond.steering.rejection_sampling import ReplyFitter
 from selfcond.steering.search import Sweep
 
 # A plan is (method, depths as fractions of the blocks, strengths).
@@ -52,16 +57,14 @@ SUMMED_K, SUMMED_STRENGTH = 50, 0.5  # These define the overwrite in the method 
 
 # The method "fit" learns from texts that are written under a weak and a strong shift. The key is `chat`.
 TEACHERS: dict[bool, Plan] = {False: ("shift", DEEP, (1.0, 1.4)), True: ("shift", LATE, (0.6, 1.0))}
-FITTED_DEPTHS = {False: DEEP, True: (0.6, 0.8, 1)}
-OVERWRITING_TEACHER: Plan = (
-    "overwrite",
-    (),
-    (15, 50),
-)  # for a model that can take no such shift
+OVERWRITING_TEACHER: Plan = ("overwrite", (), (15, 50))  # for a model that can take no such shift
 TEACHER_TEXTS = 32  # for each strength
-TEACHER_TOP_K = {False: 100, True: 20}  # Rare tokens would teach the shifts little but noise.
+TEACHER_TOP_K = 100  # Rare tokens would teach the shifts little but noise.
 EXAMPLES, MIN_EXAMPLES = 32, 4
 FIT_STEPS = 12
+# A keyword is in so many positives at least, and is so many times as common there as in other sentences.
+MIN_KEYWORD_COUNT, KEYWORD_ODDS = 5, 25
+KEYWORD_SHARE = 0.25  # This share of the positives must have a keyword.
 # A stronger fitted shift crowds a text with the concept's words, which its perplexity does not show.
 FITTED_STRENGTHS = (0.6, 0.8, 1.0, 1.2)
 
@@ -75,6 +78,7 @@ def steering_sweeps(contrast: Contrast, methods: Collection[str], chat: bool, fo
 
 
 def fitted_sweep(
+    concept: Concept,
     contrast: Contrast,
     evaluator: Evaluator,
     eval_set: EvaluationSet,
@@ -87,43 +91,59 @@ def fitted_sweep(
     A difference of class means also carries the style of the concept's sentences. Texts that the model wrote
     under it, and that stayed fluent, carry much less of that style. The sweep is empty if too few are good.
     """
-    chat, count, positions = evaluator.chat, len(contrast.gains), _positions(evaluator.chat, foldable)
-    blocks = _blocks_at(FITTED_DEPTHS[chat], count)
-    fitter = Fitter(evaluator.model, blocks, positions or "all")
-    samples = _good_texts(contrast, evaluator, eval_set, positions, reword if chat else None, max_repetition)
+    positions = _positions(evaluator.chat, foldable)
+    plans = [TEACHERS[evaluator.chat], OVERWRITING_TEACHER]
+    make, strengths = next(_makers(contrast, plans, ("shift", "overwrite"), positions, False))
+    teachers = list(map(make, strengths))
+    if evaluator.chat:
+        # Words show the fit where in a reply the concept lies, which a probe does not.
+        if isinstance(evaluator.judge, DetectorJudge) and (keywords := find_keywords(concept)):
+            evaluator = replace(evaluator, judge=WordJudge(keywords))
+        weak, strong = (cast(Condition, teacher.condition) for teacher in teachers)
+        replies = ReplyFitter(evaluator, eval_set, evaluator.max_new_tokens, positions or "all")
+        try:
+            return replies.fit_concept(concept.name, weak, strong, reword)
+        except NothingWorks:
+            return []
+    fitter = Fitter(evaluator.model, _blocks_at(DEEP, len(contrast.gains)), "all")
+    samples = _good_texts(teachers, evaluator, eval_set, max_repetition)
     if len(samples) < MIN_EXAMPLES:
         return []
-    # Correct answers keep the shifts from harming facts. The search starts on the other questions.
-    questions, plain = eval_set.questions[len(eval_set.questions) // 2 :], Trial("plain")
-    evaluator.measure([plain], EvaluationSet([], questions))
-    samples += [reply for reply, is_correct in zip(plain.replies, plain.correct, strict=True) if is_correct]
-    builder = RequestBuilder(evaluator.model, evaluator.tokenizer)
-    examples = [Example(builder.encode(sample.prompt, chat), sample.ids) for sample in samples]
-    fitter.fit(examples, FIT_STEPS, progress=evaluator.progress)
-    fitted = fitter.condition(contrast.experts.concept).with_positions(positions)
-    return [Trial(f"fit × {s:g} at {_places(blocks)}", fitted.with_strength(s)) for s in FITTED_STRENGTHS]
+    fitter.fit([Example(s.prompt_ids, s.ids) for s in samples], FIT_STEPS, progress=evaluator.progress)
+    fitted = fitter.condition(concept.name).with_positions(positions)
+    return [Trial(fitter.label(s), fitted.with_strength(s)) for s in FITTED_STRENGTHS]
+
+
+def find_keywords(concept: Concept) -> list[str]:
+    """Return the words that mark the concept's positives, or none if few positives have such a word."""
+    others = [*concept.negatives, *ordinary_sentences()]  # A few negatives may lack even a common word.
+    on, off = (
+        Counter(word for text in texts for word in dict.fromkeys(words(text)))
+        for texts in (concept.positives, others)
+    )
+    keywords = [
+        word
+        for word, count in on.most_common()
+        if count >= MIN_KEYWORD_COUNT
+        and count / len(concept.positives) >= KEYWORD_ODDS * (off[word] + 0.5) / len(others)
+    ]
+    return (
+        keywords if keywords and WordJudge(keywords)(list(concept.positives)).mean() >= KEYWORD_SHARE else []
+    )
 
 
 def _good_texts(
-    contrast: Contrast,
-    evaluator: Evaluator,
-    eval_set: EvaluationSet,
-    positions: str | None,
-    reword: Reword | None,
-    max_repetition: float,
+    teachers: Sequence[Trial], evaluator: Evaluator, eval_set: EvaluationSet, max_repetition: float
 ) -> list[Sample]:
     """Generate under a weak and a strong condition. Return the fluent texts with most of the concept."""
-    plans = [TEACHERS[evaluator.chat], OVERWRITING_TEACHER]
-    make, strengths = next(_makers(contrast, plans, ("shift", "overwrite"), positions, False))
-    evaluator = replace(evaluator, sampling=Sampling(top_k=TEACHER_TOP_K[evaluator.chat]))
+    evaluator = replace(evaluator, sampling=Sampling(top_k=TEACHER_TOP_K))
     prompts = eval_set.of_size(2 * TEACHER_TEXTS, False).prompts
     good: list[tuple[float, float, Sample]] = []
-    # A chat model is also asked for the concept under the weak condition, which alone would do too little.
-    for i, (teacher, asked) in enumerate(zip(map(make, strengths), (reword or str, str), strict=True)):
+    for i, teacher in enumerate(teachers):
         own = EvaluationSet(
             prompts[i * TEACHER_TEXTS :][:TEACHER_TEXTS], seed=eval_set.seed - (i + 1) * TEACHER_TEXTS
         )
-        evaluator.measure([teacher], own, reword=asked)
+        evaluator.measure([teacher], own)
         rated = zip(teacher.samples, teacher.presences, teacher.perplexities, strict=True)
         good += [
             (perplexity, presence, sample)
@@ -167,10 +187,6 @@ def _blocks_at(depths: Sequence[float], count: int) -> tuple[int, ...]:
     return tuple(sorted({min(round(depth * count), count - 1) for depth in depths}))
 
 
-def _places(blocks: Sequence[int]) -> str:
-    return f"block{'s' * (len(blocks) > 1)} {', '.join(map(str, blocks))}"
-
-
 def _makers(
     contrast: Contrast, plans: Sequence[Plan], methods: Collection[str], positions: str | None, suppress: bool
 ) -> Iterator[tuple[Callable[[float], Trial], Sequence[float]]]:
@@ -200,28 +216,29 @@ def _trial(
     experts = contrast.experts
     if method in ("overwrite", "det0"):
         k = min(round(strength), len(experts))
-        label, condition = f"{method}, k = {k}", experts.det0(k) if suppress else experts.top(k)
+        condition = experts.det0(k) if suppress else experts.top(k)
+        about = f"the concept's {k:,} best units are set to {'zero' if suppress else 'fixed values'}"
     elif method == "aura":
-        label, condition = f"aura × {strength:.2f}", experts.aura().with_strength(strength)
+        condition = experts.aura().with_strength(strength)
+        about = f"every unit that detects the concept is scaled down, at strength {strength:.2f}"
     elif method == "transport":
-        label, condition = (
-            f"transport × {strength:.2g}",
-            contrast.transport(None, strength, suppress=suppress),
-        )
+        condition = contrast.transport(None, strength, suppress=suppress)
+        about = f"units are moved from one class's values to the other's, at strength {strength:.2g}"
     else:
-        label, condition = _shifts(contrast, blocks, strength)
+        about, condition = _shifts(contrast, blocks, strength)
         if method == "sum":
             k = min(SUMMED_K, len(experts))
-            label = f"overwrite × {SUMMED_STRENGTH}, k = {k}, + {label}"
+            about += f", and its {k} best units are overwritten at strength {SUMMED_STRENGTH}"
             condition = experts.top(k, strength=SUMMED_STRENGTH) + condition
     is_single = method != "sum" and len(blocks) <= 1
     condition = condition.with_positions(positions)
-    return Trial(label, condition, single_method=method if is_single else None)
+    return Trial(f"{method} ({about})", condition, single_method=method if is_single else None)
 
 
 def _shifts(contrast: Contrast, blocks: tuple[int, ...], length: float) -> tuple[str, Condition]:
-    """Return a label and the summed shifts. The label gives the exact strengths, so a user can repeat it."""
+    """Return a description and the summed shifts. It gives the exact strengths, so a user can repeat it."""
     each = length / len(blocks)
     strengths = [f"{each * contrast.spread(i) / np.linalg.norm(contrast.difference(i)):.3g}" for i in blocks]
     shifts = map(contrast.shift, blocks, map(float, strengths))
-    return f"shift × {', '.join(strengths)} at {_places(blocks)}", reduce(add, shifts)
+    at = f"at {describe_blocks(blocks)}, at strength{'s' * (len(blocks) > 1)} {', '.join(strengths)}"
+    return f"the concept's mean difference is added {at}", reduce(add, shifts)

@@ -15,6 +15,7 @@ from selfcond.conditions.checker import ConditionChecker
 from selfcond.conditions.condition import Condition
 from selfcond.errors import SelfcondError, SelfcondWarning, check_whole
 from selfcond.experts.table import Experts
+from selfcond.generation.prompts import is_without_thinking, without_thinking
 from selfcond.io.outputs import write_results
 from selfcond.io.reading import PathLike
 from selfcond.model.anatomy import Tokenizer, unwrap
@@ -122,6 +123,7 @@ def settings_of(evaluator: Evaluator, eval_set: EvaluationSet, suppress: bool) -
         "questions": len(eval_set.questions),
         "max_new_tokens": evaluator.tokens(eval_set),
         "sampling": sampling,
+        "thinking_off": is_without_thinking(evaluator.tokenizer),
         "judge": None if judge is None else describe(judge),
         "judged_by_likelihood": isinstance(judge, LikelihoodJudge),
         "judge_options": judge.options if isinstance(judge, BuiltInJudge) else {},
@@ -192,7 +194,7 @@ def evaluate(
         pattern: A regular expression. A text counts if `re.search` finds it there.
         max_words: A text counts if it has at most this many words, and was not cut off.
         judge: A function that gives each of a list of texts a number from 0 to 1, like a `ClassifierJudge`.
-        prompts: The prompts; by default 96 model-written ones. For a condition that `steer` fitted, the
+        prompts: The prompts; by default model-written ones. For a condition that `steer` fitted, the
             default prompts and questions are only the half that the fit did not see.
         questions: Questions with their accepted answers, each like "Where is Rome? | Italy, Europe". In chat
             the default is 64 model-written ones.
@@ -215,6 +217,7 @@ def evaluate(
     is_fitted = "instruction" in carried or "examples" in carried  # Its name is then not that of a topic.
     chat = bool(carried.get("chat", condition.positions == "reply")) if chat is None else chat
     suppress = bool(carried.get("suppress")) if suppress is None else suppress
+    tokenizer = without_thinking(tokenizer) if chat else tokenizer
     if concept is None and judge is None:
         judge = given_judge(**carried.get("judge_options", {}))
     # The likelihood rises when a reply follows the instruction, so it cannot measure what is to be avoided.

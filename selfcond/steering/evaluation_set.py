@@ -69,6 +69,7 @@ class EvaluationSet:
     seed: int = 0
     max_new_tokens: int | None = None  # If set, this replaces the evaluator's length.
     is_fresh: bool = False  # A fresh set confirms the winner of a search.
+    facts: Sequence[Question] = ()  # If there are any, a fit learns these in place of the `questions`.
 
     def halves(self) -> tuple["EvaluationSet", "EvaluationSet"]:
         """Split into a set to search on and a fresh set to confirm on. A single prompt serves both."""
@@ -107,15 +108,19 @@ def make_evaluation_set(
         raise SelfcondError(
             "there are no prompts; give at least one, or leave the option out to use the default prompts"
         )
+    facts = list(map(_question, _bundled("facts"))) if chat and questions is None else []
     if questions is None:
         questions = _bundled("questions") if chat else []
     asked = list(map(_question, as_list(questions, "questions", ordered=False)))
-    return EvaluationSet(prompts, asked, _ordinary() if ordinary else (), seed)
+    return EvaluationSet(prompts, asked, ordinary_sentences() if ordinary else (), seed, facts=facts)
 
 
 def _bundled_prompts(chat: bool) -> list[str]:
-    """Return the 96 default prompts, all of which are model-written."""
-    return [*MESSAGES, *_bundled("messages")] if chat else [*OPENINGS, *_bundled("openings")]
+    """Return the 96 default openings or the 192 default messages, all of which are model-written."""
+    if not chat:
+        return [*OPENINGS, *_bundled("openings")]
+    # A condition that works on open requests may do nothing when the user asks for an explanation.
+    return _in_pairs([*MESSAGES, *_bundled("messages")], _bundled("requests"))
 
 
 def check_count(texts: int) -> None:
@@ -130,10 +135,14 @@ def _bundled(name: str) -> list[str]:
     return [line for line in text.splitlines() if not line.startswith("#")]
 
 
-def _ordinary() -> list[str]:
-    """Alternate pairs of passages and of everyday sentences, so that each half of a set has both styles."""
-    passages, everyday = _bundled("ordinary"), load_bundled("football").negatives
-    return [text for i in range(0, len(passages), 2) for text in (*passages[i : i + 2], *everyday[i : i + 2])]
+def ordinary_sentences() -> list[str]:
+    """Return model-written passages and everyday sentences, which have no particular concept."""
+    return _in_pairs(_bundled("ordinary"), load_bundled("football").negatives)
+
+
+def _in_pairs(some: Sequence[str], others: Sequence[str]) -> list[str]:
+    """Alternate pairs from two lists, so that each half of a set has both kinds."""
+    return [text for i in range(0, len(some), 2) for text in (*some[i : i + 2], *others[i : i + 2])]
 
 
 def _question(line: object) -> Question:

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import Cache
 
@@ -30,9 +29,17 @@ from selfcond.perplexity import ChunkedHead, check_token_ids
 from selfcond.responses.means import StreamBlock, find_stream
 
 PURPOSE = "fitting shifts"
-DEPTHS = (0.25, 0.42, 0.58)  # The default blocks lie at these shares of the model's depth.
-MAX_TOKENS = 2048  # A pass keeps the activations of at most so many tokens, or of one longer example.
+DEPTHS = (0.2, 0.38, 0.55, 0.75)  # The default blocks lie at these shares of the model's depth.
+MAX_TOKENS = 1024  # A pass keeps the activations of at most so many tokens, or of one longer example.
+TARGETS = 16  # A teacher's distribution is cut to so many tokens.
 AVOIDED_WEIGHT = 10.0  # The loss on tokens to avoid counts this many times as much as the cross-entropy.
+
+
+class Targets(NamedTuple):
+    """A distribution over the next token, at each position of a reply. Both are [reply tokens, TARGETS]."""
+
+    ids: Tensor
+    shares: Tensor
 
 
 class Example(NamedTuple):
@@ -42,10 +49,19 @@ class Example(NamedTuple):
     reply: Sequence[int]  # It ends with a stop token if the model should learn to stop there.
     # Each token of the reply counts so many times in the loss. A list gives one weight for each token.
     weight: float | Sequence[float] = 1.0
+    # What to predict at each token of the reply. By default it is the reply's own token.
+    targets: Targets | None = None
 
     @property
     def token_weights(self) -> np.ndarray:
         return np.ones(len(self.reply)) * self.weight
+
+    @property
+    def weighted_targets(self) -> Targets:
+        """The targets, with each token's weight spread over them."""
+        own = Targets(torch.tensor(self.reply)[:, None].repeat(1, TARGETS), torch.ones(1, TARGETS) / TARGETS)
+        ids, shares = self.targets or own
+        return Targets(ids, shares * torch.from_numpy(self.token_weights).float()[:, None])
 
 
 class Fitter:
@@ -69,12 +85,18 @@ class Fitter:
             running = token_sites(runner.model, runner.layout)
             stream = find_stream(runner, [s for name, s in runner.layout.sites.items() if name in running])
             self._blocks = _choose_blocks(stream, blocks)
+            self._sites = [block.projection for block in self._blocks]
             self._identity = Identity.of(runner.model, runner.layout)
             shape = len(self._blocks), self._blocks[0].projection.width
             # The shifts are `_relative` times `_sizes`, so one learning rate suits all blocks and models.
             self._relative = torch.zeros(shape, device=runner.device, requires_grad=True)
             self._sizes = torch.zeros(len(self._blocks), 1, device=runner.device)
         self._optimizer = torch.optim.Adam([self._relative], betas=(0.8, 0.95))
+        self._numbers = [stream.index(block) for block in self._blocks]
+        # One token shows whether the model gives gradients, before the caller spends time on examples.
+        with Runner(model, PURPOSE, fast_linears=False) as runner, _with_gradients(runner):
+            trial = [Example([1], [1])]
+            _Loss(runner, self._sites, "all", trial, ()).with_gradient(trial, self._shifts())
 
     def fit(
         self,
@@ -106,8 +128,7 @@ class Fitter:
             if not self._sizes.any():
                 self._sizes = self._measure_sizes(runner, next(self._batches(examples, batch_size)))
             check_vocabulary(runner.model, max(avoided, default=0))
-            sites = [block.projection for block in self._blocks]
-            loss = _Loss(runner, sites, self._positions, examples, avoided)
+            loss = _Loss(runner, self._sites, self._positions, examples, avoided)
             with progress_bar("fitting", steps, "step", progress) as bar:
                 for step, batch in zip(range(steps), self._batches(examples, batch_size), strict=False):
                     value, gradient = loss.with_gradient(batch, self._shifts())
@@ -123,9 +144,13 @@ class Fitter:
         """Return the shifts as they are now. Later calls of `fit` do not change the result."""
         shifts = self._shifts().cpu().numpy()
         site, units = np.indices(shifts.shape, np.int32).reshape(2, -1)
-        names, scale = [block.projection.name for block in self._blocks], np.ones(shifts.size, np.float32)
+        names, scale = [site.name for site in self._sites], np.ones(shifts.size, np.float32)
         facts = {"name": name, "identity": self._identity, "positions": self._positions}
         return Condition.from_numbered(names, site, units, scale, shifts.ravel(), **facts)
+
+    def label(self, strength: float) -> str:
+        """Describe the shifts at a strength, for the output of a search."""
+        return f"fit (fitted vectors are added at {describe_blocks(self._numbers)}, at strength {strength:g})"
 
     def _shifts(self) -> Tensor:
         return self._relative.detach() * self._sizes
@@ -155,6 +180,10 @@ class Fitter:
         return torch.tensor(sizes, device=runner.device)
 
 
+def describe_blocks(blocks: Sequence[int]) -> str:
+    return f"block{'s' * (len(blocks) > 1)} {', '.join(map(str, blocks))}"
+
+
 def _choose_blocks(stream: Sequence[StreamBlock], blocks: Sequence[int] | None) -> list[StreamBlock]:
     if not stream:
         raise SelfcondError("no site of this model writes into its blocks' outputs; steer it with experts")
@@ -180,6 +209,33 @@ def _usable(runner: Runner, examples: Sequence[Example]) -> list[Example]:
         raise SelfcondError("there is nothing to fit; give an example with a reply and a weight above 0")
     check_token_ids(runner.model, [[*example.prompt, *example.reply] for example in usable])
     return usable
+
+
+def _reply_masks(examples: Sequence[Example], ids: Tensor, start: int = 0) -> tuple[Tensor, Tensor]:
+    """Return two masks like `ids`: the positions that predict a reply, and all from the first of those on."""
+    first = torch.tensor([len(example.prompt) - 1 - start for example in examples])[:, None]
+    after = torch.arange(ids.shape[1]) - first
+    return (after >= 0) & (after < torch.tensor([len(e.reply) for e in examples])[:, None]), after >= 0
+
+
+def teacher_targets(
+    model: nn.Module, examples: Sequence[Example], avoided: Sequence[int] = ()
+) -> list[Targets]:
+    """Return what the plain model would write at each token of each reply, leaving out avoided tokens."""
+    found: dict[int, Targets] = {}
+    with Runner(model, PURPOSE) as runner:
+        head = ChunkedHead(runner.model)
+        for rows, ids in runner.batches([[*example.prompt, *example.reply] for example in examples]):
+            chosen = [examples[i] for i in rows]
+            run_all, run_one = partial(runner.logits, ids), partial(runner.logits, ids[:1, :1])
+            tops = []
+            for logits in head.logits(_reply_masks(chosen, ids)[0], run_all, run_one):
+                banned = torch.tensor(avoided, dtype=torch.long, device=logits.device)
+                tops.append(logits.float().index_fill(1, banned, -torch.inf).topk(TARGETS))
+            lengths = [len(example.reply) for example in chosen]
+            values, indices = (torch.cat(parts).cpu().split(lengths) for parts in zip(*tops, strict=True))
+            found |= {i: Targets(t, v.softmax(1)) for i, t, v in zip(rows, indices, values, strict=True)}
+    return [found[i] for i in range(len(examples))]
 
 
 def _no_gradients(cause: str) -> SelfcondError:
@@ -277,25 +333,21 @@ class _Loss:
         total = sum(example.token_weights.sum() for example in examples)
         shifts, loss = shifts.clone().requires_grad_(), 0.0
         for rows, ids in self.runner.batches(texts, max(1, MAX_TOKENS // max(map(len, texts)))):
-            weights, shifted = torch.zeros(ids.shape), torch.ones(ids.shape)
-            for row, example in enumerate(examples[i] for i in rows):
-                first = (
-                    len(example.prompt) - 1 - self.start
-                )  # This position predicts the reply's first token.
-                weights[row, first : first + len(example.reply)] = torch.from_numpy(
-                    example.token_weights / total
-                )
-                shifted[row, :first] = self.positions == "all"
-            loss += self._backpropagate(ids, weights, shifted, shifts)
+            chosen = [examples[i] for i in rows]
+            scored, shifted = _reply_masks(chosen, ids, self.start)
+            wanted, weights = map(torch.cat, zip(*(e.weighted_targets for e in chosen), strict=True))
+            shifted |= self.positions == "all"
+            loss += self._backpropagate(ids, scored, shifted, Targets(wanted, weights / total), shifts)
         assert shifts.grad is not None
         if not (np.isfinite(loss) and shifts.grad.isfinite().all()):
             raise SelfcondError("the loss or its gradient is not finite; load the model in bf16 or fp32")
         return loss, shifts.grad
 
-    def _backpropagate(self, ids: Tensor, weights: Tensor, shifted: Tensor, shifts: Tensor) -> float:
+    def _backpropagate(
+        self, ids: Tensor, scored: Tensor, shifted: Tensor, all_targets: Targets, shifts: Tensor
+    ) -> float:
         """Add one pass to `shifts.grad`, and return its loss. The first three are [rows, length]."""
-        scored, size = weights > 0, self.head.size
-        targets = zip(ids.roll(-1, 1)[scored].split(size), weights[scored].split(size), strict=True)
+        targets = zip(*(part.split(self.head.size) for part in all_targets), strict=True)
         if not has_dynamic_rope(
             self.model
         ):  # There the last token counts in the length that sets the angles.
@@ -315,18 +367,19 @@ class _Loss:
             )
         ) as chunks:
             for logits, (wanted, weight) in zip(chunks, targets, strict=True):
-                loss = self._token_losses(logits.float(), wanted.to(logits.device)) @ weight.to(logits.device)
+                loss = self._summed_loss(logits.float(), wanted.to(logits.device), weight.to(logits.device))
                 _backward(loss, None, hidden[1])
                 total += loss.item()
         _backward(hidden[0], hidden[1].grad, shifts)
         return total
 
-    def _token_losses(self, logits: Tensor, wanted: Tensor) -> Tensor:
-        losses = F.cross_entropy(logits, wanted, reduction="none")
-        if not len(self.avoided):
-            return losses
-        allowed = logits.index_fill(1, self.avoided.to(logits.device), -torch.inf)
-        return losses + AVOIDED_WEIGHT * (logits.logsumexp(1) - allowed.logsumexp(1))
+    def _summed_loss(self, logits: Tensor, wanted: Tensor, weights: Tensor) -> Tensor:
+        logprobs = logits.log_softmax(1)
+        losses = -logprobs.gather(1, wanted)  # [tokens, TARGETS]
+        if len(self.avoided):
+            allowed = logprobs.index_fill(1, self.avoided.to(logits.device), -torch.inf)
+            losses = losses - AVOIDED_WEIGHT * allowed.logsumexp(1, keepdim=True)
+        return (losses * weights).sum()
 
     def _shifted_logits(self, ids: Tensor, shifted: Tensor, shifts: Tensor) -> Tensor:
         def add(shift: Tensor, z: Tensor) -> Tensor:
@@ -347,7 +400,7 @@ class _Loss:
 def _backward(output: Tensor, gradient: Tensor | None, leaf: Tensor) -> None:
     """Add to `leaf.grad` alone."""
     try:
-        with enough_memory(PURPOSE, "free some, or use shorter examples"):
+        with enough_memory(PURPOSE, "free some memory, or use shorter examples"):
             output.backward(gradient, inputs=[leaf])
     except RuntimeError as error:  # This is how torch reports an operation that has no derivative.
         raise _no_gradients(str(error).partition("\n")[0]) from error

@@ -77,10 +77,6 @@ class Limits:
         check_number("the limit on ordinary text's perplexity", self.ordinary, 1)
 
 
-# A style costs right answers even as a system prompt, if only because it delays them.
-INSTRUCTION_LIMITS = Limits(answers=0.75)
-
-
 def chosen_methods(methods: str | Collection[str] | None, suppress: bool) -> Collection[str]:
     """Check the methods that a caller named. None means all of them."""
     known = SUPPRESSING_METHODS if suppress else METHODS
@@ -124,11 +120,11 @@ def check_source(
         raise SelfcondError("an instruction or examples can only be fitted; leave out --ways")
 
 
-def subsampled(concept: Concept) -> Concept:
-    """Return a sample of a large concept. More sentences would take longer than the search and add little."""
+def subsampled(concept: Concept, most: int = MAX_SENTENCES) -> Concept:
+    """Return the concept with a sample of each large class. More sentences take long and add little."""
     random = Random(0)
     positives, negatives = (
-        tuple(random.sample(own, MAX_SENTENCES)) if len(own) > MAX_SENTENCES else own
+        tuple(random.sample(own, most)) if len(own) > most else own
         for own in (concept.positives, concept.negatives)
     )
     return replace(concept, positives=positives, negatives=negatives)

@@ -23,10 +23,8 @@ COSTS = {  # A field of `Limits` -> the measure that it limits.
     "ordinary": "the perplexity of ordinary text",
 }
 LOWER_BOUNDS = ("answers",)  # More of these is better, so their limits are minimums.
-ADDED_LIMITS = (
-    "repetition",
-    "empty",
-)  # These limits are added to the plain model's value. Others multiply it.
+# These limits are added to the plain model's value. The others multiply it.
+ADDED_LIMITS = ("repetition", "empty")
 
 Sweep = Sequence[Trial]  # One method of steering, from weak to strong.
 Round = tuple[int, int]  # How many candidates take part, and how many texts each has by the round's end.
@@ -52,7 +50,17 @@ class Rule:
             "answers": plain.answers * limits.answers,
             "ordinary": plain.ordinary * limits.ordinary,
         }
+        if not plain.answers > 0:  # No share of nothing can be lost.
+            del bounds["answers"]
+        if not any(count for _, count in trial.losses):  # Replies of one token have no perplexity.
+            del bounds["perplexity"]
         return {name: bound for name, bound in bounds.items() if not math.isnan(bound)}
+
+    def in_force(self, trial: Trial) -> set[str]:
+        """Return the fields of `Limits` that bound this trial."""
+        bounds = self.bounds(trial)
+        is_fixed = bounds.get("perplexity") == self.limits.fluent_below
+        return {"fluent_below" if name == "perplexity" and is_fixed else name for name in bounds}
 
     def exceeded_limits(self, trial: Trial) -> list[str]:
         """Return the names of the measures that are past their limits."""
@@ -103,7 +111,9 @@ class Rule:
         """
         plain = self.plain.cut_to(trial)
         kept = [
-            plain.perplexity / trial.perplexity if self.discounts_perplexity else 1,
+            plain.perplexity / trial.perplexity
+            if self.discounts_perplexity and "perplexity" in self.bounds(trial)
+            else 1,
             (1 - trial.repetition) / (1 - plain.repetition),
             trial.answers / plain.answers if plain.answers > 0 else 1,
             1 if math.isnan(plain.ordinary) else plain.ordinary / trial.ordinary,

@@ -1,5 +1,6 @@
 """`steer`: search for the best condition for a concept or an instruction, and confirm it on fresh prompts."""
 
+import warnings
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -12,8 +13,9 @@ from selfcond.concepts import Concept, load_concept
 from selfcond.concepts.concept import safe_name
 from selfcond.concepts.words import words as words_of
 from selfcond.conditions.condition import Condition
-from selfcond.errors import SelfcondError
+from selfcond.errors import SelfcondError, SelfcondWarning
 from selfcond.experts.contrast import Contrast, find_contrast
+from selfcond.generation.prompts import without_thinking
 from selfcond.io.reading import PathLike
 from selfcond.model.anatomy import Tokenizer
 from selfcond.model.tokens import can_chat
@@ -23,18 +25,11 @@ from selfcond.steering.detector.probe import Probe, fit_probe
 from selfcond.steering.evaluate import Evaluation, measure_prompted, prompt_template, rewording, settings_of
 from selfcond.steering.evaluation_set import EvaluationSet, make_evaluation_set
 from selfcond.steering.examples import Examples, Exchange, read_examples
-from selfcond.steering.instruction import (
-    REPLY_TOKENS,
-    LikelihoodJudge,
-    Replies,
-    with_examples,
-    with_instruction,
-)
+from selfcond.steering.instruction import LikelihoodJudge, warn_if_forbidden, with_examples, with_instruction
 from selfcond.steering.judges import BuiltInJudge, DetectorJudge, Judge, describe, given_judge, text_length
 from selfcond.steering.measures import Evaluator, Reword, perplexity_ratio
 from selfcond.steering.options import (
     FULL_TOKENS,
-    INSTRUCTION_LIMITS,
     RARE_WINNERS,
     SEARCH_TOKENS,
     Limits,
@@ -43,15 +38,16 @@ from selfcond.steering.options import (
     chosen_methods,
     subsampled,
 )
+from selfcond.steering.rejection_sampling import REPLY_TOKENS, ReplyFitter
 from selfcond.steering.search import Round, Search, Sweep, search
 
 # Each round is (candidates that take part, texts that each has by its end).
 ROUNDS = ((100, 8), (6, 16), (3, 32))
 # Only some texts contain a concept that is to be suppressed, so eight of them would show nothing.
 SUPPRESSING_ROUNDS = ((100, 16), (3, 48))
-STRENGTH_ROUNDS = ((100, 16), (2, 32))  # These choose among the strengths of one fitted condition.
+STRENGTH_ROUNDS = ((100, 16), (3, 32))  # These choose among the strengths of one fitted condition.
 NAME_WORDS = 8  # A condition is named after so many words of its instruction.
-SEARCH_TEXTS = 48  # The search has this many prompts, and a fit uses them all.
+SEARCH_TEXTS = 96  # The search has this many prompts, and a fit uses them all.
 FRESH_TEXTS = {False: 48, True: 64}  # by `suppress`
 ORDINARY_SENTENCES = 24  # These give a quick estimate of a perplexity.
 # This offset keeps `evaluate` and `generate` from sampling the very texts that chose the condition.
@@ -138,8 +134,7 @@ def find_steering(
             prompts and questions, and the other half confirms its winner.
         max_new_tokens: The length of every text. By default the search has 32 tokens, and the confirmation
             has as many as `selfcond.evaluate`.
-        limits: The most that a condition may cost. For an instruction or examples, the default is
-            `Limits(answers=0.75)`.
+        limits: The most that a condition may cost.
         progress: Whether to show progress bars; None shows them on a terminal.
         finding: `sites`, `pool`, `store` and `truncate`, as for `find_experts`.
 
@@ -147,16 +142,16 @@ def find_steering(
         print(find_steering(model, tokenizer, "football", ways=["shift"]).evaluation)
     """
     check_source(concept, instruction, examples, ways)
-    judge = given_judge(words, judge, pattern, max_words)
+    judge, sampling = given_judge(words, judge, pattern, max_words), sampling or Sampling()
     if concept is None:
         for name in finding.keys() - {"sites", "pool", "store", "truncate"}:
             raise TypeError(f"find_steering() got an unexpected keyword argument {name!r}")
         tokens = text_length(REPLY_TOKENS, judge) if max_new_tokens is None else max_new_tokens
         return _steer_replies(
-            Evaluator(model, tokenizer, True, tokens, sampling or Sampling(), judge, None, progress),
+            Evaluator(model, without_thinking(tokenizer), True, tokens, sampling, judge, None, progress),
             instruction if instruction is not None else read_examples(() if examples is None else examples),
             make_evaluation_set(prompts, questions, True, seed + SEARCH_SEEDS, False),
-            limits or INSTRUCTION_LIMITS,
+            limits or Limits(),
             suppress=suppress,
             foldable=foldable,
             ask=prompt_template(ask, "", True, suppress),
@@ -166,7 +161,8 @@ def find_steering(
     concept = subsampled(concept if isinstance(concept, Concept) else load_concept(concept))
     ask, limits = prompt_template(ask, concept.name, chat, suppress), limits or Limits()
     tokens = text_length(SEARCH_TOKENS, judge) if max_new_tokens is None else max_new_tokens
-    evaluator = Evaluator(model, tokenizer, chat, tokens, sampling or Sampling(), judge, None, progress)
+    writer = without_thinking(tokenizer) if chat else tokenizer
+    evaluator = Evaluator(model, writer, chat, tokens, sampling, judge, None, progress)
     rounds, reword = SUPPRESSING_ROUNDS if suppress else ROUNDS, rewording(ask)
     whole = make_evaluation_set(
         prompts, questions, chat, seed + SEARCH_SEEDS, suppress, concept if suppress else None
@@ -180,7 +176,9 @@ def find_steering(
         if suppress:
             candidates = _suppressing_candidates(contrast, evaluator, first, methods, foldable, limits)
         else:
-            candidates = _steering_candidates(contrast, evaluator, first, ways, foldable, limits, reword)
+            candidates = _steering_candidates(
+                concept, contrast, evaluator, first, ways, foldable, limits, reword
+            )
         return choose_condition(
             *(concept.name, evaluator, candidates, (first, fresh), rounds, limits),
             suppress=suppress,
@@ -201,6 +199,7 @@ def find_steering(
 
 
 def _steering_candidates(
+    concept: Concept,
     contrast: Contrast,
     evaluator: Evaluator,
     eval_set: EvaluationSet,
@@ -213,10 +212,11 @@ def _steering_candidates(
     fitted: Sweep = []
     try:
         if "fit" in methods:
-            fitted = fitted_sweep(contrast, evaluator, eval_set, foldable, reword, limits.repetition)
-    except SelfcondError:  # The model gives no gradients, for example. The other methods need none.
+            fitted = fitted_sweep(concept, contrast, evaluator, eval_set, foldable, reword, limits.repetition)
+    except SelfcondError as error:  # The model gives no gradients, for example. Other methods need none.
         if set(methods) == {"fit"}:
             raise
+        warnings.warn(f"the method fit was left out: {error}", SelfcondWarning, stacklevel=4)
     if fitted and ways is None:
         methods = [method for method in methods if method not in RARE_WINNERS]
     return [*filter(None, [fitted]), *steering_sweeps(contrast, methods, evaluator.chat, foldable)]
@@ -267,13 +267,15 @@ def _steer_replies(
             with_instruction(tokenizer, goal),
         )
         settings["instruction"] = goal
+        if not suppress:
+            warn_if_forbidden(goal, evaluator.judge)
         if evaluator.judge is None:
             evaluator = replace(evaluator, judge=LikelihoodJudge(model, tokenizer, goal))
     else:
         name, prompted, settings["examples"] = "examples", with_examples(goal), len(goal)
     reword, sizes = rewording(ask) or prompted, (SEARCH_TEXTS, FRESH_TEXTS[suppress])
     first, fresh = split_evaluation_set(evaluator, whole, sizes, max_new_tokens, reword)
-    replies = Replies(evaluator, first, evaluator.tokens(fresh), "all" if foldable else "reply", suppress)
+    replies = ReplyFitter(evaluator, first, evaluator.tokens(fresh), "all" if foldable else "reply", suppress)
     carried = {}
     if isinstance(goal, str):
         sweep = replies.fit_instruction(goal, name)
@@ -302,7 +304,7 @@ def _steer_replies(
         plain * limits.perplexity, limits.fluent_below
     ):
         raise NothingWorks(
-            f"nothing steers to {name}: under the instruction the perplexity is {asked / plain:.2f} "
+            f"no condition was found for {name}: under the instruction the perplexity is {asked / plain:.2f} "
             f"times the plain model's (--max-perplexity is {limits.perplexity:g}), so its replies may be "
             "gibberish; give a judge, or raise that limit"
         )
@@ -360,7 +362,7 @@ def choose_condition(
         carried: More that the condition's `measures` should hold, in JSON types.
         advice: What to change if the effect is too small, in place of the advice for a concept.
     """
-    failure = f"nothing {'suppresses' if suppress else 'steers to'} {name}"
+    failure = f"no condition was found {'that suppresses' if suppress else 'for'} {name}"
     if not candidates:
         raise NothingWorks(
             f"{failure}: these methods gave no candidate on this model; allow more methods with --ways"
@@ -379,10 +381,9 @@ def choose_condition(
         trials = {"plain": rule.plain.cut_to(trial), "steered": trial} | measure_prompted(
             opened, eval_set, reword
         )
-    in_force = {*rule.bounds(trial), *["fluent_below"] * bool(limits.fluent_below)}
     own = {
         "way": trial.label,
-        "limits": {key: float(value) for key, value in asdict(limits).items() if key in in_force},
+        "limits": {key: float(value) for key, value in asdict(limits).items() if key in rule.in_force(trial)},
         "search_judge": evaluator.judge and describe(evaluator.judge),
         "judge_searched": evaluator.judge_of(eval_set) is evaluator.judge,
     }
@@ -397,7 +398,7 @@ def choose_condition(
             advice = "give --prompts that lead to the concept, or raise --max-ordinary"
         elif not advice:
             advice = "read the texts, and give other examples or another judge, such as --words"
-        error = NothingWorks(f"{failure}: with the best candidate, {trial.label}, {faults}; {advice}")
+        error = NothingWorks(f"{failure}: with the best candidate, {faults}; {advice}")
         error.search, error.evaluation = found, evaluation
         raise error
     measures = evaluation.summary() | dict(carried or {})
@@ -422,8 +423,8 @@ def _with_judges(evaluator: Evaluator, contrast: Contrast, probe: Probe | None) 
         return replace(evaluator, judge=judge_by(probe), confirming_judge=given)
     if probe is None:  # Even meaningless labels give a direction, and the search would find texts to suit it.
         raise NothingWorks(
-            f"nothing steers to {contrast.experts.concept}: the model does not tell its positives from its "
-            "negatives; check the labels, or give more sentences"
+            f"no condition was found for {contrast.experts.concept}: the model does not tell its positives "
+            "from its negatives; check the labels, or give more sentences"
         )
     order = np.argsort(contrast.labels, kind="stable")  # Each half then has half of each class.
     first, second = fit_probe(contrast, order[::2]), fit_probe(contrast, order[1::2], CONFIRMING_DEPTHS)

@@ -7,7 +7,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from itertools import pairwise
-from random import Random
 from typing import Any
 
 import numpy as np
@@ -33,6 +32,7 @@ from selfcond.model.sites import Site
 from selfcond.responses.means import MeanRecorder
 from selfcond.responses.sentences import Sentence
 from selfcond.steering.detector.splitting import ReadAll, SplitText, TextScores
+from selfcond.steering.options import subsampled
 from selfcond.store.folder import StoreLike
 
 # A probe reads the blocks at these depths. The first block tells words apart, and the middle ones meanings.
@@ -143,12 +143,8 @@ def find_probe(
     Example:
         selfcond.find_probe(model, tokenizer, "football").held_out_ap
     """
-    concept, random = concept if isinstance(concept, Concept) else load_concept(concept), Random(0)
-    positives, negatives = (
-        tuple(random.sample(own, MAX_SENTENCES)) if len(own) > MAX_SENTENCES else own
-        for own in (concept.positives, concept.negatives)
-    )
-    concept, recorder = replace(concept, positives=positives, negatives=negatives), MeanRecorder(model)
+    concept = subsampled(concept if isinstance(concept, Concept) else load_concept(concept), MAX_SENTENCES)
+    recorder = MeanRecorder(model)
     corpus = Corpus.of(recorder.model, tokenizer, [concept], truncate)
     with recorder:
         means = read_means(recorder, corpus, store, progress)
