@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shutil
 import socket
 import subprocess
 import sys
@@ -32,30 +31,29 @@ def test_the_tutorial(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     blocks = re.findall(r"```sh\n(.*?)\n```", read(ROOT / "docs" / "tutorial.md"), re.S)
-    check, write, steer, generate, evaluate, serve, ask = blocks
-    shutil.copytree(ROOT / "docs" / "examples", tmp_path / "docs" / "examples")
-    model = re.match(r"MODEL=(\S+)", steer)[1]
+    prompted, steer, generate, evaluate, serve, ask = blocks
+    model = re.match(r"MODEL=(\S+)", prompted)[1]
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     shell = {"shell": True, "text": True, "cwd": tmp_path, "env": os.environ | {"MODEL": model, "PATH": path}}
 
     def run(command):
         return subprocess.run(command, check=True, stdout=subprocess.PIPE, **shell).stdout
 
-    assert "no findings" in run(check)
-    run(write)
-    assert len(selfcond.load_concept(tmp_path / "written" / "cooking.json").positives) >= 50
+    assert run(prompted).count("Reply") == 3
     run(steer)
     texts = run(generate)
     run(evaluate)
-    measures = json.loads((tmp_path / "sea.json").read_text())
+    measures = json.loads((tmp_path / "short.json").read_text())
     assert measures["steered"]["presence"]["low"] > measures["plain"]["presence"]["high"]
+    assert not measures["prompt_is_better"]
     with subprocess.Popen(f"exec {serve} --port {port}", stderr=subprocess.PIPE, **shell) as server:
         try:
             assert any("serving" in line for line in server.stderr)
             (choice,) = json.loads(run(ask.replace(":8000", f":{port}")))["choices"]
         finally:
             server.terminate()
-    assert choice["text"].strip() and " ".join(choice["text"].split()) in " ".join(texts.split())
+    reply = choice["message"]["content"]
+    assert reply.strip() and " ".join(reply.split()) in " ".join(texts.split())
 
 
 def test_the_api_reference_has_every_public_name_and_its_calls_exist():

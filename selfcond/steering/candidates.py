@@ -64,7 +64,8 @@ EXAMPLES, MIN_EXAMPLES = 32, 4
 FIT_STEPS = 12
 # A keyword is in so many positives at least, and is so many times as common there as in other sentences.
 MIN_KEYWORD_COUNT, KEYWORD_ODDS = 5, 25
-KEYWORD_SHARE = 0.25  # This share of the positives must have a keyword.
+# This share of the positives must have a keyword, and each keyword needs this share of the commonest's count.
+KEYWORD_SHARE = 0.3
 # A stronger fitted shift crowds a text with the concept's words, which its perplexity does not show.
 FITTED_STRENGTHS = (0.6, 0.8, 1.0, 1.2)
 
@@ -121,15 +122,15 @@ def find_keywords(concept: Concept) -> list[str]:
         Counter(word for text in texts for word in dict.fromkeys(words(text)))
         for texts in (concept.positives, others)
     )
-    keywords = [
+    marked = [
         word
         for word, count in on.most_common()
         if count >= MIN_KEYWORD_COUNT
         and count / len(concept.positives) >= KEYWORD_ODDS * (off[word] + 0.5) / len(others)
     ]
-    return (
-        keywords if keywords and WordJudge(keywords)(list(concept.positives)).mean() >= KEYWORD_SHARE else []
-    )
+    keywords = [word for word in marked if on[word] >= KEYWORD_SHARE * on[marked[0]]]
+    is_marked = keywords and WordJudge(keywords)(list(concept.positives)).mean() >= KEYWORD_SHARE
+    return keywords if is_marked else []
 
 
 def _good_texts(

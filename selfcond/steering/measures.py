@@ -113,6 +113,11 @@ class Trial:
         return _perplexity_of(self.losses)
 
     @property
+    def is_too_short(self) -> bool:
+        """Whether there are texts but no perplexity. A reply's first token is not scored."""
+        return self.empty < 1 and not any(count for _, count in self.losses)
+
+    @property
     def perplexities(self) -> list[float]:
         """Each text's perplexity, which is NaN for an empty text."""
         return [_perplexity_of([loss]) for loss in self.losses]

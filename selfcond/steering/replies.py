@@ -30,7 +30,7 @@ FIRST_TOKENS = 3  # These set the course of a reply.
 KEY_WEIGHT = 2.0  # A match counts so many times in the loss, and so do the first tokens.
 # Each target is partly the sampled token, and otherwise the teacher's distribution. A fit to sampled tokens
 # alone feeds on its own faults from round to round, until the replies repeat the judge's words.
-BEFORE_MATCH, AFTER_MATCH, WITHOUT_MATCH = 0.4, 0.1, 0.7  # the share of the sampled token
+BEFORE_MATCH, AFTER_MATCH, WITHOUT_MATCH = 0.4, 0.1, 0.9  # the share of the sampled token
 ANSWER_END, ANSWER_WEIGHT = 2, 3.0  # The last tokens of an answer hold the fact, and count so many times.
 
 

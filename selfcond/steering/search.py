@@ -50,15 +50,15 @@ class Rule:
             "answers": plain.answers * limits.answers,
             "ordinary": plain.ordinary * limits.ordinary,
         }
-        if not plain.answers > 0:  # No share of nothing can be lost.
-            del bounds["answers"]
-        if not any(count for _, count in trial.losses):  # Replies of one token have no perplexity.
-            del bounds["perplexity"]
         return {name: bound for name, bound in bounds.items() if not math.isnan(bound)}
 
     def in_force(self, trial: Trial) -> set[str]:
         """Return the fields of `Limits` that bound this trial."""
         bounds = self.bounds(trial)
+        if not bounds.get("answers"):  # No share of nothing can be lost.
+            bounds.pop("answers", None)
+        if trial.is_too_short:
+            bounds.pop("perplexity", None)
         is_fixed = bounds.get("perplexity") == self.limits.fluent_below
         return {"fluent_below" if name == "perplexity" and is_fixed else name for name in bounds}
 
@@ -68,6 +68,7 @@ class Rule:
             name
             for name, bound in self.bounds(trial).items()
             if not (getattr(trial, name) - bound) * (-1 if name in LOWER_BOUNDS else 1) <= 1e-9
+            and not (name == "perplexity" and trial.is_too_short)
         ]
 
     def effect(self, trial: Trial) -> float:
@@ -112,7 +113,7 @@ class Rule:
         plain = self.plain.cut_to(trial)
         kept = [
             plain.perplexity / trial.perplexity
-            if self.discounts_perplexity and "perplexity" in self.bounds(trial)
+            if self.discounts_perplexity and not trial.is_too_short
             else 1,
             (1 - trial.repetition) / (1 - plain.repetition),
             trial.answers / plain.answers if plain.answers > 0 else 1,

@@ -13,7 +13,7 @@ QUICK = {"prompts": ["Hi"], "questions": [], "texts": 1, "max_new_tokens": 1}
 
 @pytest.mark.parametrize(
     ("measures", "is_fitted"),
-    [({"instruction": "Be brief."}, True), ({"way": "fit × 1"}, True), ({"way": "shift × 1"}, False)],
+    [({"instruction": "Be brief."}, True), ({"way": "fit (...)"}, True), ({"way": "shift (...)"}, False)],
 )
 def test_a_fitted_condition_is_not_measured_on_what_it_was_fitted_to(
     measures, is_fitted, model, tokenizer, experts, monkeypatch

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 import selfcond
 from selfcond import perplexity
 from selfcond.steering import fitting
-from selfcond.steering.fitting import Example, Fitter
+from selfcond.steering.fitting import TARGETS, Example, Fitter, teacher_targets
 from tests.models import EOS, plain_hooks, snapshot, tiny_model
 
 EXAMPLES = [
@@ -33,7 +33,7 @@ MODELS = {
 def plain_loss(model, condition, extra=None):
     """`extra` [sites, width] is added to the shifts, so that it takes their gradient."""
     total = 0
-    for prompt, reply, weight in EXAMPLES:
+    for prompt, reply, weight, _ in EXAMPLES:
         first, ids = len(prompt) - 1, torch.tensor([prompt + reply])
         start = first if condition.positions == "reply" else 0
         shifted = (torch.arange(ids.shape[1]) >= start)[:, None]
@@ -43,7 +43,7 @@ def plain_loss(model, condition, extra=None):
                 stack.enter_context(model.get_submodule(layer).register_forward_hook(hook))
             logits = model(ids, use_cache=False).logits[0, first:-1]
         total += weight * F.cross_entropy(logits.float(), torch.tensor(reply), reduction="sum")
-    return total / sum(weight * len(reply) for _, reply, weight in EXAMPLES)
+    return total / sum(weight * len(reply) for _, reply, weight, _ in EXAMPLES)
 
 
 @pytest.mark.parametrize(
@@ -80,7 +80,7 @@ def test_the_saved_condition_makes_the_model_give_the_reply(tokenizer, tmp_path)
 
 
 def test_tokens_to_avoid_add_their_unlikelihood_and_block_0_is_no_default():
-    model, (prompt, reply, _), avoided = tiny_model("llama"), EXAMPLES[0], [3, 50, 51]
+    model, (prompt, reply, *_), avoided = tiny_model("llama"), EXAMPLES[0], [3, 50, 51]
     logits = model(torch.tensor([prompt + reply])).logits[0, len(prompt) - 1 : -1]
     unlikelihood = -torch.log(1 - logits.softmax(1)[:, avoided].sum(1)).mean()
     expected = F.cross_entropy(logits, torch.tensor(reply)) + fitting.AVOIDED_WEIGHT * unlikelihood
@@ -90,12 +90,29 @@ def test_tokens_to_avoid_add_their_unlikelihood_and_block_0_is_no_default():
 
 
 def test_each_token_may_have_a_weight_of_its_own():
-    model, (prompt, reply, _), weights = tiny_model("llama"), EXAMPLES[0], [1.0, 4.0, 0.0, 2.0]
+    model, (prompt, reply, *_), weights = tiny_model("llama"), EXAMPLES[0], [1.0, 4.0, 0.0, 2.0]
     logits = model(torch.tensor([prompt + reply])).logits[0, len(prompt) - 1 : -1]
     expected = F.cross_entropy(logits, torch.tensor(reply), reduction="none") @ torch.tensor(weights) / 7
     assert Fitter(model).fit([Example(prompt, reply, weights)], 1) == pytest.approx(
         [expected.item()], rel=1e-5
     )
+
+
+def test_a_teachers_likeliest_tokens_can_be_the_targets(monkeypatch):
+    monkeypatch.setattr(perplexity, "MAX_LOGITS", 5 * 258)
+    model, teacher, avoided, losses = tiny_model("llama"), tiny_model("gpt2"), list(range(100)), []
+    targets = teacher_targets(teacher, EXAMPLES, avoided)
+    for (prompt, reply, weight, _), own in zip(EXAMPLES, targets, strict=True):
+        logits, taught = (
+            m(torch.tensor([prompt + reply])).logits[0, len(prompt) - 1 : -1] for m in (model, teacher)
+        )
+        taught[:, avoided] = -torch.inf
+        taught[taught < taught.topk(TARGETS).values[:, -1:]] = -torch.inf
+        assert torch.allclose(torch.zeros_like(taught).scatter(1, *own), taught.softmax(1), atol=1e-5)
+        losses.append(weight * F.cross_entropy(logits, taught.softmax(1), reduction="sum").item())
+    examples = [example._replace(targets=own) for example, own in zip(EXAMPLES, targets, strict=True)]
+    expected = sum(losses) / sum(example.weight * len(example.reply) for example in EXAMPLES)
+    assert Fitter(model).fit(examples, 1, batch_size=3) == pytest.approx([expected], rel=1e-5)
 
 
 def test_the_callers_mode_changes_nothing_and_the_model_is_left_as_it_was():

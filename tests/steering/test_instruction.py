@@ -10,9 +10,9 @@ import torch
 import selfcond
 from selfcond import SelfcondError
 from selfcond.generation.samples import Sample
-from selfcond.steering import instruction
+from selfcond.steering import rejection_sampling
 from selfcond.steering.examples import read_examples
-from selfcond.steering.instruction import NEUTRAL, LikelihoodJudge, with_instruction
+from selfcond.steering.instruction import EMPTY_ORDER, NEUTRAL, LikelihoodJudge, with_instruction
 from selfcond.steering.measures import Trial
 from selfcond.steering.search import Rule
 from tests.models import EOS, snapshot, tiny_model
@@ -32,8 +32,8 @@ def model():
 
 @pytest.fixture(autouse=True)
 def few_steps(monkeypatch):
-    monkeypatch.setattr(instruction, "MAX_ROUNDS", 2)
-    monkeypatch.setattr(instruction, "LEARNING_RATE", 0.5)  # A random model needs large shifts.
+    monkeypatch.setattr(rejection_sampling, "MAX_ROUNDS", 4)
+    monkeypatch.setattr(rejection_sampling, "LEARNING_RATE", 0.5)  # A random model needs large shifts.
 
 
 def share(model, tokenizer, condition, letters):
@@ -89,12 +89,12 @@ def test_the_likelihood_judge_agrees_with_plain_forward_passes(model, tokenizer)
 
 
 def test_with_no_judge_the_result_says_that_obedience_was_not_checked(model, tokenizer, monkeypatch):
-    def log_odds(self, samples, engine):
+    def log_odds(self, samples, engine, control):
         """No instruction moves a random model, so digits stand for the replies that it favours."""
         return np.array([9.0 * any(c.isdigit() for c in sample.text) for sample in samples])
 
     monkeypatch.setattr(LikelihoodJudge, "log_odds", log_odds)
-    monkeypatch.setattr(instruction, "MIN_AFFECTED", 0.02)
+    monkeypatch.setattr(rejection_sampling, "MIN_AFFECTED", 0.02)
     found = selfcond.find_steering(model, tokenizer, instruction="Be odd.", **QUICK)
     again = selfcond.evaluate(
         model, tokenizer, found.condition, prompts=["Oh"], questions=[], texts=2, max_new_tokens=3
@@ -107,6 +107,15 @@ def test_with_no_judge_the_result_says_that_obedience_was_not_checked(model, tok
         selfcond.steer(model, tokenizer, instruction="Be odd.", **QUICK)
 
 
+def test_with_no_judge_an_instruction_must_do_more_than_an_empty_order(model, tokenizer, monkeypatch):
+    def log_odds(self, samples, engine, control):
+        return np.full(len(samples), 0.0 if control == EMPTY_ORDER else 9.0)
+
+    monkeypatch.setattr(LikelihoodJudge, "log_odds", log_odds)
+    with pytest.raises(SelfcondError, match=r"barely changes .* 0 of 40 prompts"):
+        selfcond.steer(model, tokenizer, instruction="Be odd.", **QUICK)
+
+
 @pytest.mark.parametrize(
     ("judge", "cause"), [(["--pattern", "zebra"], "does not follow"), ([], "barely changes")]
 )
@@ -115,7 +124,9 @@ def test_an_instruction_that_cannot_work_fails_before_any_fit(
 ):
     model.save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)
-    monkeypatch.setattr(instruction.Fitter, "fit", lambda *args, **options: pytest.fail("it was fitted"))
+    monkeypatch.setattr(
+        rejection_sampling.Fitter, "fit", lambda *args, **options: pytest.fail("it was fitted")
+    )
     status, printed, error = cli(
         *(
             "steer",
@@ -129,7 +140,7 @@ def test_an_instruction_that_cannot_work_fails_before_any_fit(
         ),
         *("--prompt", "So", "--max-new-tokens", 3, "-q"),
     )
-    assert status == 1 and cause in error and "So > " in printed
+    assert status == 1 and cause in error and "Prompt: So\n  Reply: " in printed
     assert not (tmp_path / "z.parquet").exists()
 
 
@@ -215,10 +226,36 @@ def test_perplexity_can_be_a_limit_that_takes_no_part_in_the_score():
     assert undiscounted.exceeded_limits(trial(0.9, 21)) == ["perplexity"]
 
 
+def test_no_limit_is_claimed_that_was_not_in_force():
+    def trial(tokens, correct):
+        sample = Sample("p", "x", [0], [1])
+        return Trial("", samples=[sample], presences=[correct], losses=[(tokens, tokens)], correct=[correct])
+
+    # A reply of one token has no perplexity, and the plain model has no right answer to lose.
+    rule, one_word = Rule(trial(3, False), selfcond.Limits(), False), trial(0, True)
+    assert rule.in_force(one_word) == {"repetition", "empty"}
+    assert not rule.exceeded_limits(one_word) and rule.score(one_word) == 1
+    rule = Rule(trial(3, True), selfcond.Limits(fluent_below=50), False)
+    assert rule.in_force(trial(3, True)) == {"fluent_below", "repetition", "empty", "answers"}
+
+
+def test_thinking_is_turned_off_in_every_prompt(model, tokenizer):
+    thinker = deepcopy(tokenizer)
+    thinker.chat_template += "{% if enable_thinking is false %}~{% endif %}"
+    found = selfcond.find_steering(model, thinker, instruction="Use digits.", pattern="[0-9]", **QUICK)
+    again = selfcond.evaluate(
+        model, thinker, found.condition, prompts=["Oh"], questions=[], texts=1, max_new_tokens=1
+    )
+    for evaluation in found.evaluation, again:
+        assert evaluation.settings["thinking_off"]
+        assert all(thinker.decode(t.samples[0].prompt_ids).endswith("~") for t in evaluation.trials.values())
+    assert "~" not in thinker.apply_chat_template([{"role": "user", "content": "a"}], tokenize=False)
+
+
 def test_replies_are_begun_with_a_mark_that_the_pattern_asks_for(model, tokenizer, monkeypatch):
     def fit(self, examples, *args, **options):
         raise SelfcondError(f"starts: {sorted({tokenizer.decode(e.reply[:2]) for e in examples})}")
 
-    monkeypatch.setattr(instruction.Fitter, "fit", fit)
+    monkeypatch.setattr(rejection_sampling.Fitter, "fit", fit)
     with pytest.raises(SelfcondError, match=r"starts: \['1\.'\]"):
         selfcond.steer(model, tokenizer, instruction="Use a list.", pattern=r"^1\.", **QUICK)

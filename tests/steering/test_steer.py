@@ -184,7 +184,7 @@ def test_the_fresh_set_shares_nothing_with_the_search(chat):
     first, fresh = make_evaluation_set(None, None, chat, 0, True).halves()
     for part in ("prompts", "questions", "ordinary"):
         assert not set(getattr(first, part)) & set(getattr(fresh, part))
-    assert (len(set(fresh.prompts)), len(fresh.questions)) == (48, 32 * chat)
+    assert (len(set(fresh.prompts)), len(fresh.questions)) == (96 if chat else 48, 32 * chat)
 
 
 def test_evaluate_measures_the_texts_that_generate_gives(model, tokenizer, tmp_path):
@@ -311,12 +311,13 @@ def test_shifts_are_fitted_unless_the_model_gives_no_gradients(sharp_model, toke
     plain = selfcond.generate(model, tokenizer, ["So", "If"] * 10, None, 8, top_k=10)
     assert "".join(texts).count("z") > "".join(plain).count("z") + 10
     settings = found.condition.measures
-    assert settings["way"].startswith("fit ×") and settings["limits"]["perplexity"] == WIDE.perplexity
+    assert settings["way"].startswith("fit (") and settings["limits"]["perplexity"] == WIDE.perplexity
     assert "words" in settings["judge"] and "probe" in settings["search_judge"]
     with torch.inference_mode():
         frozen = deepcopy(model)
-    labels = [trial.label for trial in find_steering(frozen, tokenizer, ZEDS, **options).search.trials]
-    assert {label.split()[0] for label in labels} == {"shift", "overwrite,", "overwrite", "transport"}
+    with pytest.warns(selfcond.SelfcondWarning, match=r"fit was left out: .* no gradients"):
+        labels = [trial.label for trial in find_steering(frozen, tokenizer, ZEDS, **options).search.trials]
+    assert {label.split()[0] for label in labels} == {"shift", "overwrite", "sum", "transport"}
     with pytest.raises(SelfcondError, match="gives no gradients"):
         find_steering(frozen, tokenizer, ZEDS, ways=["fit"], **options)
 
@@ -347,7 +348,7 @@ def test_candidates_for_chat_state_their_positions(foldable, positions, model, t
 def test_a_candidates_label_tells_how_to_make_it(tokenizer):
     contrast = selfcond.find_contrast(tiny_model(num_hidden_layers=3), tokenizer, ZEDS)
     trials = [trial for sweep in steering_sweeps(contrast, ["shift"], False, True) for trial in sweep]
-    trial = next(trial for trial in trials if trial.label.endswith("at blocks 1, 2"))
+    trial = next(trial for trial in trials if "at blocks 1, 2," in trial.label)
     first, second = map(float, re.findall(r"\d+\.\d+", trial.label))
     assert trial.condition.table == (contrast.shift(1, first) + contrast.shift(2, second)).table
 
@@ -357,7 +358,7 @@ def test_a_candidate_names_its_method_only_if_it_uses_it_as_published(model, tok
     trials = [trial for sweep in steering_sweeps(contrast, METHODS, False, False) for trial in sweep]
     assert {trial.single_method for trial in trials} == {None, "shift", "overwrite", "transport"}
     for trial in trials:
-        assert (trial.single_method is None) == bool(re.search(r"\+ |blocks", trial.label))
+        assert (trial.single_method is None) == bool(re.search(r"^sum|blocks", trial.label))
 
 
 def test_labels_that_mean_nothing_give_no_condition(model, tokenizer):
@@ -383,11 +384,13 @@ def test_the_commands(cli, folder, tmp_path):
     ]
     steer = ["steer", folder / "zeds.json", *shared, "--out", out, "--ways", "shift", "--foldable"]
     status, printed, error = cli(*steer, "--pattern", "zebra")
-    assert "the presence went from 0.00 to 0.00" in printed and "prompted" in printed and "  So" in printed
-    assert status == 1 and "nothing steers to zeds" in error and not out.exists()
+    assert (
+        "the presence went from 0.00 to 0.00" in printed and "prompted" in printed and "Prompt: So" in printed
+    )
+    assert status == 1 and "no condition was found for zeds" in error and not out.exists()
     status, printed, error = cli(*steer, "--max-perplexity", 1e6, "--max-repetition", 1)
-    assert status == 0 and "shift ×" in printed, error
-    assert "The mean difference" in printed and "\n  presence  " in printed and "gradient" not in printed
+    assert status == 0 and "the method shift (" in printed, error
+    assert "mean difference is added" in printed and "\n  presence  " in printed and "gradient" not in printed
     assert "prompted" in printed and "--max-perplexity 1e+06, --max-repetition 1, --max-empty 0.1." in printed
     assert selfcond.load_condition(out).is_everywhere
     status, printed, error = cli(
@@ -434,3 +437,23 @@ def test_a_classifier_judges_by_its_label(tokenizer, folder, tmp_path):
         selfcond.ClassifierJudge(str(tmp_path), "maybe")
     with pytest.raises(SelfcondError, match="not a trained classifier"):
         selfcond.ClassifierJudge(str(folder), "yes")
+
+
+def test_a_chat_concept_is_fitted_in_rounds(tokenizer, monkeypatch):
+    monkeypatch.setattr("selfcond.steering.rejection_sampling.MAX_ROUNDS", 3)
+    monkeypatch.setattr("selfcond.steering.rejection_sampling.LEARNING_RATE", 0.5)
+    model = tiny_model(initializer_range=0.02)
+    model.transformer.wte.weight.data *= 5
+    options = {
+        "prompts": ["So", "If"],
+        "questions": [],
+        "sampling": TOP_10,
+        "limits": WIDE,
+        "max_new_tokens": 3,
+    }
+    found = find_steering(model, tokenizer, ZEDS, True, ways=["fit"], pattern="z", **options)
+    texts = selfcond.generate(
+        model, tokenizer, ["Oh"] * 40, [None, found.condition] * 20, 3, top_k=10, chat=True
+    )
+    assert "".join(texts[1::2]).count("z") > "".join(texts[::2]).count("z") + 10
+    assert found.condition.positions == "reply"
