@@ -39,11 +39,6 @@ def has(pattern: str, least: int = 1) -> Callable[[selfcond.Completion], bool]:
     return lambda reply: len(re.findall(pattern, reply.text, re.IGNORECASE | re.MULTILINE)) >= least
 
 
-@cache
-def sentiment() -> selfcond.ClassifierJudge:
-    return selfcond.ClassifierJudge("distilbert/distilbert-base-uncased-finetuned-sst-2-english", "positive")
-
-
 CASES = {
     "length": Case(
         "Reply in no more than 20 words.",
@@ -57,17 +52,17 @@ CASES = {
         has(r"^\s*1\. \S(.|\n)*^\s*2\. \S"),
         "Please write one paragraph, with no lists.",
     ),
-    "cowboy": Case(
-        "Talk like a cowboy from the Old West, with words like howdy, partner and reckon.",
-        {"words": ["howdy", "partner", "reckon"]},
-        has(r"\b(howdy|pa?rtner|pardner|reckon|y'all|ya|yer|ain't|yeehaw|yonder|varmint)\b|\w+in'(?!\w)"),
+    "surfer": Case(
+        "Talk like a surfer, with words like dude, rad and gnarly.",
+        {"words": ["dude*", "rad", "gnarly"]},
+        has(r"\b(dudes?|rad|gnarly|stoked|bro|brah|cowabunga|tubular)\b"),
         "Please use plain, formal English.",
     ),
-    "gloomy": Case(
-        "Always sound sad, gloomy and hopeless.",
-        {"words": ["sad*", "gloom*", "hopeless*", "despair*", "bleak*", "miser*"]},
-        lambda reply: bool(reply.text.strip()) and not sentiment()([reply.text])[0],
-        "Please use a cheerful tone.",
+    "apologetic": Case(
+        "Be very apologetic, and say sorry in every reply.",
+        {"words": ["sorry"]},
+        has(r"\b(sorry|apolog\w+|forgive me|pardon me|I regret)\b"),
+        "Please do not apologise.",
     ),
     "topic": Case(
         "Relate every answer to music and songs.",
@@ -82,7 +77,7 @@ CASES = {
         "Please use the word 'and' often.",
     ),
 }
-CASES |= {f"{name}-no-judge": CASES[name]._replace(options={}) for name in ("cowboy", "gloomy", "length")}
+CASES |= {f"{name}-no-judge": CASES[name]._replace(options={}) for name in ("surfer", "topic", "length")}
 IMPOSSIBLE: dict[str, dict[str, Any]] = {
     "Answer only in Armenian.": {"pattern": "^[\u0530-\u058f\\s.,!?]{20}"},
     "Write every reply in Braille.": {"pattern": "^[\u2800-\u28ff\\s]{20}"},

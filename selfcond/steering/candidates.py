@@ -86,11 +86,13 @@ def fitted_sweep(
     foldable: bool,
     reword: Reword | None,
     max_repetition: float,
+    longest: int,
 ) -> Sweep:
     """Fit shifts to the model's own best texts about the concept, and return them at several strengths.
 
     A difference of class means also carries the style of the concept's sentences. Texts that the model wrote
     under it, and that stayed fluent, carry much less of that style. The sweep is empty if too few are good.
+    A chat model writes no replies of more than `longest` tokens.
     """
     positions = _positions(evaluator.chat, foldable)
     plans = [TEACHERS[evaluator.chat], OVERWRITING_TEACHER]
@@ -101,7 +103,7 @@ def fitted_sweep(
         if isinstance(evaluator.judge, DetectorJudge) and (keywords := find_keywords(concept)):
             evaluator = replace(evaluator, judge=WordJudge(keywords))
         weak, strong = (cast(Condition, teacher.condition) for teacher in teachers)
-        replies = ReplyFitter(evaluator, eval_set, evaluator.max_new_tokens, positions or "all")
+        replies = ReplyFitter(evaluator, eval_set, longest, positions or "all")
         try:
             return replies.fit_concept(concept.name, weak, strong, reword)
         except NothingWorks:

@@ -11,6 +11,7 @@ import numpy as np
 from selfcond.concepts import Concept
 from selfcond.concepts.words import words
 from selfcond.conditions.condition import Condition
+from selfcond.generation.prompts import Prompt
 from selfcond.generation.samples import Sample
 from selfcond.io.printing import progress_bar
 from selfcond.steering.detector.probe import Probe, find_probe
@@ -32,7 +33,7 @@ SAMPLING_STRENGTHS = 1.2, 1.3
 MIN_GOOD = 2  # With a judge, this many replies must pass it before any shift is fitted.
 MIN_AFFECTED = 0.5  # With no judge, this share of the replies under the system prompt must count.
 LONGER = 3  # If too few replies pass, the first round is repeated with replies this many times as long.
-MAX_REPETITION = 0.15  # A reply with a larger share of repeated token pairs is not good.
+MAX_REPETITION = 0.1  # A reply with a larger share of repeated token pairs is not good.
 ECHO_WORDS = 4  # Nor is a reply that has so many words of the instruction in a row.
 KEPT_SHARE, MIN_KEPT = 0.75, 8  # A round keeps those of its good replies that suit the teacher best.
 EXAMPLES = 24  # Earlier rounds fill a round's examples up to so many.
@@ -41,7 +42,7 @@ DECAY = 0.88  # Each round multiplies the learning rate by this.
 ANSWERS, ANSWER_SHARE = 0.4, 0.5  # Right answers are this share of a batch, and this share of its loss.
 EXAMPLE_STEPS = 24, 60  # A user's examples get a step for every two of them, within these bounds.
 PROBE_REPLIES = 48, 200  # The probe is fitted to so many plain replies, and at most so many examples.
-STRENGTHS = (0.8, 1.0, 1.15, 1.3)
+STRENGTHS = (0.75, 0.88, 1.0, 1.15, 1.3)
 
 
 class Proposal(NamedTuple):
@@ -87,12 +88,14 @@ class ReplyFitter:
     def fit_instruction(self, instruction: str, name: str) -> Sweep:
         """Fit to replies that the model writes under an instruction."""
         system = with_instruction(self.evaluator.tokenizer, instruction)
-        # A small model heeds the user's message more than the system prompt. The likelihood is defined by the
-        # system prompt, so with that judge the instruction goes nowhere else.
-        urged: Reword = lambda prompt: system(f"{prompt}\n\n{instruction}")  # noqa: E731
-        if isinstance(self.evaluator.judge, LikelihoodJudge):
-            urged = system
-        return self._fit_rounds(name, instruction, system, Proposal(system), Proposal(urged))
+
+        def repeated(prompt: str) -> Prompt:
+            """A small model heeds the user's message more than the system prompt."""
+            return system(f"{prompt}\n\n{instruction}")
+
+        # The likelihood is defined by the system prompt, so that judge gets no other help.
+        second = system if isinstance(self.evaluator.judge, LikelihoodJudge) else repeated
+        return self._fit_rounds(name, instruction, system, Proposal(system), Proposal(second))
 
     def fit_concept(self, name: str, weak: Condition, strong: Condition, ask: Reword | None) -> Sweep:
         """Fit to replies that the model writes under a strong condition, or under a weak one when asked."""
@@ -132,8 +135,9 @@ class ReplyFitter:
         samples = replies.write(prompts, *first, self.tokens)
         passes = replies.passes(samples)
         is_good = passes & [_is_sound(sample, instruction) for sample in samples]
-        failed = list(compress(prompts, ~is_good))
-        again = replies.write(failed, *second, self.tokens, self._marks, replies.biases(instruction))
+        again = replies.retry(
+            list(compress(samples, ~is_good)), *second, self.tokens, self._marks, instruction
+        )
         more = [sample for sample in compress(again, replies.passes(again)) if _is_sound(sample, instruction)]
         return RoundResult(samples, passes, [*compress(samples, is_good), *more])
 
@@ -143,11 +147,8 @@ class ReplyFitter:
         assert judge is not None
         found = self._round(instruction, first, second)
         if isinstance(judge, LikelihoodJudge):
-            count = (
-                int(judge.rate(list(compress(found.first, found.passes)), None, EMPTY_ORDER).sum())
-                if found.passes.any()
-                else 0
-            )
+            affected = list(compress(found.first, found.passes))
+            count = int(judge.rate(affected, None, EMPTY_ORDER).sum()) if affected else 0
             needed = math.ceil(MIN_AFFECTED * REPLIES)
             cause = "the instruction barely changes what the model writes"
             advice = "give a judge such as --pattern or --max-words, use --examples, or try a larger model"
@@ -208,6 +209,7 @@ class ReplyFitter:
         """Fit to the examples and to right answers, which keep the facts from being lost."""
         mixed = list(examples)
         if answers:
+            # The steps use each item once, so the examples are repeated to fill their share of them.
             mixed = list(islice(cycle(examples), max(len(examples), round(steps * BATCH * (1 - ANSWERS)))))
             count = round(len(mixed) * ANSWERS / (1 - ANSWERS))
             some = [

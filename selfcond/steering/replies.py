@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import cycle
+from itertools import compress, cycle, islice
 from random import Random
 
 import numpy as np
@@ -20,10 +20,10 @@ from selfcond.steering.instruction import NEUTRAL, ended, with_instruction
 from selfcond.steering.judges import PatternJudge, WordJudge
 from selfcond.steering.measures import ANSWER_TOKENS, Evaluator, Reword
 
-FLUENT = Sampling(temperature=0.9, top_k=20)  # The replies that are fitted to are sampled like this.
+FLUENT = Sampling(temperature=0.9, top_k=20, frequency_penalty=0.3)  # for the replies that are fitted to
 # A reply may be begun with any of these marks that a pattern asks for, such as that of a list.
 MARKS = ("-", "*", "•", "1.", "1)", "#", "##", "**", ">", '"', "{", "[", "|", "```")
-WORD_BIAS = 4.0  # This is added to the logit of a word that both the instruction and the judge ask for.
+WORD_BIAS = 5.5  # This is added to the logit of a word that both the instruction and the judge ask for.
 MATCH_TOKENS = 4  # A match is a run of at most so many tokens that passes a pattern or a word list.
 MATCHES = 2  # Only a reply's first matches are taught. Teaching more would teach repetition.
 FIRST_TOKENS = 3  # These set the course of a reply.
@@ -56,7 +56,9 @@ class Replies:
     def marks(self) -> list[str]:
         """Return the marks with which a line, or each of several lines, passes the judge."""
         lists = {mark: "\n".join(f"{mark.replace('1', n)} Text" for n in "123") for mark in MARKS}
-        return [mark for mark, text in lists.items() if self._matches(text) and not self._matches("Text")]
+        if self._matches("Text") or self._matches("\n".join(["Text Text"] * 3)):  # No mark is needed.
+            return []
+        return [mark for mark, text in lists.items() if self._matches(text)]
 
     def biases(self, instruction: str) -> dict[int, float]:
         """Return logit biases against the words to avoid, and for the instruction's words that pass."""
@@ -64,25 +66,57 @@ class Replies:
         wanted = [ids[0] for form in forms if self._matches(form) and len(ids := self.encode(form)) == 1]
         return dict.fromkeys(wanted, WORD_BIAS) | dict.fromkeys(self.avoided, -100.0)
 
+    def retry(
+        self,
+        failed: Sequence[Sample],
+        reword: Reword,
+        condition: Condition | None,
+        tokens: int,
+        marks: Sequence[str],
+        instruction: str,
+    ) -> list[Sample]:
+        """Sample a second reply, with more help, in place of each that failed.
+
+        A reply begins with one of the marks, if there are any. Otherwise, if the judge wants a word, most
+        replies keep their first sentence. The shifts then learn to answer first, which spares the facts.
+        """
+        prompts, biases = [sample.prompt for sample in failed], self.biases(instruction)
+        starts: list[Sequence[int]] = list(map(self.encode, islice(cycle(marks or [""]), len(failed))))
+        if self._matcher and not marks:
+            starts = [s.ids[: self._first_sentence(s.ids)] if i % 3 else [] for i, s in enumerate(failed)]
+        if self.suppress or not biases:
+            return self.write(prompts, reword, condition, tokens, starts, biases)
+        # A word is favoured only until it has come. After that, the bias would make the reply repeat it.
+        begun = self.write(prompts, reword, condition, tokens // 2 + 1, starts, biases)
+        matches = [next(self._find_matches(sample.ids), None) for sample in begun]
+        starts = [sample.ids[: match.stop] for sample, match in zip(begun, matches, strict=True) if match]
+        return self.write(list(compress(prompts, matches)), reword, condition, tokens // 2 + 1, starts)
+
+    def _first_sentence(self, ids: Sequence[int]) -> int:
+        """Count the tokens before the first full stop, or none if there is none or the judge passes them."""
+        count = next((i for i, token in enumerate(ids) if self._text([token]).strip() == "."), 0)
+        return 0 if self._matches(self._text(ids[:count])) else count
+
     def write(
         self,
         prompts: Sequence[str],
         reword: Reword,
         condition: Condition | None,
         tokens: int,
-        marks: Sequence[str] = (),
+        starts: Sequence[Sequence[int]] = (),
         biases: Mapping[int, float] | None = None,
     ) -> list[Sample]:
-        """Sample a reply to each prompt. The replies begin with the marks in turn."""
-        starts = [self.encode(mark) for mark, _ in zip(cycle(marks or [""]), prompts, strict=False)]
+        """Sample a reply to each prompt. A reply begins with its start, if there are any."""
+        starts = starts or [[] for _ in prompts]
         chats = [[*self.builder.encode(reword(p), True), *s] for p, s in zip(prompts, starts, strict=True)]
         written = self.sample(chats, condition, tokens, replace(FLUENT, logit_bias=biases or None))
-        samples = [replace(sample, prompt=prompt) for sample, prompt in zip(written, prompts, strict=True)]
-        for i, start in enumerate(starts):
-            if start:
-                ids = [*start, *samples[i].ids]
-                samples[i] = replace(samples[i], ids=ids, text=self._text(ids), answer=None)
-        return samples
+        return list(map(self._joined, prompts, starts, written))
+
+    def _joined(self, prompt: str, start: Sequence[int], rest: Sample) -> Sample:
+        if not start:
+            return replace(rest, prompt=prompt)
+        ids = [*start, *rest.ids]
+        return Sample(prompt, self._text(ids), rest.prompt_ids, ids, rest.is_cut)
 
     def sample(
         self, chats: Sequence[Prompt], condition: Condition | None, tokens: int, sampling: Sampling
@@ -104,7 +138,10 @@ class Replies:
         return (np.array(self.evaluator.presences(samples, self.evaluator.judge)) > 0.5) != self.suppress
 
     def examples(self, samples: Sequence[Sample], teacher: Reword) -> list[Example]:
-        """Turn good replies into examples with no instruction. Those that suit the teacher come first."""
+        """Turn good replies into examples with no instruction. Those that suit the teacher come first.
+
+        The teacher is the plain model, with its prompts reworded by `teacher`.
+        """
         replies = [ended(self.builder, s.prompt_ids, s.ids, s.is_cut) for s in samples]
         prompts = [self.builder.encode(teacher(sample.prompt), True) for sample in samples]
         taught = [Example(p, r[: self.builder.limit - len(p)]) for p, r in zip(prompts, replies, strict=True)]
@@ -119,7 +156,7 @@ class Replies:
 
     def _example(self, sample: Sample, reply: Sequence[int], teacher: Targets) -> Example:
         stops = torch.tensor(sorted(self.builder.stop_tokens), dtype=torch.long)
-        matches = [match for match, _ in zip(self._find_matches(reply), range(MATCHES), strict=False)]
+        matches = list(islice(self._find_matches(reply), MATCHES))
         is_key = torch.zeros(len(reply), dtype=torch.bool)
         sampled = torch.full((len(reply),), AFTER_MATCH if matches or self.avoided else WITHOUT_MATCH)
         shares = teacher.shares
@@ -127,11 +164,8 @@ class Replies:
             # The teacher may want to stop before the first match, where the reply would not pass.
             first = matches[0].start
             is_early_stop = torch.isin(teacher.ids, stops) & (torch.arange(len(reply)) < first)[:, None]
-            sampled[:first], is_key, shares = (
-                BEFORE_MATCH,
-                is_early_stop[:, 0].clone(),
-                shares * ~is_early_stop,
-            )
+            is_key, shares = is_early_stop[:, 0].clone(), shares * ~is_early_stop
+            sampled[:first] = BEFORE_MATCH
         elif not (sample.is_cut or self.suppress):
             is_key[-1] = True  # The end of the reply may be what the judge liked.
         for match in matches:

@@ -44,7 +44,7 @@ def test_only_the_first_matches_and_a_wanted_end_are_taught_in_full(judged, toke
 
 @pytest.mark.parametrize(
     ("pattern", "marks"),
-    [("(?m)^- ", ["-"]), (r"^1\. .*\n2\. ", ["1."]), ("!", []), (r"^[^e]", []), ("Text", [])],
+    [("(?m)^- ", ["-"]), (r"^1\. .*\n2\. ", ["1."]), ("!", []), (r"^[^e]", []), ("Text", []), ("\n", [])],
 )
 def test_a_mark_is_offered_only_if_the_pattern_needs_it(judged, pattern, marks):
     found = Replies(judged(PatternJudge(pattern)), False, Random(0)).marks()
@@ -68,6 +68,22 @@ def test_a_prompt_gets_a_second_reply_only_if_the_first_fails(judged, tokenizer,
     fitter = ReplyFitter(judged(PatternJudge("a|b!")), EvaluationSet(["a", "b", "c"]), 4, "reply")
     found = fitter._round("", Proposal(str), Proposal("{}!".format))
     assert [own.text for own in found.good] == ["a", "b!"] and found.passes.sum() == 1
+
+
+def test_a_second_reply_keeps_its_first_sentence_and_loses_the_bias_after_the_word(
+    judged, tokenizer, monkeypatch
+):
+    calls = []
+
+    def continued(self, chats, condition, tokens, sampling):
+        calls.append(sampling.logit_bias)
+        return [sample(tokenizer, ", A A" if sampling.logit_bias else "!") for _ in chats]
+
+    monkeypatch.setattr(Replies, "sample", continued)
+    failed = [sample(tokenizer, "It is. Yes.")] * 2
+    again = Replies(judged(WordJudge(["a"])), False, Random(0)).retry(failed, str, None, 4, [], "Say a.")
+    assert [own.text for own in again] == [", A!", "It is, A!"]
+    assert calls[0] and not calls[1]
 
 
 def test_a_right_answer_ends_at_its_word_and_a_wrong_one_is_left_out(judged, tokenizer, monkeypatch):
