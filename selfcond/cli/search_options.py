@@ -145,7 +145,7 @@ def print_settings(settings: Mapping[str, Any], trial: Trial) -> None:
         f"{cut} of the {len(trial.samples)} steered texts were cut at that length."
     )
     if settings.get("thinking_off"):
-        print("The model's thinking was turned off. Use the condition with --reasoning-effort none.")
+        print("The model was asked not to think. Use the condition with --reasoning-effort none.")
     if judge := settings["judge"]:
         role = ""
         if settings.get("judge_searched"):

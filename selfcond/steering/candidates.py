@@ -92,7 +92,7 @@ def fitted_sweep(
 
     A difference of class means also carries the style of the concept's sentences. Texts that the model wrote
     under it, and that stayed fluent, carry much less of that style. The sweep is empty if too few are good.
-    A chat model writes no replies of more than `longest` tokens.
+    `longest` is as for `ReplyFitter`.
     """
     positions = _positions(evaluator.chat, foldable)
     plans = [TEACHERS[evaluator.chat], OVERWRITING_TEACHER]

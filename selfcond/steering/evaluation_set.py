@@ -73,10 +73,10 @@ class EvaluationSet:
 
     def halves(self) -> tuple["EvaluationSet", "EvaluationSet"]:
         """Split into a set to search on and a fresh set to confirm on. A single prompt serves both."""
+        # A repeated prompt or question would otherwise land in both halves.
+        distinct, questions = list(dict.fromkeys(self.prompts)), list(dict.fromkeys(self.questions))
         first, second = (
-            replace(
-                self, prompts=self.prompts[i::2], questions=self.questions[i::2], ordinary=self.ordinary[i::2]
-            )
+            replace(self, prompts=distinct[i::2], questions=questions[i::2], ordinary=self.ordinary[i::2])
             for i in range(2)
         )
         prompts = second.prompts or first.prompts

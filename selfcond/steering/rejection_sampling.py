@@ -1,7 +1,9 @@
 """The shifts that `steer` fits to a chat model: it samples replies, fits to the good ones, and repeats."""
 
 import math
+import re
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import compress, cycle, islice
 from random import Random
 from typing import NamedTuple
@@ -19,7 +21,7 @@ from selfcond.steering.evaluation_set import EvaluationSet
 from selfcond.steering.examples import Exchange
 from selfcond.steering.fitting import Example, Fitter
 from selfcond.steering.instruction import EMPTY_ORDER, NEUTRAL, LikelihoodJudge, ended, with_instruction
-from selfcond.steering.judges import WordJudge, describe, text_length
+from selfcond.steering.judges import BuiltInJudge, Judge, WordJudge, describe, text_length
 from selfcond.steering.measures import Evaluator, Reword, Trial
 from selfcond.steering.options import NothingWorks
 from selfcond.steering.replies import Replies
@@ -64,7 +66,7 @@ class ReplyFitter:
     Args:
         evaluator: It gives the model, the judge and the progress setting.
         eval_set: Its prompts and questions are fitted to, so they must not confirm the result.
-        longest: The length of the replies that will confirm the result. No longer ones are sampled.
+        longest: The length of the replies that will confirm the result. A round asks for no longer ones.
         positions: As for `Fitter`.
         suppress: Whether a good reply is one that the judge does not count.
     """
@@ -106,6 +108,8 @@ class ReplyFitter:
     def _fit_rounds(
         self, name: str, instruction: str, teacher: Reword, first: Proposal, second: Proposal
     ) -> Sweep:
+        for reword in teacher, second.reword:
+            self.evaluator.check(replace(self.eval_set, max_new_tokens=self.tokens), reword)
         examples: list[Example] = []
         with progress_bar("fitting", MAX_ROUNDS, "round", self.evaluator.progress) as bar:
             found = self._first_round(name, instruction, first, second)
@@ -133,19 +137,19 @@ class ReplyFitter:
         """
         replies, prompts = self.replies, list(islice(self._prompts, REPLIES))
         samples = replies.write(prompts, *first, self.tokens)
-        passes = replies.passes(samples)
-        is_good = passes & [_is_sound(sample, instruction) for sample in samples]
+        passes, echoes = replies.passes(samples), _echoes(instruction, self.evaluator.judge)
+        is_good = passes & [_is_sound(sample, echoes) for sample in samples]
         again = replies.retry(
             list(compress(samples, ~is_good)), *second, self.tokens, self._marks, instruction
         )
-        more = [sample for sample in compress(again, replies.passes(again)) if _is_sound(sample, instruction)]
+        more = [sample for sample in compress(again, replies.passes(again)) if _is_sound(sample, echoes)]
         return RoundResult(samples, passes, [*compress(samples, is_good), *more])
 
     def _first_round(self, name: str, instruction: str, first: Proposal, second: Proposal) -> RoundResult:
         """Sample with no fitted shifts, and fail at once if that leaves too little to fit to."""
         judge, self._marks = self.evaluator.judge, self.replies.marks()
         assert judge is not None
-        found = self._round(instruction, first, second)
+        found, tried = self._round(instruction, first, second), REPLIES
         if isinstance(judge, LikelihoodJudge):
             affected = list(compress(found.first, found.passes))
             count = int(judge.rate(affected, None, EMPTY_ORDER).sum()) if affected else 0
@@ -156,14 +160,14 @@ class ReplyFitter:
             if len(found.good) < MIN_GOOD:
                 self.tokens = max(self.tokens, min(LONGER * self.tokens, self.longest))
                 longer = self._round(instruction, first, second)
-                found = longer._replace(good=found.good + longer.good)
+                found, tried = longer._replace(good=found.good + longer.good), 2 * REPLIES
             count, needed, cause = len(found.good), MIN_GOOD, "the model does not follow the instruction"
             advice = "check the judge against the replies, reword the instruction, or use --examples"
         if count >= needed and found.good:
             return found
         error = NothingWorks(
-            f"no condition was found for {name}: {cause}, since the judge accepted its replies to {count} of "
-            f"{REPLIES} prompts, and {needed} are needed (they were judged by {describe(judge)}); {advice}"
+            f"no condition was found for {name}: {cause}, since its replies to {count} of {tried} prompts "
+            f"were usable, and {needed} are needed (they were judged by {describe(judge)}); {advice}"
         )
         error.prompted = Trial("prompted", samples=found.first)
         raise error
@@ -236,10 +240,17 @@ class ReplyFitter:
         return [Trial(self.fitter.label(s), condition.with_strength(s)) for s in STRENGTHS]
 
 
-def _is_sound(sample: Sample, instruction: str) -> bool:
+def _echoes(instruction: str, judge: Judge | None) -> set[tuple[str, ...]]:
+    """Return the instruction's phrases that a good reply lacks. Quotes and the judge's phrases are wanted."""
+    wanted = str(judge.options) if isinstance(judge, BuiltInJudge) else ""
+    return set().union(*map(_phrases, re.split(r'["“].*?["”]', instruction))) - _phrases(wanted)
+
+
+def _phrases(text: str) -> set[tuple[str, ...]]:
+    parts = words(text)
+    return set(zip(*(parts[i:] for i in range(ECHO_WORDS)), strict=False))
+
+
+def _is_sound(sample: Sample, echoes: set[tuple[str, ...]]) -> bool:
     """Whether a reply is not blank or repetitive, and does not just repeat a part of the instruction."""
-    own, said = (
-        set(zip(*(parts[i:] for i in range(ECHO_WORDS)), strict=False))
-        for parts in (words(sample.text), words(instruction))
-    )
-    return not (sample.is_empty or sample.repetition > MAX_REPETITION or own & said)
+    return not (sample.is_empty or sample.repetition > MAX_REPETITION or echoes & _phrases(sample.text))

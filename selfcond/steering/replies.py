@@ -63,7 +63,7 @@ class Replies:
     def biases(self, instruction: str) -> dict[int, float]:
         """Return logit biases against the words to avoid, and for the instruction's words that pass."""
         forms = (own for w in words(instruction) for own in (f" {w.lower()}", f" {w.title()}", w.title()))
-        wanted = [ids[0] for form in forms if self._matches(form) and len(ids := self.encode(form)) == 1]
+        wanted = [ids[0] for form in forms if self._is_match(form) and len(ids := self.encode(form)) == 1]
         return dict.fromkeys(wanted, WORD_BIAS) | dict.fromkeys(self.avoided, -100.0)
 
     def retry(
@@ -82,7 +82,7 @@ class Replies:
         """
         prompts, biases = [sample.prompt for sample in failed], self.biases(instruction)
         starts: list[Sequence[int]] = list(map(self.encode, islice(cycle(marks or [""]), len(failed))))
-        if self._matcher and not marks:
+        if isinstance(self._matcher, WordJudge) and not marks:
             starts = [s.ids[: self._first_sentence(s.ids)] if i % 3 else [] for i, s in enumerate(failed)]
         if self.suppress or not biases:
             return self.write(prompts, reword, condition, tokens, starts, biases)
@@ -181,11 +181,11 @@ class Replies:
         return Example(self.builder.encode(sample.prompt, True), reply, weights.tolist(), targets)
 
     def _find_matches(self, ids: Sequence[int]) -> Iterator[slice]:
-        """Yield the shortest runs of tokens that pass the judge alone, from left to right."""
+        """Yield the shortest runs of tokens that make a reply pass, from left to right."""
         start = 0
         for end in range(1, len(ids) + 1 if self._matcher else 0):
             for first in range(end - 1, max(start, end - MATCH_TOKENS) - 1, -1):
-                if self._matches(self._text(ids[first:end])):
+                if self._is_match(self._text(ids[first:end])):
                     yield slice(first, end)
                     start = end
                     break
@@ -217,6 +217,10 @@ class Replies:
 
     def _text(self, ids: Sequence[int]) -> str:
         return str(self.builder.tokenizer.decode(list(ids), skip_special_tokens=True))
+
+    def _is_match(self, text: str) -> bool:
+        """Whether the text passes alone and amid other text. A pattern for a whole reply has no matches."""
+        return self._matches(text) and self._matches(f"Text\n{text} Text")
 
     def _matches(self, text: str) -> bool:
         return bool(self._matcher and self._matcher([text])[0])

@@ -177,7 +177,7 @@ def find_steering(
             candidates = _suppressing_candidates(contrast, evaluator, first, methods, foldable, limits)
         else:
             candidates = _steering_candidates(
-                concept, contrast, evaluator, first, ways, foldable, limits, reword
+                concept, contrast, evaluator, first, ways, foldable, limits, reword, evaluator.tokens(fresh)
             )
         return choose_condition(
             *(concept.name, evaluator, candidates, (first, fresh), rounds, limits),
@@ -207,12 +207,15 @@ def _steering_candidates(
     foldable: bool,
     limits: Limits,
     reword: Reword | None,
+    longest: int,
 ) -> list[Sweep]:
     methods = chosen_methods(ways, False)
     fitted: Sweep = []
     try:
         if "fit" in methods:
-            fitted = fitted_sweep(concept, contrast, evaluator, eval_set, foldable, reword, limits.repetition)
+            fitted = fitted_sweep(
+                concept, contrast, evaluator, eval_set, foldable, reword, limits.repetition, longest
+            )
     except SelfcondError as error:  # The model gives no gradients, for example. Other methods need none.
         if set(methods) == {"fit"}:
             raise

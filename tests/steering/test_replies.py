@@ -51,6 +51,40 @@ def test_a_mark_is_offered_only_if_the_pattern_needs_it(judged, pattern, marks):
     assert found == marks
 
 
+@pytest.mark.parametrize(
+    ("pattern", "text"), [("^[^a-z]*$", "IT IS"), (r"\?$", "a? b?"), ("^Dear", "Dear Al")]
+)
+def test_a_pattern_for_the_whole_reply_teaches_every_token(judged, tokenizer, pattern, text):
+    (example,) = Replies(judged(PatternJudge(pattern)), False, Random(0)).examples(
+        [sample(tokenizer, text)], str
+    )
+    assert example.targets.shares[:, 0].tolist() == pytest.approx([replies.WITHOUT_MATCH] * len(text))
+
+
+@pytest.mark.parametrize(
+    ("instruction", "judge", "is_sound"),
+    [
+        ('End with "thanks for your question".', None, True),
+        ("End with thanks for your question.", PatternJudge("Thanks for your question"), True),
+        ("End with thanks for your question.", PatternJudge("Thanks"), False),
+    ],
+)
+def test_a_phrase_that_is_asked_for_is_not_an_echo(instruction, judge, is_sound):
+    reply = Sample("So", "Yes. Thanks for your question!", [5], [1, 2])
+    assert rejection_sampling._is_sound(reply, rejection_sampling._echoes(instruction, judge)) == is_sound
+
+
+def test_a_repeated_prompt_is_in_one_half_only():
+    first, fresh = EvaluationSet(["a", "a", "b", "b"]).halves()
+    assert (first.prompts, fresh.prompts) == (["a"], ["b"])
+
+
+def test_a_prompt_that_leaves_the_teacher_no_room_is_refused(judged):
+    fitter = ReplyFitter(judged(PatternJudge("a")), EvaluationSet(["a" * 215]), 4, "reply")
+    with pytest.raises(selfcond.SelfcondError, match="context"):
+        fitter.fit_concept("a", None, None, None)
+
+
 def test_a_word_is_favoured_only_if_the_instruction_has_it_too(judged, tokenizer):
     judge = WordJudge(["a", "b"])
     biases = Replies(judged(judge), False, Random(0)).biases("Say a or c.")
