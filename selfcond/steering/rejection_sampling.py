@@ -33,7 +33,7 @@ ENOUGH = 0.9  # The rounds end when this share of the replies passes with no ins
 # A round samples its first and second replies under stronger shifts than were fitted, so the rounds advance.
 SAMPLING_STRENGTHS = 1.2, 1.3
 MIN_GOOD = 2  # With a judge, this many replies must pass it before any shift is fitted.
-MIN_AFFECTED = 0.5  # With no judge, this share of the replies under the system prompt must count.
+MIN_AFFECTED = 0.35  # With no judge, this share of the replies under the system prompt must count.
 LONGER = 3  # If too few replies pass, the first round is repeated with replies this many times as long.
 MAX_REPETITION = 0.1  # A reply with a larger share of repeated token pairs is not good.
 ECHO_WORDS = 4  # Nor is a reply that has so many words of the instruction in a row.

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -27,7 +28,7 @@ from selfcond.steering.evaluation_set import EvaluationSet, make_evaluation_set
 from selfcond.steering.examples import Examples, Exchange, read_examples
 from selfcond.steering.instruction import LikelihoodJudge, warn_if_forbidden, with_examples, with_instruction
 from selfcond.steering.judges import BuiltInJudge, DetectorJudge, Judge, describe, given_judge, text_length
-from selfcond.steering.measures import Evaluator, Reword, perplexity_ratio
+from selfcond.steering.measures import Evaluator, Reword, Trial, perplexity_ratio
 from selfcond.steering.options import (
     FULL_TOKENS,
     RARE_WINNERS,
@@ -49,6 +50,8 @@ STRENGTH_ROUNDS = ((100, 16), (3, 32))  # These choose among the strengths of on
 NAME_WORDS = 8  # A condition is named after so many words of its instruction.
 SEARCH_TEXTS = 96  # The search has this many prompts, and a fit uses them all.
 FRESH_TEXTS = {False: 48, True: 64}  # by `suppress`
+GIBBERISH_TEXTS = 32  # With no judge, so many replies under the instruction are checked for fluency.
+GIBBERISH_MARGIN = 1.25  # They may exceed the limit by this factor, since a strong style is surprising too.
 ORDINARY_SENTENCES = 24  # These give a quick estimate of a perplexity.
 # This offset keeps `evaluate` and `generate` from sampling the very texts that chose the condition.
 SEARCH_SEEDS = 1 << 33
@@ -281,6 +284,8 @@ def _steer_replies(
     replies = ReplyFitter(evaluator, first, evaluator.tokens(fresh), "all" if foldable else "reply", suppress)
     carried = {}
     if isinstance(goal, str):
+        if isinstance(evaluator.judge, LikelihoodJudge):
+            _refuse_gibberish(name, evaluator, first, prompted, limits)
         sweep = replies.fit_instruction(goal, name)
     else:
         if evaluator.judge is None:
@@ -290,7 +295,7 @@ def _steer_replies(
             carried["probe"] = probe.to_json()
         sweep = replies.fit_examples(goal, name)
     first = replace(first, max_new_tokens=max(replies.tokens, evaluator.max_new_tokens))
-    result = choose_condition(
+    return choose_condition(
         *(name, evaluator, [sweep], (first, fresh), STRENGTH_ROUNDS, limits),
         suppress=suppress,
         reword=reword,
@@ -301,17 +306,28 @@ def _steer_replies(
         if suppress
         else "check the judge against the texts, and reword the instruction or give more examples",
     )
-    # The likelihood rewards whatever the model writes under the instruction, even if that is gibberish.
-    plain, asked = (result.evaluation.trials[own].perplexity for own in ("plain", "prompted"))
-    if isinstance(evaluator.judge, LikelihoodJudge) and asked > max(
-        plain * limits.perplexity, limits.fluent_below
-    ):
-        raise NothingWorks(
-            f"no condition was found for {name}: under the instruction the perplexity is {asked / plain:.2f} "
-            f"times the plain model's (--max-perplexity is {limits.perplexity:g}), so its replies may be "
-            "gibberish; give a judge, or raise that limit"
+
+
+def _refuse_gibberish(
+    name: str, evaluator: Evaluator, eval_set: EvaluationSet, prompted: Reword, limits: Limits
+) -> None:
+    """Check the replies that the likelihood counts, since it rewards even gibberish under the instruction."""
+    plain, asked, eval_set = Trial("plain"), Trial("prompted"), replace(eval_set, questions=())
+    evaluator.measure([asked], eval_set, GIBBERISH_TEXTS, prompted)
+    counted = Trial(
+        "prompted",
+        samples=list(compress(asked.samples, asked.presences)),
+        losses=list(compress(asked.losses, asked.presences)),
+    )
+    replace(evaluator, judge=None).measure([plain], eval_set, GIBBERISH_TEXTS)
+    if counted.perplexity > GIBBERISH_MARGIN * max(plain.perplexity * limits.perplexity, limits.fluent_below):
+        error = NothingWorks(
+            f"no condition was found for {name}: the replies that the instruction changes may be gibberish, "
+            f"since their perplexity is {counted.perplexity / plain.perplexity:.2f} times the plain model's "
+            f"(--max-perplexity is {limits.perplexity:g}); give a judge, or raise that limit"
         )
-    return result
+        error.prompted = counted
+        raise error
 
 
 def split_evaluation_set(

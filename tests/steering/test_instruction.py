@@ -103,6 +103,9 @@ def test_with_no_judge_the_result_says_that_obedience_was_not_checked(model, tok
 
     # Replies that are gibberish under the system prompt are no goal to reproduce.
     monkeypatch.setattr(Trial, "perplexity", property(lambda self: 1e8 if self.label == "prompted" else 10.0))
+    monkeypatch.setattr(
+        rejection_sampling.Fitter, "fit", lambda *args, **options: pytest.fail("it was fitted")
+    )
     with pytest.raises(SelfcondError, match="may be gibberish"):
         selfcond.steer(model, tokenizer, instruction="Be odd.", **QUICK)
 
