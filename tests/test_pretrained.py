@@ -2,6 +2,8 @@
 
 import csv
 import re
+import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -121,3 +123,45 @@ def test_steer_goes_from_a_phrase_to_a_condition_for_chat_replies(cli, tmp_path)
     assert status == 0 and re.search(
         "cook|recipe|dish|ingredient|meal|kitchen", printed.split("skill.")[-1]
     ), printed
+
+
+def test_steer_finds_the_sea_in_distilgpt2():
+    model, tokenizer = selfcond.load_model("distilbert/distilgpt2", device="cpu")
+    sea = selfcond.load_concept(Path(__file__).parents[1] / "docs" / "examples" / "sea.csv")
+    condition = selfcond.steer(model, tokenizer, sea, max_new_tokens=24, ask="")
+    words = [
+        "sea",
+        "ocean",
+        "boat*",
+        "ship*",
+        "wave*",
+        "beach*",
+        "shore*",
+        "coast*",
+        "island*",
+        "water",
+        "sail*",
+    ]
+    found = selfcond.evaluate(model, tokenizer, condition, words=words, texts=32, max_new_tokens=24, ask="")
+    assert found.measures["steered"]["presence"].low > found.measures["plain"]["presence"].high
+
+
+def test_a_chat_model_writes_a_concept(cli, tmp_path):
+    model = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    status, _, error = cli(
+        "concepts",
+        "about",
+        "cooking",
+        "--model",
+        model,
+        "--out",
+        tmp_path,
+        "--positives",
+        30,
+        "--negatives",
+        30,
+    )
+    assert status == 0, error
+    with warnings.catch_warnings(action="ignore"):  # Such a small concept gets a warning.
+        positives = selfcond.load_concept(tmp_path / "cooking.json").positives
+    assert sum("cook" in text.lower() for text in positives) >= 10
