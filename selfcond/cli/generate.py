@@ -15,7 +15,9 @@ from selfcond.study.design import BASELINES, STRENGTH_NAMES
 
 
 def add_parser(commands: options.Commands) -> None:
-    parser = options.add_command(commands, "generate", "Generate text with a concept's experts forced.", run)
+    parser = options.add_command(
+        commands, "generate", "Generate text, steered by a saved condition or by a concept's experts.", run
+    )
     options.add_k_list(
         parser,
         "Force this many units; 0 is the plain model. Several values run in one batch (default: the k that "

@@ -30,8 +30,9 @@ SEARCH_LENGTH = f"{SEARCH_TOKENS} while searching; when confirming, {FULL_LENGTH
 LEGEND = {  # It explains the columns and rows of an evaluation.
     "plain": "The model ran with no condition.",
     "steered": "The model ran with the condition.",
+    "prompted": "The model ran with no condition, and was asked in the prompt instead.",
     "presence": "This share of the texts has what you asked for, according to the judge named below.",
-    "perplexity": "This says how surprising the texts are to an unsteered model; lower is more fluent.",
+    "perplexity": "This is the plain model's surprise at the texts. Fluent or repetitive text scores low.",
     "perplexity ratio": "This is that perplexity, divided by the plain column's.",
     "repetition": "This is the share of a text's token pairs that repeat an earlier pair.",
     "empty": "This is the share of texts that are blank.",
@@ -149,7 +150,7 @@ def print_settings(settings: Mapping[str, Any], trial: Trial) -> None:
     if judge := settings["judge"]:
         role = ""
         if settings.get("judge_searched"):
-            role = " This judge also guided the search."
+            role = " This judge also guided the search, so read the texts as well."
         elif "search_judge" in settings:
             role = f" This judge took no part in the search, which used {settings['search_judge']}."
         print(printable(f"The texts were judged by {judge}.{role}"))

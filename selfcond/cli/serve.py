@@ -31,7 +31,7 @@ def add_parser(commands: options.Commands) -> None:
         "Serve the tables and saved conditions in this folder, such as experts or conditions. A request "
         "names one by its file's name without the suffix."
     )
-    parser.add_argument("--experts", type=Path, required=True, metavar="FOLDER", help=about)
+    parser.add_argument("--experts", "--conditions", type=Path, required=True, metavar="FOLDER", help=about)
     about = "Accept files made on another model with the same layers, such as a fine-tune's base."
     parser.add_argument("--any-model", action="store_true", help=about)
     parser.add_argument("--name", help="Give the model this name in the API (default: the value of --model).")
@@ -60,8 +60,7 @@ def run(args: Namespace) -> None:
         lines = [
             f"selfcond: serving {name} at {url}",
             f"Open that address in a browser to try the model, or give {url}/v1 to an OpenAI client.",
-            f'To steer a request, set its "condition" to the name of a file in {args.experts}, without '
-            "the suffix.",
+            f"To steer with the file NAME.parquet in {args.experts}, ask for the model {name}:NAME.",
             "Press Ctrl-C to stop the server.",
         ]
         print(printable("\n".join(lines)), file=sys.stderr, flush=True)

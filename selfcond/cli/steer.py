@@ -109,9 +109,11 @@ def run(args: Namespace) -> None:
             f"For {evaluation.concept}, the best of {tried} candidates uses the method {settings['way']}."
         )
     )
-    title = f"It was tested on {settings['prompts']} new texts. The brackets hold 95% intervals."
+    if "strength" in settings["way"]:
+        print("The condition has that strength built in, so you need not give --strength.")
+    title = f"It was tested on {settings['prompts']} texts from new prompts. The brackets hold 95% intervals."
     search_options.print_evaluation(evaluation, title)
-    print(f"The steered column keeps these limits: {_limits(evaluation)}.\n")
+    print(f"Compared with the plain model, the condition stays within these limits: {_limits(evaluation)}.\n")
     print("These are some of the steered texts:")
     search_options.print_samples(evaluation.trials["steered"], settings["chat"])
     if args.about:

@@ -33,7 +33,7 @@ ENOUGH = 0.9  # The rounds end when this share of the replies passes with no ins
 # A round samples its first and second replies under stronger shifts than were fitted, so the rounds advance.
 SAMPLING_STRENGTHS = 1.2, 1.3
 MIN_GOOD = 2  # With a judge, this many replies must pass it before any shift is fitted.
-MIN_AFFECTED = 0.35  # With no judge, this share of the replies under the system prompt must count.
+MIN_AFFECTED = 0.5  # With no judge, this share of the replies under the system prompt must count.
 LONGER = 3  # If too few replies pass, the first round is repeated with replies this many times as long.
 MAX_REPETITION = 0.1  # A reply with a larger share of repeated token pairs is not good.
 ECHO_WORDS = 4  # Nor is a reply that has so many words of the instruction in a row.
@@ -122,7 +122,9 @@ class ReplyFitter:
                 new = new[: max(MIN_KEPT, math.ceil(KEPT_SHARE * len(new)))]
                 examples = (new + examples)[: max(EXAMPLES, len(new))]
                 self._fit(examples, answers, min(STEPS, 2 * len(examples)), LEARNING_RATE * DECAY**number)
-                bar.set_postfix_str(f"{len(found.good)} of {REPLIES} replies were good", refresh=False)
+                bar.set_postfix_str(
+                    f"{found.passes.sum()} of {REPLIES} first tries passed the judge", refresh=False
+                )
                 if number and found.passes.mean() >= ENOUGH:
                     bar.total = number + 1
                 bar.update()
@@ -155,7 +157,7 @@ class ReplyFitter:
             count = int(judge.rate(affected, None, EMPTY_ORDER).sum()) if affected else 0
             needed = math.ceil(MIN_AFFECTED * REPLIES)
             cause = "the instruction barely changes what the model writes"
-            advice = "give a judge such as --pattern or --max-words, use --examples, or try a larger model"
+            advice = "give a judge such as --words, --pattern or --max-words, which can still teach it"
         else:
             if len(found.good) < MIN_GOOD:
                 self.tokens = max(self.tokens, min(LONGER * self.tokens, self.longest))
