@@ -28,7 +28,8 @@ LIMIT_OPTIONS = {  # A field of `Limits` -> its command-line option.
 }
 UNVERIFIED = (
     "Nothing checked that the replies obey the instruction. The presence shows only that they resemble the "
-    "replies under the system prompt, which may merely talk about it. Read the texts, or give a judge."
+    "replies under the system prompt, which may merely talk about it. So this measure also favours the "
+    "prompted column. Read the texts, or give a judge."
 )
 
 
