@@ -42,7 +42,7 @@ EXAMPLES = 24  # Earlier rounds fill a round's examples up to so many.
 STEPS, BATCH, LEARNING_RATE = 8, 10, 0.03  # of a round
 DECAY = 0.88  # Each round multiplies the learning rate by this.
 ANSWERS, ANSWER_SHARE = 0.4, 0.5  # Right answers are this share of a batch, and this share of its loss.
-EXAMPLE_STEPS = 24, 60  # A user's examples get a step for every two of them, within these bounds.
+EXAMPLE_STEPS = 40, 80  # A user's examples get a step for every two of them, within these bounds.
 PROBE_REPLIES = 48, 200  # The probe is fitted to so many plain replies, and at most so many examples.
 STRENGTHS = (0.75, 0.88, 1.0, 1.15, 1.3)
 
