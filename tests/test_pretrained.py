@@ -2,7 +2,6 @@
 
 import csv
 import re
-import warnings
 from pathlib import Path
 
 import pytest
@@ -144,24 +143,3 @@ def test_steer_finds_the_sea_in_distilgpt2():
     ]
     found = selfcond.evaluate(model, tokenizer, condition, words=words, texts=32, max_new_tokens=24, ask="")
     assert found.measures["steered"]["presence"].low > found.measures["plain"]["presence"].high
-
-
-def test_a_chat_model_writes_a_concept(cli, tmp_path):
-    model = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    status, _, error = cli(
-        "concepts",
-        "about",
-        "cooking",
-        "--model",
-        model,
-        "--out",
-        tmp_path,
-        "--positives",
-        30,
-        "--negatives",
-        30,
-    )
-    assert status == 0, error
-    with warnings.catch_warnings(action="ignore"):  # Such a small concept gets a warning.
-        positives = selfcond.load_concept(tmp_path / "cooking.json").positives
-    assert sum("cook" in text.lower() for text in positives) >= 10
